@@ -1,0 +1,3 @@
+//! The `qkdkem` command.
+
+fn main() {}

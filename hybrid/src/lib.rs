@@ -1,0 +1,1 @@
+//! TLS groups that join a KEM's secret with a QKD key.

@@ -1,0 +1,1 @@
+//! An OpenSSL provider that puts QKD keys into TLS 1.3.
