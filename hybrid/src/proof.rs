@@ -1,0 +1,50 @@
+//! Short values that tie a QKD key or a signature to one share.
+
+use aws_lc_rs::{constant_time, digest, hmac};
+
+use crate::Group;
+use crate::trailer::{OFFER_MAC_LEN, TAG_LEN};
+
+/// SHA-256 over a group's code point and the base of a client's share. It names one hello.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShareDigest(pub [u8; 32]);
+
+impl ShareDigest {
+    /// Digests the base of a client's share.
+    pub fn new(group: &Group, client_base: &[u8]) -> Self {
+        let mut context = digest::Context::new(&digest::SHA256);
+        context.update(&group.code_point.to_be_bytes());
+        context.update(client_base);
+        Self(truncate(context.finish().as_ref()))
+    }
+
+    /// The server's tag, from which a client can tell that the two KMEs gave different keys.
+    pub fn key_tag(&self, qkd_key: &[u8]) -> [u8; TAG_LEN] {
+        self.mac(qkd_key, b"qkdkem v1 key tag")
+    }
+
+    /// The client's proof that it holds the key which it offers.
+    pub fn offer_mac(&self, qkd_key: &[u8]) -> [u8; OFFER_MAC_LEN] {
+        self.mac(qkd_key, b"qkdkem v1 offer")
+    }
+
+    /// Checks an offer's proof, in constant time.
+    pub fn verify_offer(&self, qkd_key: &[u8], mac: &[u8; OFFER_MAC_LEN]) -> bool {
+        constant_time::verify_slices_are_equal(&self.offer_mac(qkd_key), mac).is_ok()
+    }
+
+    /// What an admission key signs: this digest, and the trailer up to its signature.
+    pub fn admission_message(&self, signed_trailer: &[u8]) -> Vec<u8> {
+        [b"qkdkem v1 admission", &self.0[..], signed_trailer].concat()
+    }
+
+    fn mac<const N: usize>(&self, qkd_key: &[u8], label: &[u8]) -> [u8; N] {
+        let derived = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, qkd_key), label);
+        let key = hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref());
+        truncate(hmac::sign(&key, &self.0).as_ref())
+    }
+}
+
+fn truncate<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    std::array::from_fn(|i| bytes[i])
+}

@@ -1,0 +1,264 @@
+//! The suffix of the triple hybrids' shares. `docs/protocol.md` specifies it.
+
+use std::str;
+
+/// The version that this code reads and writes.
+pub const VERSION: u8 = 1;
+/// The most bytes in a trailer.
+pub const MAX_LEN: usize = 8192;
+/// The most bytes in an SAE ID or a key ID.
+pub const MAX_ID_LEN: usize = 255;
+/// The most offers in a hello.
+pub const MAX_OFFERS: usize = 8;
+/// The most keys announced in a reply.
+pub const MAX_ANNOUNCED: usize = 128;
+/// The length of the server's key tag.
+pub const TAG_LEN: usize = 8;
+/// The length of an offer's MAC.
+pub const OFFER_MAC_LEN: usize = 16;
+/// The length of an admission signature (Ed25519).
+pub const SIGNATURE_LEN: usize = 64;
+
+const SENDER: u8 = 1;
+const RECIPIENT: u8 = 2;
+const KEY_ID: u8 = 3;
+const KEY_TAG: u8 = 4;
+const WANT: u8 = 5;
+const OFFERS: u8 = 6;
+const STORE: u8 = 7;
+const ANNOUNCED: u8 = 8;
+const ADMISSION: u8 = 9;
+
+/// The random name of a server's set of announced keys: one for each process or agent.
+pub type StoreName = [u8; 8];
+
+/// A trailer's fields. Its text comes from the peer: look it up or escape it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Trailer<'a> {
+    /// The SAE ID of this share's sender.
+    pub sender: &'a str,
+    /// In the client flow, the SAE that the client drew the key for.
+    pub recipient: Option<&'a str>,
+    /// The handshake's key, as the KME spelled its ID. A hello has one only in the client flow.
+    pub key_id: Option<&'a str>,
+    /// The server's [tag](crate::ShareDigest::key_tag) over the key.
+    pub key_tag: Option<[u8; TAG_LEN]>,
+    /// Whether the client asks for a key ahead, should none of its offers be taken.
+    pub want: bool,
+    /// Keys that the client holds already.
+    pub offers: Vec<Offer<'a>>,
+    /// The server's store.
+    pub store: Option<StoreName>,
+    /// Keys that the server has set aside for this client.
+    pub announced: Vec<&'a str>,
+    /// The client's proof that it is the sender. Always the last field.
+    pub admission: Option<Admission>,
+}
+
+/// A key that a store announced earlier, and that the client has collected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer<'a> {
+    /// The store that announced it.
+    pub store: StoreName,
+    /// How many more keys the client asks of that store.
+    pub want: u8,
+    /// The client's [proof](crate::ShareDigest::offer_mac) that it holds the key.
+    pub mac: [u8; OFFER_MAC_LEN],
+    /// The key's ID.
+    pub key_id: &'a str,
+}
+
+/// A time, and a signature over the share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Admission {
+    /// Seconds since 1970, by the client's clock.
+    pub time: u64,
+    /// Covers the share's digest and every byte of the trailer before the signature itself.
+    pub signature: [u8; SIGNATURE_LEN],
+}
+
+/// What is wrong with a trailer. The text completes "the trailer ...".
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TrailerError {
+    /// It ends in the middle of a field, or is absent.
+    #[error("is truncated")]
+    Truncated,
+    /// It is longer than [`MAX_LEN`].
+    #[error("is oversized: {0} bytes, and the limit is {MAX_LEN}")]
+    Oversized(usize),
+    /// Its version is not [`VERSION`].
+    #[error("has the unknown version {0} (this end speaks version {VERSION})")]
+    Version(u8),
+    /// A field appears twice.
+    #[error("has a duplicate field of type {0}")]
+    Duplicate(u8),
+    /// A field's value is empty, oversized or not of its type's form.
+    #[error("has an empty, oversized or malformed {0} field")]
+    Malformed(&'static str),
+    /// A field that is needed is absent.
+    #[error("lacks the {0} field")]
+    Missing(&'static str),
+    /// Something follows the admission field, so the signature would not cover it.
+    #[error("goes on after its admission field")]
+    AfterAdmission,
+}
+
+impl<'a> Trailer<'a> {
+    /// Parses a trailer, skipping fields of unknown types.
+    pub fn decode(bytes: &'a [u8]) -> Result<Self, TrailerError> {
+        if bytes.len() > MAX_LEN {
+            return Err(TrailerError::Oversized(bytes.len()));
+        }
+        let mut reader = Reader(bytes);
+        match reader.array().ok_or(TrailerError::Truncated)? {
+            [VERSION] => {}
+            [other] => return Err(TrailerError::Version(other)),
+        }
+        let mut trailer = Self::default();
+        let mut seen = [false; 256];
+        while !reader.0.is_empty() {
+            let (kind, value) = reader.field().ok_or(TrailerError::Truncated)?;
+            if std::mem::replace(&mut seen[usize::from(kind)], true) {
+                return Err(TrailerError::Duplicate(kind));
+            }
+            if trailer.admission.is_some() {
+                return Err(TrailerError::AfterAdmission);
+            }
+            trailer
+                .read_field(kind, value)
+                .ok_or(TrailerError::Malformed(field_name(kind)))?;
+        }
+        match trailer.sender {
+            "" => Err(TrailerError::Missing(field_name(SENDER))),
+            _ => Ok(trailer),
+        }
+    }
+
+    fn read_field(&mut self, kind: u8, value: &'a [u8]) -> Option<()> {
+        match kind {
+            SENDER => self.sender = text(value)?,
+            RECIPIENT => self.recipient = Some(text(value)?),
+            KEY_ID => self.key_id = Some(text(value)?),
+            KEY_TAG => self.key_tag = Some(value.try_into().ok()?),
+            WANT => self.want = value.is_empty().then_some(true)?,
+            OFFERS => self.offers = Reader(value).list(MAX_OFFERS, Reader::offer)?,
+            STORE => self.store = Some(value.try_into().ok()?),
+            ANNOUNCED => self.announced = Reader(value).list(MAX_ANNOUNCED, Reader::id)?,
+            ADMISSION => {
+                let (time, signature) = value.split_first_chunk()?;
+                let (time, signature) = (u64::from_be_bytes(*time), signature.try_into().ok()?);
+                self.admission = Some(Admission { time, signature });
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// Encodes the trailer, fields in the order of their types. Fails beyond a limit.
+    pub fn encode(&self) -> Result<Vec<u8>, TrailerError> {
+        let mut out = Vec::with_capacity(256);
+        out.push(VERSION);
+        let mut put = |kind: u8, value: Option<&[u8]>| {
+            let Some(value) = value else { return };
+            out.push(kind);
+            out.extend(u16::try_from(value.len()).unwrap_or(u16::MAX).to_be_bytes());
+            out.extend_from_slice(value);
+        };
+        let (mut offers, mut announced) = (Vec::new(), Vec::new());
+        for offer in &self.offers {
+            offers.extend(offer.store.iter().chain(&[offer.want]).chain(&offer.mac));
+            put_id(&mut offers, offer.key_id, OFFERS)?;
+        }
+        for id in &self.announced {
+            put_id(&mut announced, id, ANNOUNCED)?;
+        }
+        let admission = self
+            .admission
+            .map(|it| [&it.time.to_be_bytes()[..], &it.signature].concat());
+
+        put(SENDER, Some(self.sender.as_bytes()));
+        put(RECIPIENT, self.recipient.map(str::as_bytes));
+        put(KEY_ID, self.key_id.map(str::as_bytes));
+        put(KEY_TAG, self.key_tag.as_ref().map(|tag| &tag[..]));
+        put(WANT, self.want.then_some(&[]));
+        put(OFFERS, (!offers.is_empty()).then_some(&offers));
+        put(STORE, self.store.as_ref().map(|name| &name[..]));
+        put(ANNOUNCED, (!announced.is_empty()).then_some(&announced));
+        put(ADMISSION, admission.as_deref());
+        // The limits are stated once, in the parser.
+        Trailer::decode(&out)?;
+        Ok(out)
+    }
+}
+
+fn field_name(kind: u8) -> &'static str {
+    match kind {
+        SENDER => "sender",
+        RECIPIENT => "recipient",
+        KEY_ID => "key ID",
+        KEY_TAG => "key tag",
+        WANT => "want",
+        OFFERS => "offers",
+        STORE => "store",
+        ANNOUNCED => "announced",
+        ADMISSION => "admission",
+        _ => "unknown",
+    }
+}
+
+fn text(bytes: &[u8]) -> Option<&str> {
+    str::from_utf8(bytes)
+        .ok()
+        .filter(|text| (1..=MAX_ID_LEN).contains(&text.len()))
+}
+
+fn put_id(out: &mut Vec<u8>, id: &str, kind: u8) -> Result<(), TrailerError> {
+    out.push(u8::try_from(id.len()).or(Err(TrailerError::Malformed(field_name(kind))))?);
+    out.extend_from_slice(id.as_bytes());
+    Ok(())
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn field(&mut self) -> Option<(u8, &'a [u8])> {
+        let [kind, high, low] = self.array()?;
+        Some((
+            kind,
+            self.0
+                .split_off(..usize::from(u16::from_be_bytes([high, low])))?,
+        ))
+    }
+
+    fn id(&mut self) -> Option<&'a str> {
+        let [len] = self.array()?;
+        text(self.0.split_off(..usize::from(len))?)
+    }
+
+    fn offer(&mut self) -> Option<Offer<'a>> {
+        let (store, [want], mac) = (self.array()?, self.array()?, self.array()?);
+        Some(Offer {
+            store,
+            want,
+            mac,
+            key_id: self.id()?,
+        })
+    }
+
+    /// From one to `max` items, up to the end.
+    fn list<T>(mut self, max: usize, item: fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let mut items = Vec::new();
+        while items.len() < max {
+            items.push(item(&mut self)?);
+            if self.0.is_empty() {
+                return Some(items);
+            }
+        }
+        None
+    }
+}
