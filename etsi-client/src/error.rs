@@ -1,0 +1,144 @@
+//! The crate's one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::tls::CertificateInfo;
+
+/// The most characters of foreign text that a message quotes.
+const MAX_QUOTED: usize = 200;
+
+/// What went wrong, as far as a caller can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An address, a credential or an argument is wrong.
+    Config,
+    /// No connection could be made, or it broke.
+    Unreachable,
+    /// The deadline passed.
+    Timeout,
+    /// We refuse the KME's certificate.
+    Untrusted,
+    /// The KME refuses our certificate or token, in TLS or in HTTP.
+    Refused,
+    /// The KME has too few keys.
+    OutOfKeys,
+    /// The key or stream is unknown, used or expired.
+    KeyNotFound,
+    /// The KME does not know the peer.
+    UnknownSae,
+    /// The KME turned the request down for another reason.
+    Rejected,
+    /// The KME reports a failure of its own.
+    Server,
+    /// The reply is malformed, too large, or not what was asked for.
+    BadReply,
+}
+
+/// A failure. It displays as one line with the cause and the fix, and never holds key bytes.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+    spent: bool,
+    status: Option<u32>,
+    certificate: Option<Arc<CertificateInfo>>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display, fix: impl fmt::Display) -> Self {
+        Self {
+            kind,
+            message: format!("{cause}; {fix}").into(),
+            spent: false,
+            status: None,
+            certificate: None,
+        }
+    }
+
+    pub(crate) fn config(cause: impl fmt::Display, fix: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, cause, fix)
+    }
+
+    /// `flaw` continues "the KME's reply".
+    pub(crate) fn bad_reply(flaw: impl fmt::Display) -> Self {
+        Self::new(
+            ErrorKind::BadReply,
+            format_args!("the KME's reply {flaw}"),
+            "check that the address and the API are those of its key delivery service, \
+             and read the KME's log",
+        )
+        .spent(true)
+    }
+
+    pub(crate) fn spent(self, spent: bool) -> Self {
+        Self { spent, ..self }
+    }
+
+    pub(crate) fn with_status(mut self, status: impl Into<u32>) -> Self {
+        self.status = Some(status.into());
+        self
+    }
+
+    pub(crate) fn with_certificate(mut self, certificate: CertificateInfo) -> Self {
+        self.certificate = Some(Arc::new(certificate));
+        self
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether the request may have reached the KME although no usable reply came.
+    pub fn may_have_spent_keys(&self) -> bool {
+        self.spent
+    }
+
+    /// The HTTP status (014) or status value (004) with which the KME turned the request down.
+    pub fn status(&self) -> Option<u32> {
+        self.status
+    }
+
+    /// The certificate that we refused, for [`ErrorKind::Untrusted`].
+    pub fn certificate(&self) -> Option<&CertificateInfo> {
+        self.certificate.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Foreign text made fit for a log line: in quotes, escaped and bounded.
+pub(crate) fn quote(text: &str) -> String {
+    let mut quoted = String::from('"');
+    for c in text.chars() {
+        if quoted.len() > MAX_QUOTED {
+            quoted.push_str("...");
+            break;
+        }
+        match c {
+            '\'' => quoted.push(c),
+            _ => quoted.extend(c.escape_debug()),
+        }
+    }
+    quoted.push('"');
+    quoted
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quoted_text_is_one_short_line() {
+        assert_eq!(quote("a\n\x1b[0m\"b'"), r#""a\n\u{1b}[0m\"b'""#);
+        assert!(quote(&"\u{202e}".repeat(10_000)).len() < 2 * MAX_QUOTED);
+    }
+}

@@ -1,0 +1,283 @@
+//! Opens streams and reads keys in whatever way a device accepts.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::oneshot;
+use tokio::time::timeout_at;
+
+use super::qubip::Request;
+use super::{Address, Client, GetKeyReply, OpenReply, Qos, Status, StreamId};
+use crate::tls::Credentials;
+use crate::{Error, ErrorKind, KeyBytes};
+
+/// Room for metadata, which we do not read. QUBIP's server will not do without.
+const METADATA_CAPACITY: u32 = 1024;
+const MAX_METADATA_LEN: u32 = 64 << 10;
+/// How long we wait to learn of, and then to close, a stream that nobody wants any more.
+const CLEAN_UP_TIME: Duration = Duration::from_secs(5);
+
+/// One KME, at one address or several. Calls may run concurrently, and clones share all state.
+///
+/// It fails over as [`v014::Kme`](crate::v014::Kme) does, with [`ping`](Self::ping) as the probe.
+#[derive(Clone, Debug)]
+pub struct Kme {
+    client: Client,
+    /// The last QoS that was refused, and the counter-offer that then worked.
+    bargain: Arc<Mutex<Option<(Qos, Qos)>>>,
+}
+
+/// The arguments of one [`Kme::open`].
+struct Opening {
+    source: String,
+    destination: String,
+    qos: Qos,
+    id: Option<StreamId>,
+    deadline: Instant,
+}
+
+impl Kme {
+    /// Makes a client, without connecting. `tls://` addresses need `credentials`.
+    pub fn new(addresses: &[Address], credentials: Option<&Credentials>) -> Result<Self, Error> {
+        Ok(Self {
+            client: Client::with_addresses(addresses, credentials)?,
+            bargain: Arc::default(),
+        })
+    }
+
+    /// Opens a new stream between two URIs, or joins the stream `id`. The caller must close it.
+    ///
+    /// A counter-offer is taken if it keeps the chunk size. An `id` that is unknown or in use is
+    /// [`ErrorKind::KeyNotFound`]. A stream that opens up to 5 s after the deadline, or after this
+    /// future was dropped, is closed in the background.
+    pub async fn open(
+        &self,
+        source: &str,
+        destination: &str,
+        qos: &Qos,
+        id: Option<StreamId>,
+        deadline: Instant,
+    ) -> Result<StreamId, Error> {
+        let opening = Opening {
+            source: source.to_owned(),
+            destination: destination.to_owned(),
+            qos: qos.clone(),
+            id,
+            deadline,
+        };
+        let (sender, mut receiver) = oneshot::channel();
+        let kme = self.clone();
+        tokio::spawn(async move {
+            if let Err(Ok(unwanted)) = sender.send(kme.negotiate(&opening).await) {
+                kme.discard(unwanted).await;
+            }
+        });
+        // The task's own timeout says more than ours, so it gets a moment to deliver it.
+        let limit = deadline + Duration::from_millis(5);
+        if let Ok(Ok(outcome)) = timeout_at(limit.into(), &mut receiver).await {
+            return outcome;
+        }
+        receiver.close();
+        receiver.try_recv().unwrap_or_else(|_| {
+            Err(Error::new(
+                ErrorKind::Timeout,
+                "timed out: the KME did not answer OPEN_CONNECT in time",
+                "check the KME, and that it does not block the first caller until the peer joins, \
+                 since the peer learns the stream ID only afterwards",
+            )
+            .spent(true))
+        })
+    }
+
+    /// The key at `index` of a stream, which must be `len` bytes long and not all zero.
+    pub async fn key(
+        &self,
+        id: StreamId,
+        index: u32,
+        len: usize,
+        deadline: Instant,
+    ) -> Result<KeyBytes, Error> {
+        let mut reply = self
+            .client
+            .get_key(id, index, METADATA_CAPACITY, deadline)
+            .await?;
+        if let GetKeyReply::MetadataTooLarge {
+            needed: needed @ ..=MAX_METADATA_LEN,
+        } = reply
+        {
+            reply = self
+                .client
+                .get_key(id, index, needed.max(METADATA_CAPACITY), deadline)
+                .await?;
+        }
+        match reply {
+            GetKeyReply::Key(chunk) => match chunk.key.expose().len() {
+                got if got == len => Ok(chunk.key),
+                got => Err(Error::bad_reply(format_args!(
+                    "has a key of the wrong length, {got} bytes instead of {len}"
+                ))),
+            },
+            GetKeyReply::MetadataTooLarge { .. } => {
+                Err(failure("GET_KEY", Status::MetadataTooLarge))
+            }
+            GetKeyReply::Failed(status) => Err(failure("GET_KEY", status)),
+        }
+    }
+
+    /// Closes a stream. One that the KME no longer knows counts as closed.
+    pub async fn close(&self, id: StreamId, deadline: Instant) -> Result<(), Error> {
+        match self.client.close(id, deadline).await? {
+            Status::Success | Status::PeerPending | Status::PeerNotConnected => Ok(()),
+            status => Err(failure("CLOSE", status)),
+        }
+    }
+
+    /// Shows that the KME answers, by closing the all-zero stream, which cannot exist.
+    pub async fn ping(&self, deadline: Instant) -> Result<(), Error> {
+        self.client.close(StreamId::NIL, deadline).await.map(drop)
+    }
+
+    async fn negotiate(&self, opening: &Opening) -> Result<StreamId, Error> {
+        let agreed = self
+            .bargain()
+            .clone()
+            .filter(|(asked, _)| *asked == opening.qos);
+        let qos = agreed.as_ref().map_or(&opening.qos, |(_, agreed)| agreed);
+        let first = self.request(opening, qos, opening.id).await?;
+        if first.status != Status::QosNotMet {
+            return self.accept(opening, opening.id, first).await;
+        }
+
+        // By the standard nothing is open now, yet QUBIP's server has opened the stream it names.
+        // Asking for that one on the KME's own terms settles it: it opens, or is "in use" by us.
+        let named = first
+            .id
+            .filter(|&named| opening.id.is_none_or(|id| id == named));
+        let outcome = match first
+            .qos
+            .filter(|offer| offer.key_chunk_size == opening.qos.key_chunk_size)
+        {
+            Some(offer) => {
+                let id = named.or(opening.id);
+                let outcome = match (self.request(opening, &offer, id).await, named) {
+                    (Ok(second), Some(named)) if second.status == Status::StreamInUse => Ok(named),
+                    (Ok(second), _) => self.accept(opening, id, second).await,
+                    (Err(error), _) => Err(error),
+                };
+                *self.bargain() = outcome.is_ok().then(|| (opening.qos.clone(), offer));
+                outcome
+            }
+            None => Err(failure("OPEN_CONNECT", Status::QosNotMet)),
+        };
+        if let Some(stray) = first
+            .id
+            .filter(|stray| outcome.as_ref().ok() != Some(stray))
+        {
+            self.discard(stray).await;
+        }
+        outcome
+    }
+
+    async fn request(
+        &self,
+        opening: &Opening,
+        qos: &Qos,
+        id: Option<StreamId>,
+    ) -> Result<OpenReply, Error> {
+        let request = Request::open(&opening.source, &opening.destination, qos, id)?;
+        self.client
+            .open(request, CLEAN_UP_TIME, opening.deadline)
+            .await
+    }
+
+    /// Checks a final reply, and closes what it opened if that is of no use.
+    async fn accept(
+        &self,
+        opening: &Opening,
+        asked: Option<StreamId>,
+        reply: OpenReply,
+    ) -> Result<StreamId, Error> {
+        let opened = reply.id.or(asked);
+        let resized = reply
+            .qos
+            .is_some_and(|qos| ![0, opening.qos.key_chunk_size].contains(&qos.key_chunk_size));
+        let (error, stray) = match (reply.status, opened) {
+            (Status::Success | Status::PeerPending, None) => {
+                (Error::bad_reply("names no stream"), None)
+            }
+            (Status::Success | Status::PeerPending, Some(id)) => match asked {
+                Some(asked) if asked != id => (
+                    Error::bad_reply("names another stream than the one asked for"),
+                    opened,
+                ),
+                _ if resized => (
+                    Error::bad_reply("grants another chunk size than the one asked for"),
+                    opened,
+                ),
+                _ => return Ok(id),
+            },
+            (Status::QosNotMet, _) => (failure("OPEN_CONNECT", reply.status), reply.id),
+            (status, _) => (failure("OPEN_CONNECT", status), None),
+        };
+        if let Some(stray) = stray {
+            self.discard(stray).await;
+        }
+        Err(error)
+    }
+
+    async fn discard(&self, id: StreamId) {
+        // If this fails too, the stream's TTL ends it.
+        let _ = self.close(id, Instant::now() + CLEAN_UP_TIME).await;
+    }
+
+    fn bargain(&self) -> MutexGuard<'_, Option<(Qos, Qos)>> {
+        self.bargain.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn failure(call: &str, status: Status) -> Error {
+    let (kind, meaning, fix) = match status {
+        Status::InsufficientKey => (
+            ErrorKind::OutOfKeys,
+            "is out of keys",
+            "wait for it to refill, or check its QKD link",
+        ),
+        Status::PeerPending | Status::PeerNotConnected => (
+            ErrorKind::KeyNotFound,
+            "has no such stream, or the peer has not joined it",
+            "check that both ends use linked KMEs and name each other",
+        ),
+        Status::NoQkdConnection => (
+            ErrorKind::UnknownSae,
+            "has no QKD connection to the peer",
+            "check both SAE IDs, which travel as scheme://host, and its QKD link",
+        ),
+        Status::StreamInUse => (
+            ErrorKind::KeyNotFound,
+            "says that the stream is already in use",
+            "use each stream once, and give each end its own KME",
+        ),
+        Status::Timeout => (
+            ErrorKind::Timeout,
+            "timed out",
+            "raise timeout_ms in the QoS, and check that the peer connects",
+        ),
+        Status::QosNotMet => (
+            ErrorKind::Rejected,
+            "cannot meet the QoS, and made no usable counter-offer",
+            "ask for a chunk size and rates that it allows",
+        ),
+        Status::MetadataTooLarge => (
+            ErrorKind::Rejected,
+            "wants ever more room for metadata",
+            "have it send at most 64 KiB",
+        ),
+        Status::Success | Status::Other(_) => (
+            ErrorKind::Server,
+            "failed",
+            "look the status up in its manual",
+        ),
+    };
+    let cause = format!("the KME {meaning} (status {} to {call})", u32::from(status));
+    Error::new(kind, cause, fix).with_status(status)
+}

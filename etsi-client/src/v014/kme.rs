@@ -1,0 +1,400 @@
+//! Draws and collects keys in whatever way a device accepts.
+
+use std::collections::HashSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::client::check_size;
+use super::habits::{Habits, LIMIT_LIFETIME, may_be_batch_limit, may_want_get};
+use super::{Address, Client, KeyContainer, KeyRequest, Method, Status};
+use crate::tls::Credentials;
+use crate::{Error, ErrorKind, Key, KeyBytes, KeyId};
+
+/// The most keys that [`Kme`] names in one request.
+pub const MAX_BATCH: usize = 128;
+
+/// How long IDs go singly after a batch was "not found" although each of its keys was there.
+/// Short, because keys that arrive late look the same.
+const SINGLES_LIFETIME: Duration = Duration::from_secs(10);
+
+/// One KME, at one address or several. Calls may run concurrently.
+///
+/// It learns from refusals, which cost no key: how many keys a request may name (apart for
+/// drawing and collecting), and whether to use POST or GET.
+///
+/// Addresses are tried in order, each with an equal share of the time left. One that failed is
+/// passed over, and probed in the background until it answers again. A draw that has been sent
+/// is never repeated, so while another address remains, one that has not yet answered is first
+/// asked for its status. With a single address a draw is one request.
+#[derive(Debug)]
+pub struct Kme {
+    client: Client,
+    habits: Mutex<Habits>,
+}
+
+impl Kme {
+    /// Makes a client, without connecting. See [`Client::new`] for `token`.
+    pub fn new(
+        addresses: &[Address],
+        credentials: &Credentials,
+        token: Option<&str>,
+    ) -> Result<Self, Error> {
+        let client = Client::with_addresses(addresses, credentials, token)?;
+        Ok(Self {
+            client,
+            habits: Mutex::default(),
+        })
+    }
+
+    /// The status of the link to `peer`, which also teaches the batch limit. A KME without this
+    /// route gives [`ErrorKind::Rejected`], and may still deliver keys.
+    pub async fn status(&self, peer: &str, deadline: Instant) -> Result<Status, Error> {
+        let status = self.client.status(peer, deadline).await;
+        let mut habits = self.habits();
+        match &status {
+            Ok(status) => habits.learn_status(status),
+            Err(error) if error.kind() == ErrorKind::Rejected => {}
+            Err(_) => return status,
+        }
+        habits.asked_status = true;
+        status
+    }
+
+    /// The best present belief of how many keys one draw can get, at most [`MAX_BATCH`].
+    pub fn draw_limit(&self) -> usize {
+        self.habits().draw_limit()
+    }
+
+    /// Draws 1 to `up_to` keys of `bits` bits for `peer`, by one successful request.
+    ///
+    /// The batch shrinks if the KME refuses its size or has too few keys, so
+    /// [`ErrorKind::OutOfKeys`] means that there was not even one.
+    pub async fn draw(
+        &self,
+        peer: &str,
+        up_to: usize,
+        bits: u32,
+        deadline: Instant,
+    ) -> Result<Vec<Key>, Error> {
+        let (mut number, known) = {
+            let habits = self.habits();
+            (
+                up_to
+                    .min(habits.draw_limit())
+                    .min(habits.ramp.unwrap_or(MAX_BATCH)),
+                habits.draw.method,
+            )
+        };
+        let mut too_many = false;
+        let container = loop {
+            let error = match self.enc_keys(peer, number, bits, known, deadline).await {
+                Ok(container) => break container,
+                Err(error) => error,
+            };
+            if error.kind() == ErrorKind::OutOfKeys {
+                self.habits().ramp = Some(1);
+            }
+            number = match error.kind() {
+                _ if number <= 1 || error.may_have_spent_keys() => return Err(error),
+                ErrorKind::OutOfKeys => 1,
+                _ if may_be_batch_limit(&error) => self.fewer(peer, number, deadline).await,
+                _ => return Err(error),
+            };
+            too_many = error.kind() == ErrorKind::Rejected;
+        };
+        {
+            let mut habits = self.habits();
+            habits.ramp = habits
+                .ramp
+                .map(|ramp| ramp.max(2 * number))
+                .filter(|&ramp| ramp < MAX_BATCH);
+            if too_many {
+                habits.draw.learn_limit(number, LIMIT_LIFETIME);
+            }
+        }
+        let keys = self.fit(container, peer, bits, deadline).await;
+        let mut habits = self.habits();
+        match &keys {
+            Ok(_) => habits.size_is_read = true,
+            // Some read `size` only from a body and others only from a query: try the other next.
+            Err(_) if !habits.size_is_read => {
+                habits.draw.method =
+                    (habits.draw.method == Some(Method::Post)).then_some(Method::Get);
+            }
+            Err(_) => {}
+        }
+        keys
+    }
+
+    /// Collects keys of `bits` bits that `peer` drew: one result for each ID, in order.
+    ///
+    /// Batches are split as the KME needs. An ID that is not found is not asked for again,
+    /// though a key may reach this KME a moment after the peer drew it.
+    pub async fn collect(
+        &self,
+        peer: &str,
+        ids: &[KeyId],
+        bits: u32,
+        deadline: Instant,
+    ) -> Vec<Result<Key, Error>> {
+        // A KME gives each key once, so only the first mention of an ID can have it.
+        let mut seen = HashSet::new();
+        let first: Vec<bool> = ids
+            .iter()
+            .map(|id| seen.insert(id.as_str().to_ascii_lowercase()))
+            .collect();
+        let unique: Vec<KeyId> = ids
+            .iter()
+            .zip(&first)
+            .filter(|(_, first)| **first)
+            .map(|(id, _)| id.clone())
+            .collect();
+
+        let mut results = Vec::with_capacity(unique.len());
+        if let Err(error) = self
+            .collect_into(&mut results, peer, &unique, bits, deadline)
+            .await
+        {
+            results.resize_with(unique.len(), || Err(error.clone()));
+        }
+        let mut results = results.into_iter();
+        first
+            .iter()
+            .map(|&first| {
+                first
+                    .then(|| results.next())
+                    .flatten()
+                    .unwrap_or_else(|| Err(left_out()))
+            })
+            .collect()
+    }
+
+    /// Appends a result for each ID, until an error that would meet all the others too.
+    async fn collect_into(
+        &self,
+        results: &mut Vec<Result<Key, Error>>,
+        peer: &str,
+        ids: &[KeyId],
+        bits: u32,
+        deadline: Instant,
+    ) -> Result<(), Error> {
+        let mut size = self.habits().collect_limit();
+        let mut too_many = false;
+        while results.len() < ids.len() {
+            let rest = &ids[results.len()..];
+            let batch = &rest[..size.min(rest.len())];
+            let (mut keys, refused) = match self.dec_keys(peer, batch, bits, deadline).await {
+                Ok(keys) => (keys, false),
+                Err(error) if batch.len() == 1 => {
+                    results.push(own_failure(error)?);
+                    continue;
+                }
+                Err(error) if error.kind() == ErrorKind::KeyNotFound => (Vec::new(), true),
+                Err(error) if may_be_batch_limit(&error) => {
+                    size = self.fewer(peer, batch.len(), deadline).await;
+                    too_many = error.kind() == ErrorKind::Rejected;
+                    continue;
+                }
+                Err(error) if may_want_get(&error) => {
+                    size = 1;
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            if std::mem::take(&mut too_many) && !refused {
+                self.habits()
+                    .collect
+                    .learn_limit(batch.len(), LIMIT_LIFETIME);
+            }
+
+            // Whatever a batch did not bring is asked for singly, to tell which ID is at fault.
+            let mut fatal: Option<Error> = None;
+            let start = results.len();
+            for id in batch {
+                let result = match (take(&mut keys, id), &fatal) {
+                    (Some(key), _) => Ok(key),
+                    (None, Some(error)) => Err(error.clone()),
+                    (None, None) if batch.len() == 1 => Err(left_out()),
+                    (None, None) => match self
+                        .dec_keys(peer, std::slice::from_ref(id), bits, deadline)
+                        .await
+                    {
+                        Ok(mut keys) => take(&mut keys, id).ok_or_else(left_out),
+                        Err(error) => own_failure(error)
+                            .unwrap_or_else(|error| Err(fatal.insert(error).clone())),
+                    },
+                };
+                results.push(result);
+            }
+            fatal.map_or(Ok(()), Err)?;
+            if refused && results[start..].iter().all(Result::is_ok) {
+                self.habits().collect.learn_limit(1, SINGLES_LIFETIME);
+                size = 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// One draw, by the `known` method, or else by POST and then GET.
+    async fn enc_keys(
+        &self,
+        peer: &str,
+        number: usize,
+        bits: u32,
+        known: Option<Method>,
+        deadline: Instant,
+    ) -> Result<KeyContainer, Error> {
+        let request = KeyRequest {
+            number: Some(number),
+            size: Some(bits),
+            ..KeyRequest::default()
+        };
+        let send = |method| {
+            self.client
+                .enc_keys_of_any_size(peer, &request, method, deadline)
+        };
+        let mut method = known.unwrap_or_default();
+        let mut outcome = send(method).await;
+        if let Err(error) = &outcome
+            && known.is_none()
+            && may_want_get(error)
+            && (number == 1 || !may_be_batch_limit(error))
+        {
+            method = Method::Get;
+            outcome = send(method)
+                .await
+                .map_err(|second| more_telling(error, second));
+        }
+        if was_understood(&outcome) {
+            self.habits().draw.method = Some(method);
+        } else if outcome
+            .as_ref()
+            .is_err_and(|e| matches!(e.status(), Some(405 | 501)))
+        {
+            self.habits().draw.method = None;
+        }
+        outcome
+    }
+
+    /// One lookup, by the known method, or else by POST and, for a single ID, then GET.
+    async fn dec_keys(
+        &self,
+        peer: &str,
+        ids: &[KeyId],
+        bits: u32,
+        deadline: Instant,
+    ) -> Result<Vec<Key>, Error> {
+        let request = ids.iter().cloned().collect();
+        let send = |method| self.client.dec_keys(peer, &request, method, deadline);
+        let known = self.habits().collect.method;
+        let mut method = known.filter(|_| ids.len() == 1).unwrap_or_default();
+        let mut outcome = send(method).await;
+        if let Err(error) = &outcome
+            && known.is_none()
+            && may_want_get(error)
+            && ids.len() == 1
+        {
+            method = Method::Get;
+            outcome = send(method)
+                .await
+                .map_err(|second| more_telling(error, second));
+        }
+        if was_understood(&outcome) {
+            self.habits().collect.method = Some(method);
+        }
+        self.fit(outcome?, peer, bits, deadline).await
+    }
+
+    /// The next batch size to try after `refused`: the stated limit if it is lower, or else half.
+    async fn fewer(&self, peer: &str, refused: usize, deadline: Instant) -> usize {
+        self.ask_status_once(peer, deadline).await;
+        match self.habits().stated_limit {
+            Some(limit) if limit < refused => limit,
+            _ => refused / 2,
+        }
+    }
+
+    /// Checks the size of each key. A KME that ignores `size` sends its default; if its status
+    /// confirms that, and the key is longer, both ends can use the start of it.
+    async fn fit(
+        &self,
+        container: KeyContainer,
+        peer: &str,
+        bits: u32,
+        deadline: Instant,
+    ) -> Result<Vec<Key>, Error> {
+        let wanted = bits.div_ceil(8) as usize;
+        let mut keys: Vec<Key> = container
+            .keys
+            .into_iter()
+            .map(|delivered| delivered.key)
+            .collect();
+        for key in &mut keys {
+            let len = key.bytes.expose().len();
+            if len > wanted {
+                self.ask_status_once(peer, deadline).await;
+                if self.habits().key_size == Some(8 * len as u64) {
+                    key.bytes = KeyBytes::copy_from(&key.bytes.expose()[..wanted]);
+                    key.bytes.check_not_blank()?;
+                }
+            }
+            check_size(key, bits)?;
+        }
+        Ok(keys)
+    }
+
+    async fn ask_status_once(&self, peer: &str, deadline: Instant) {
+        if !self.habits().asked_status {
+            // Without a status we go by trial.
+            let _ = self.status(peer, deadline).await;
+        }
+    }
+
+    fn habits(&self) -> MutexGuard<'_, Habits> {
+        self.habits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Removes the key named `id`, and gives it the caller's spelling.
+fn take(keys: &mut Vec<Key>, id: &KeyId) -> Option<Key> {
+    let at = keys.iter().position(|key| key.id.names_same_key(id))?;
+    Some(Key {
+        id: id.clone(),
+        bytes: keys.swap_remove(at).bytes,
+    })
+}
+
+/// Sorts the failure of a single lookup: its own (`Ok`), or one that awaits every ID (`Err`).
+fn own_failure(error: Error) -> Result<Result<Key, Error>, Error> {
+    match (error.kind(), error.status()) {
+        (ErrorKind::KeyNotFound, _) | (ErrorKind::Rejected, Some(400 | 422)) => Ok(Err(error)),
+        _ => Err(error),
+    }
+}
+
+fn was_understood(outcome: &Result<KeyContainer, Error>) -> bool {
+    match outcome {
+        Ok(_) => true,
+        // A bare 404 may be about the route as well as the key.
+        Err(error) => {
+            matches!(error.kind(), ErrorKind::OutOfKeys | ErrorKind::KeyNotFound)
+                && error.status() != Some(404)
+        }
+    }
+}
+
+/// Of the refusals of POST and of GET, the one that is not merely about the method.
+fn more_telling(post: &Error, get: Error) -> Error {
+    match may_want_get(&get) && !matches!(post.status(), Some(405 | 501)) {
+        true => post.clone(),
+        false => get,
+    }
+}
+
+fn left_out() -> Error {
+    Error::new(
+        ErrorKind::KeyNotFound,
+        "the KME has no such key: it is unknown, used or expired",
+        "check that both ends use linked KMEs, and ask for each key once",
+    )
+}

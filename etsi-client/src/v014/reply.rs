@@ -1,0 +1,143 @@
+//! Parses successful replies, making no copy of a key that is not wiped.
+
+use std::collections::HashSet;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use zeroize::Zeroizing;
+
+use super::{DeliveredKey, Extension, KeyContainer, Status};
+use crate::{Error, Key, KeyBytes, KeyId};
+
+#[derive(Deserialize)]
+struct WireContainer<'a> {
+    // One table of the standard has the capital.
+    #[serde(borrow, alias = "Keys")]
+    keys: Vec<WireKey<'a>>,
+    key_container_extension: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct WireKey<'a> {
+    #[serde(rename = "key_ID", alias = "key_id")]
+    id: String,
+    // Raw, because serde_json would undo escapes in a buffer of its own.
+    #[serde(borrow)]
+    key: &'a RawValue,
+    #[serde(rename = "key_ID_extension")]
+    id_extension: Option<Value>,
+    key_extension: Option<Value>,
+}
+
+/// Parses the body of a reply to `status`.
+pub fn status(body: &[u8]) -> Result<Status, Error> {
+    let fields: Extension = json(body, "a status").map_err(|e| e.spent(false))?;
+    let field = |name: &str| {
+        let found = fields
+            .iter()
+            .find(|(key, _)| key.eq_ignore_ascii_case(name));
+        found
+            .map(|(_, value)| value)
+            .filter(|value| !value.is_null())
+    };
+    let text = |name| Some(field(name)?.as_str()?.to_owned());
+    let number = |name| field(name).and_then(|v| v.as_u64().or_else(|| v.as_str()?.parse().ok()));
+    let status = Status {
+        source_kme_id: text("source_KME_ID"),
+        target_kme_id: text("target_KME_ID"),
+        master_sae_id: text("master_SAE_ID"),
+        slave_sae_id: text("slave_SAE_ID"),
+        key_size: number("key_size"),
+        stored_key_count: number("stored_key_count"),
+        max_key_count: number("max_key_count"),
+        max_key_per_request: number("max_key_per_request"),
+        max_key_size: number("max_key_size"),
+        min_key_size: number("min_key_size"),
+        max_sae_id_count: number("max_SAE_ID_count"),
+        extension: field("status_extension").cloned(),
+    };
+    match status == Status::default() {
+        true => Err(Error::bad_reply("has none of the fields of a status").spent(false)),
+        false => Ok(status),
+    }
+}
+
+/// Parses the body of a reply to `enc_keys` or `dec_keys`.
+pub fn key_container(body: &[u8]) -> Result<KeyContainer, Error> {
+    let container: WireContainer<'_> = json(body, "a key container")?;
+    let mut seen = HashSet::new();
+    let keys = container.keys.into_iter().map(|wire| {
+        let id = KeyId::new(&wire.id)
+            .map_err(|_| Error::bad_reply("has a key ID that is empty or longer than 255 bytes"))?;
+        if !seen.insert(wire.id.to_ascii_lowercase()) {
+            return Err(Error::bad_reply("has the same key ID twice"));
+        }
+        let bytes = decode(wire.key.get())
+            .ok_or_else(|| Error::bad_reply("has a key that is not base64"))?;
+        bytes.check_not_blank()?;
+        Ok(DeliveredKey {
+            key: Key { id, bytes },
+            id_extension: wire.id_extension,
+            key_extension: wire.key_extension,
+        })
+    });
+    Ok(KeyContainer {
+        keys: keys.collect::<Result<_, _>>()?,
+        extension: container.key_container_extension,
+    })
+}
+
+pub(super) fn without_bom(body: &[u8]) -> &[u8] {
+    body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body)
+}
+
+fn json<'a, T: Deserialize<'a>>(body: &'a [u8], what: &str) -> Result<T, Error> {
+    // serde's own message may quote the input, and so a key.
+    serde_json::from_slice(without_bom(body)).map_err(|e| {
+        let flaw = if e.is_data() { what } else { "JSON" };
+        let (len, line, column) = (body.len(), e.line(), e.column());
+        Error::bad_reply(format_args!(
+            "is not {flaw} ({len} bytes, wrong at line {line}, column {column})"
+        ))
+    })
+}
+
+/// Decodes a JSON string literal that holds base64: either alphabet, padded or not, and with the
+/// escapes and line breaks that various encoders put in.
+fn decode(literal: &str) -> Option<KeyBytes> {
+    let mut rest = literal.strip_prefix('"')?.strip_suffix('"')?.as_bytes();
+    let mut text = Zeroizing::new(Vec::with_capacity(rest.len()));
+    while !rest.is_empty() {
+        let (byte, len) = match rest {
+            [b'\\', b'/', ..] => (b'/', 2),
+            [b'\\', b'n' | b'r', ..] => (b'\n', 2),
+            [b'\\', b'u', b'0', b'0', high, low, ..] => {
+                let mut byte = [0];
+                hex::decode_to_slice([*high, *low], &mut byte).ok()?;
+                (byte[0], 6)
+            }
+            _ => (rest[0], 1),
+        };
+        match byte {
+            b'\n' => {}
+            b'-' => text.push(b'+'),
+            b'_' => text.push(b'/'),
+            _ => text.push(byte),
+        }
+        rest = &rest[len..];
+    }
+    let padding = text
+        .iter()
+        .rev()
+        .take(2)
+        .take_while(|&&byte| byte == b'=')
+        .count();
+    let mut key = Zeroizing::new(vec![0; text.len()]);
+    let len = STANDARD_NO_PAD
+        .decode_slice(&text[..text.len() - padding], &mut key)
+        .ok()?;
+    Some(KeyBytes::copy_from(&key[..len]))
+}
