@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind};
 const MAX_IDLE_CONNECTIONS: usize = 64;
 /// Firewalls drop idle connections without a word, rarely in under a minute.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(50);
+/// How long a KME is remembered to close its connections without notice.
+const WARY_TIME: Duration = Duration::from_secs(600);
 /// How often an address that failed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -31,8 +33,8 @@ enum Health {
 struct State {
     idle: Vec<Connection>,
     health: Health,
-    /// Whether any connection has answered twice, or has broken on its second request.
-    keeps_alive: Option<bool>,
+    /// When a connection last broke on its second request, unless one has answered twice since.
+    dropped_second: Option<Instant>,
 }
 
 pub(super) struct Endpoint {
@@ -90,7 +92,7 @@ impl Endpoint {
                 // The KME closed it just as we wrote.
                 Err(error) if error.kind() == ErrorKind::Unreachable => {
                     if served == 1 {
-                        self.state().keeps_alive.get_or_insert(false);
+                        self.state().dropped_second = Some(Instant::now());
                     }
                     if !request.is_repeatable() {
                         return Err(error);
@@ -128,7 +130,7 @@ impl Endpoint {
                     let mut state = self.state();
                     state.health = Health::Up;
                     if connection.served > 1 {
-                        state.keeps_alive = Some(true);
+                        state.dropped_second = None;
                     }
                 }
                 if reusable && connection.is_drained() {
@@ -147,7 +149,11 @@ impl Endpoint {
     fn take_kept(&self, repeatable: bool) -> Option<Connection> {
         let mut state = self.state();
         // Some servers close after each reply without saying so. Do not stake a key on those.
-        if state.keeps_alive == Some(false) && !repeatable {
+        if !repeatable
+            && state
+                .dropped_second
+                .is_some_and(|at| at.elapsed() < WARY_TIME)
+        {
             state.idle.clear();
         }
         state

@@ -113,6 +113,7 @@ impl Link {
             down.iter()
                 .for_each(|endpoint| probe_in_background(endpoint, request));
         }
+        let live = order.len();
         order.extend(down);
 
         let mut failure: Option<Error> = None;
@@ -121,7 +122,9 @@ impl Link {
             if Instant::now() >= deadline {
                 break;
             }
-            let error = match attempt(endpoint, request, deadline, order.len() - at).await {
+            // No time is kept back from a live address for the sake of one that is down.
+            let left = if at < live { live } else { order.len() } - at;
+            let error = match attempt(endpoint, request, deadline, left).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) if error.may_have_spent_keys() && !request.is_repeatable() => {
                     return Err(error);

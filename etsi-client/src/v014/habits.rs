@@ -71,17 +71,18 @@ impl Route {
 
 /// Whether the KME may have refused only because too many keys were named.
 pub(super) fn may_be_batch_limit(error: &Error) -> bool {
-    match error.kind() {
-        ErrorKind::Rejected => matches!(error.status(), Some(400 | 413 | 422)),
-        ErrorKind::Server => error.status() == Some(503),
-        _ => false,
-    }
+    error.kind() == ErrorKind::Rejected && matches!(error.status(), Some(400 | 413 | 422))
+}
+
+/// Whether the KME does not allow the method at all.
+pub(super) fn is_about_method(error: &Error) -> bool {
+    matches!(error.status(), Some(405 | 501))
 }
 
 /// Whether the KME may have refused only because the request was a POST.
 pub(super) fn may_want_get(error: &Error) -> bool {
     match error.kind() {
         ErrorKind::Rejected => error.status() != Some(429),
-        _ => error.status() == Some(501),
+        _ => is_about_method(error),
     }
 }

@@ -5,7 +5,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::client::check_size;
-use super::habits::{Habits, LIMIT_LIFETIME, may_be_batch_limit, may_want_get};
+use super::habits::{
+    Habits, LIMIT_LIFETIME, Route, is_about_method, may_be_batch_limit, may_want_get,
+};
 use super::{Address, Client, KeyContainer, KeyRequest, Method, Status};
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind, Key, KeyBytes, KeyId};
@@ -76,18 +78,15 @@ impl Kme {
         bits: u32,
         deadline: Instant,
     ) -> Result<Vec<Key>, Error> {
-        let (mut number, known) = {
+        let mut number = {
             let habits = self.habits();
-            (
-                up_to
-                    .min(habits.draw_limit())
-                    .min(habits.ramp.unwrap_or(MAX_BATCH)),
-                habits.draw.method,
-            )
+            up_to
+                .min(habits.draw_limit())
+                .min(habits.ramp.unwrap_or(MAX_BATCH))
         };
         let mut too_many = false;
         let container = loop {
-            let error = match self.enc_keys(peer, number, bits, known, deadline).await {
+            let error = match self.enc_keys(peer, number, bits, deadline).await {
                 Ok(container) => break container,
                 Err(error) => error,
             };
@@ -96,7 +95,7 @@ impl Kme {
             }
             number = match error.kind() {
                 _ if number <= 1 || error.may_have_spent_keys() => return Err(error),
-                ErrorKind::OutOfKeys => 1,
+                ErrorKind::OutOfKeys | ErrorKind::Server => 1,
                 _ if may_be_batch_limit(&error) => self.fewer(peer, number, deadline).await,
                 _ => return Err(error),
             };
@@ -118,8 +117,7 @@ impl Kme {
             Ok(_) => habits.size_is_read = true,
             // Some read `size` only from a body and others only from a query: try the other next.
             Err(_) if !habits.size_is_read => {
-                habits.draw.method =
-                    (habits.draw.method == Some(Method::Post)).then_some(Method::Get);
+                habits.draw.method = habits.draw.method.map(Method::other);
             }
             Err(_) => {}
         }
@@ -192,10 +190,10 @@ impl Kme {
                 Err(error) if error.kind() == ErrorKind::KeyNotFound => (Vec::new(), true),
                 Err(error) if may_be_batch_limit(&error) => {
                     size = self.fewer(peer, batch.len(), deadline).await;
-                    too_many = error.kind() == ErrorKind::Rejected;
+                    too_many = true;
                     continue;
                 }
-                Err(error) if may_want_get(&error) => {
+                Err(error) if may_want_get(&error) || error.status() == Some(503) => {
                     size = 1;
                     continue;
                 }
@@ -235,13 +233,11 @@ impl Kme {
         Ok(())
     }
 
-    /// One draw, by the `known` method, or else by POST and then GET.
     async fn enc_keys(
         &self,
         peer: &str,
         number: usize,
         bits: u32,
-        known: Option<Method>,
         deadline: Instant,
     ) -> Result<KeyContainer, Error> {
         let request = KeyRequest {
@@ -253,30 +249,11 @@ impl Kme {
             self.client
                 .enc_keys_of_any_size(peer, &request, method, deadline)
         };
-        let mut method = known.unwrap_or_default();
-        let mut outcome = send(method).await;
-        if let Err(error) = &outcome
-            && known.is_none()
-            && may_want_get(error)
-            && (number == 1 || !may_be_batch_limit(error))
-        {
-            method = Method::Get;
-            outcome = send(method)
-                .await
-                .map_err(|second| more_telling(error, second));
-        }
-        if was_understood(&outcome) {
-            self.habits().draw.method = Some(method);
-        } else if outcome
-            .as_ref()
-            .is_err_and(|e| matches!(e.status(), Some(405 | 501)))
-        {
-            self.habits().draw.method = None;
-        }
-        outcome
+        let may_switch = |error: &Error| number == 1 || !may_be_batch_limit(error);
+        self.by_either_method(|habits| &mut habits.draw, may_switch, send)
+            .await
     }
 
-    /// One lookup, by the known method, or else by POST and, for a single ID, then GET.
     async fn dec_keys(
         &self,
         peer: &str,
@@ -286,23 +263,40 @@ impl Kme {
     ) -> Result<Vec<Key>, Error> {
         let request = ids.iter().cloned().collect();
         let send = |method| self.client.dec_keys(peer, &request, method, deadline);
-        let known = self.habits().collect.method;
-        let mut method = known.filter(|_| ids.len() == 1).unwrap_or_default();
+        let container = match ids {
+            [_] => {
+                self.by_either_method(|habits| &mut habits.collect, |_| true, send)
+                    .await?
+            }
+            _ => send(Method::Post).await?,
+        };
+        self.fit(container, peer, bits, deadline).await
+    }
+
+    /// Sends by the method known to work, or else by POST. After a refusal that may be about the
+    /// method, tries the other.
+    async fn by_either_method<F: Future<Output = Result<KeyContainer, Error>>>(
+        &self,
+        route: fn(&mut Habits) -> &mut Route,
+        may_switch: impl Fn(&Error) -> bool,
+        send: impl Fn(Method) -> F,
+    ) -> Result<KeyContainer, Error> {
+        let known = route(&mut self.habits()).method;
+        let mut method = known.unwrap_or_default();
         let mut outcome = send(method).await;
         if let Err(error) = &outcome
-            && known.is_none()
-            && may_want_get(error)
-            && ids.len() == 1
+            && (is_about_method(error) || (known.is_none() && may_want_get(error)))
+            && may_switch(error)
         {
-            method = Method::Get;
+            method = method.other();
             outcome = send(method)
                 .await
                 .map_err(|second| more_telling(error, second));
         }
         if was_understood(&outcome) {
-            self.habits().collect.method = Some(method);
+            route(&mut self.habits()).method = Some(method);
         }
-        self.fit(outcome?, peer, bits, deadline).await
+        outcome
     }
 
     /// The next batch size to try after `refused`: the stated limit if it is lower, or else half.
@@ -383,11 +377,11 @@ fn was_understood(outcome: &Result<KeyContainer, Error>) -> bool {
     }
 }
 
-/// Of the refusals of POST and of GET, the one that is not merely about the method.
-fn more_telling(post: &Error, get: Error) -> Error {
-    match may_want_get(&get) && !matches!(post.status(), Some(405 | 501)) {
-        true => post.clone(),
-        false => get,
+/// Of the refusals of the two methods, the one that is not merely about the method.
+fn more_telling(first: &Error, second: Error) -> Error {
+    match may_want_get(&second) && !is_about_method(first) {
+        true => first.clone(),
+        false => second,
     }
 }
 

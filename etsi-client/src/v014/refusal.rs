@@ -58,6 +58,7 @@ const BROKEN: &[&str] = &[
     "maintenance",
     "overload",
     "busy",
+    "down",
     "database",
     "server error",
 ];

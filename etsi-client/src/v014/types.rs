@@ -18,6 +18,15 @@ pub enum Method {
     Get,
 }
 
+impl Method {
+    pub(super) fn other(self) -> Self {
+        match self {
+            Self::Post => Self::Get,
+            Self::Get => Self::Post,
+        }
+    }
+}
+
 /// What a KME says of its link to one peer.
 ///
 /// The standard requires every field but the last, yet devices leave some out, and some report
