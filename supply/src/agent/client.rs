@@ -1,0 +1,215 @@
+//! A provider's side of the agent's socket.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use etsi_client::KeyBytes;
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, UnixAddr, sockopt,
+};
+use nix::unistd::Uid;
+use qkdkem_hybrid::{Group, ShareDigest};
+use zeroize::Zeroizing;
+
+use super::protocol::{self, Hello, Reply, Request};
+use crate::settings::AgentSettings;
+use crate::sync::lock;
+use crate::{Error, Host, Reason};
+
+/// The agent keeps to the timeout itself. This lets its error arrive first.
+const GRACE: Duration = Duration::from_millis(100);
+const MAX_IDLE: usize = 16;
+/// Enough for all but a status, or a reply that announces many keys.
+const USUAL_REPLY: usize = 1024;
+
+/// Where the agent is, and who it must be.
+#[derive(Clone)]
+pub(crate) struct Address {
+    socket: PathBuf,
+    user: Option<String>,
+    timeout: Duration,
+    host: Arc<dyn Host>,
+}
+
+impl Address {
+    pub(crate) fn new(settings: &AgentSettings, timeout: Duration, host: Arc<dyn Host>) -> Self {
+        Self {
+            socket: settings.socket.clone(),
+            user: settings.user.clone(),
+            timeout,
+            host,
+        }
+    }
+
+    fn connect(&self) -> Result<Connection, Error> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let connected = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)
+            .and_then(|fd| {
+                socket::connect(fd.as_raw_fd(), &UnixAddr::new(&self.socket)?)?;
+                Ok((socket::getsockopt(&fd, sockopt::PeerCredentials)?.uid(), fd))
+            });
+        let (uid, fd) = connected.map_err(|errno| self.down(errno.desc()))?;
+        let uid = Uid::from_raw(uid);
+        if !super::always_trusted(uid) && self.user.as_deref().and_then(super::user_id) != Some(uid)
+        {
+            let fix = "if that is the agent's user, name it in agent.user";
+            let detail = format!(
+                "{} belongs to uid {uid}, which is not trusted; {fix}",
+                self.socket.display()
+            );
+            return Err(Error::new(Reason::AgentRefused, detail));
+        }
+        Ok(Connection(fd))
+    }
+
+    fn down(&self, cause: &str) -> Error {
+        let fix = "check that `qkdkem agent` runs, and that this user can reach agent.socket";
+        Error::new(
+            Reason::AgentDown,
+            format!("{}: {cause}; {fix}", self.socket.display()),
+        )
+    }
+}
+
+pub(crate) struct Client {
+    address: Address,
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Client {
+    pub(crate) fn new(address: Address) -> Self {
+        Self {
+            address,
+            idle: Mutex::default(),
+        }
+    }
+
+    /// If the agent reserves keys for the hello, they belong to the connection that is returned.
+    pub(crate) fn start(
+        &self,
+        group: &'static Group,
+        digest: &ShareDigest,
+    ) -> Result<(Vec<u8>, Option<Connection>), Error> {
+        self.call(
+            Request::Start(group, *digest),
+            None,
+            |reply, connection| match reply {
+                Reply::Started(suffix, holds) => {
+                    Some((suffix.to_vec(), connection.take_if(|_| holds)))
+                }
+                _ => None,
+            },
+        )
+    }
+
+    pub(crate) fn answer(&self, hello: Hello<'_>) -> Result<(Vec<u8>, KeyBytes), Error> {
+        self.call(Request::Answer(hello), None, key)
+    }
+
+    pub(crate) fn finish(
+        &self,
+        hello: Hello<'_>,
+        held: Option<Connection>,
+        reply: &[u8],
+    ) -> Result<KeyBytes, Error> {
+        self.call(Request::Finish(hello, reply), held, key)
+            .map(|(_, key)| key)
+    }
+
+    /// One round trip. `read` may take the connection; if not, it is kept for the next.
+    pub(super) fn call<T>(
+        &self,
+        request: Request<'_>,
+        held: Option<Connection>,
+        read: impl FnOnce(Reply<'_>, &mut Option<Connection>) -> Option<T>,
+    ) -> Result<T, Error> {
+        let (frame, deadline) = (
+            request.encode(),
+            Instant::now() + self.address.timeout + GRACE,
+        );
+        let mut kept = held.or_else(|| lock(&self.idle).pop());
+        let (connection, reply) = loop {
+            let is_new = kept.is_none();
+            let connection = kept.take().map_or_else(|| self.address.connect(), Ok)?;
+            match connection.round_trip(&self.address, &frame, deadline)? {
+                Some(reply) => break (connection, reply),
+                None if is_new => return Err(self.address.down("the agent closed the connection")),
+                // The agent has restarted, so the other kept connections are dead too.
+                None => lock(&self.idle).clear(),
+            }
+        };
+
+        let mut connection = Some(connection);
+        let result = match Reply::decode(&reply[4..])? {
+            Reply::Failed(reason, detail) => Err(Error::new(reason, detail)),
+            reply => Ok(read(reply, &mut connection).ok_or_else(protocol::malformed)?),
+        };
+        let mut idle = lock(&self.idle);
+        if idle.len() < MAX_IDLE {
+            idle.extend(connection);
+        }
+        result
+    }
+}
+
+fn key(reply: Reply<'_>, _: &mut Option<Connection>) -> Option<(Vec<u8>, KeyBytes)> {
+    match reply {
+        Reply::Key(key, suffix) => Some((suffix.to_vec(), KeyBytes::copy_from(key))),
+        _ => None,
+    }
+}
+
+/// A connection to the agent. Closing it releases what the agent holds for it.
+pub(crate) struct Connection(OwnedFd);
+
+impl Connection {
+    /// The reply's frame, or `None` if the agent has gone.
+    fn round_trip(
+        &self,
+        address: &Address,
+        request: &[u8],
+        deadline: Instant,
+    ) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
+        // A request is smaller than the socket's buffer, which is empty. If the agent has closed,
+        // it may have left its reason, so a failure is left for the read to find.
+        let _ = socket::send(self.0.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
+        let (mut frame, mut filled) = (Zeroizing::new(vec![0; USUAL_REPLY]), 0);
+        loop {
+            if Instant::now() >= deadline {
+                return Err(address.down("no reply within kme.timeout"));
+            }
+            address
+                .host
+                .wait_readable(self.0.as_fd(), deadline)
+                .map_err(|error| address.down(&error.to_string()))?;
+            match socket::recv(self.0.as_raw_fd(), &mut frame[filled..], MsgFlags::empty()) {
+                Err(Errno::EAGAIN | Errno::EINTR) => continue,
+                Ok(0) | Err(_) => return Ok(None),
+                Ok(count) => filled += count,
+            }
+            let Some(header) = frame[..filled].first_chunk() else {
+                continue;
+            };
+            let len = 4 + protocol::payload_len(*header, protocol::MAX_REPLY)?;
+            if filled >= len {
+                frame.truncate(len);
+                return Ok(Some(frame));
+            }
+            if len > frame.len() {
+                let mut larger = Zeroizing::new(vec![0; len]);
+                larger[..filled].copy_from_slice(&frame[..filled]);
+                frame = larger;
+            }
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // A forked child's copy of the descriptor would keep it open.
+        let _ = socket::shutdown(self.0.as_raw_fd(), Shutdown::Both);
+    }
+}

@@ -1,0 +1,180 @@
+//! The messages on the agent's socket. `docs/agent.md` specifies them.
+
+use qkdkem_hybrid::{Group, QKD_KEY_LEN, ShareDigest};
+use zeroize::Zeroizing;
+
+pub use crate::store::Hello;
+use crate::{Error, Reason};
+
+const VERSION: u8 = 1;
+/// The most bytes in a request: two trailers and a little more.
+pub const MAX_REQUEST: usize = 32 << 10;
+/// The most bytes in a reply. Only a status with thousands of peers comes near.
+pub const MAX_REPLY: usize = 32 << 20;
+
+/// From a provider or `qkdkem status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request<'a> {
+    /// Make the suffix of a hello.
+    Start(&'static Group, ShareDigest),
+    /// Answer this hello.
+    Answer(Hello<'a>),
+    /// Give the key for this hello and the suffix of its reply.
+    Finish(Hello<'a>, &'a [u8]),
+    /// Describe yourself.
+    Status,
+}
+
+/// From the agent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reply<'a> {
+    /// A hello's suffix, and whether the connection now holds keys for it.
+    Started(&'a [u8], bool),
+    /// A key, and for a server the suffix of its reply.
+    Key(&'a [u8; QKD_KEY_LEN], &'a [u8]),
+    /// JSON.
+    Status(&'a [u8]),
+    /// A reason and its detail.
+    Failed(Reason, &'a str),
+}
+
+impl<'a> Request<'a> {
+    /// The whole frame.
+    pub fn encode(&self) -> Zeroizing<Vec<u8>> {
+        let code = |group: &Group| group.code_point.to_be_bytes();
+        match self {
+            Self::Start(group, digest) => frame(1, &[&code(group), &digest.0]),
+            Self::Answer(hello) => frame(2, &[&code(hello.group), &hello.digest.0, hello.suffix]),
+            Self::Finish(hello, reply) => {
+                let len = (hello.suffix.len() as u16).to_be_bytes();
+                frame(
+                    3,
+                    &[
+                        &code(hello.group),
+                        &hello.digest.0,
+                        &len,
+                        hello.suffix,
+                        reply,
+                    ],
+                )
+            }
+            Self::Status => frame(4, &[]),
+        }
+    }
+
+    /// Parses a frame's payload.
+    pub fn decode(payload: &'a [u8]) -> Result<Self, Error> {
+        let (kind, body) = open(payload)?;
+        Self::body(kind, body).ok_or_else(malformed)
+    }
+
+    fn body(kind: u8, body: &'a [u8]) -> Option<Self> {
+        if kind == 4 {
+            return body.is_empty().then_some(Self::Status);
+        }
+        let (code_point, body) = body.split_first_chunk()?;
+        let (digest, body) = body.split_first_chunk()?;
+        let (group, digest) = (
+            Group::with_code_point(u16::from_be_bytes(*code_point))?,
+            ShareDigest(*digest),
+        );
+        match kind {
+            1 => body.is_empty().then_some(Self::Start(group, digest)),
+            2 => Some(Self::Answer(Hello {
+                group,
+                digest,
+                suffix: body,
+            })),
+            3 => {
+                let (len, body) = body.split_first_chunk()?;
+                let (suffix, reply) = body.split_at_checked(u16::from_be_bytes(*len).into())?;
+                Some(Self::Finish(
+                    Hello {
+                        group,
+                        digest,
+                        suffix,
+                    },
+                    reply,
+                ))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl<'a> Reply<'a> {
+    /// The whole frame.
+    pub fn encode(&self) -> Zeroizing<Vec<u8>> {
+        match *self {
+            Self::Started(suffix, holds) => frame(129, &[&[holds.into()], suffix]),
+            Self::Key(key, suffix) => frame(130, &[key, suffix]),
+            Self::Status(json) => frame(132, &[json]),
+            Self::Failed(reason, detail) => frame(255, &[&[reason as u8], detail.as_bytes()]),
+        }
+    }
+
+    /// Parses a frame's payload.
+    pub fn decode(payload: &'a [u8]) -> Result<Self, Error> {
+        let reply = match open(payload)? {
+            (129, [holds @ (0 | 1), suffix @ ..]) => Some(Self::Started(suffix, *holds == 1)),
+            (130, body) => body
+                .split_first_chunk()
+                .map(|(key, suffix)| Self::Key(key, suffix)),
+            (132, json) => Some(Self::Status(json)),
+            (255, [code, detail @ ..]) => {
+                // A newer agent may have reasons that we lack. Its text still says what they are.
+                let reason = Reason::from_code(*code).unwrap_or(Reason::Internal);
+                str::from_utf8(detail)
+                    .ok()
+                    .map(|detail| Self::Failed(reason, detail))
+            }
+            _ => None,
+        };
+        reply.ok_or_else(malformed)
+    }
+}
+
+/// The length of the payload that follows a frame's first four bytes.
+pub fn payload_len(header: [u8; 4], limit: usize) -> Result<usize, Error> {
+    match u32::from_be_bytes(header) as usize {
+        len if len <= limit => Ok(len),
+        len => Err(refused(&format!(
+            "a message of {len} bytes is over the limit of {limit}"
+        ))),
+    }
+}
+
+fn frame(kind: u8, parts: &[&[u8]]) -> Zeroizing<Vec<u8>> {
+    let len = 2 + parts.iter().map(|part| part.len()).sum::<usize>();
+    // Sized once, since growing would leave an unwiped copy of a key.
+    let mut frame = Zeroizing::new(Vec::with_capacity(4 + len));
+    frame.extend(
+        (len as u32)
+            .to_be_bytes()
+            .into_iter()
+            .chain([VERSION, kind]),
+    );
+    parts.iter().for_each(|part| frame.extend_from_slice(part));
+    frame
+}
+
+fn open(payload: &[u8]) -> Result<(u8, &[u8]), Error> {
+    match payload {
+        [VERSION, kind, body @ ..] => Ok((*kind, body)),
+        [other, _, ..] => Err(refused(&format!(
+            "a message has version {other}, and this end speaks {VERSION}"
+        ))),
+        _ => Err(malformed()),
+    }
+}
+
+pub(super) fn malformed() -> Error {
+    refused("a message is malformed, or names an unknown group")
+}
+
+fn refused(what: &str) -> Error {
+    Error::new(
+        Reason::AgentRefused,
+        format!("{what}; run the module and the agent from the same release"),
+    )
+}

@@ -1,0 +1,274 @@
+//! The agent's side of its socket: a thread for each connection, on one shared store.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use etsi_client::KeyBytes;
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Uid;
+use zeroize::Zeroizing;
+
+use super::protocol::{self, Reply, Request};
+use crate::error::os_error;
+use crate::log::Log;
+use crate::settings::AgentSettings;
+use crate::site::Site;
+use crate::store::{Store, Ticket};
+use crate::sync::lock;
+use crate::{Error, PlainHost, Reason, Settings};
+
+/// How often the KME is asked for its stock.
+const STOCK_PERIOD: Duration = Duration::from_secs(15);
+/// How long a connection may take over the rest of a message that it has begun, or over reading one.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Deeper than a request goes with a key in hand.
+const STACK_TO_WIPE: usize = if cfg!(debug_assertions) {
+    48 << 10
+} else {
+    12 << 10
+};
+
+/// A running agent.
+pub struct Agent {
+    pub(super) store: Arc<Store>,
+    listener: UnixListener,
+    listening: AgentSettings,
+    users: Mutex<Vec<Uid>>,
+    /// Each connection holds a clone.
+    connections: Arc<()>,
+}
+
+impl Agent {
+    /// The most connections at once. One more is told so and closed.
+    pub const MAX_CONNECTIONS: usize = 1024;
+
+    /// Loads the credentials and binds the socket.
+    pub fn bind(settings: Settings) -> Result<Arc<Self>, Error> {
+        let (listening, users, site) = load(settings, None)?;
+        let store = Store::start_up(site)?;
+        let listener = listen(&listening.socket).map_err(|error| {
+            Error::new(
+                Reason::Settings,
+                format!(
+                    "agent.socket: cannot listen on {}: {error}",
+                    listening.socket.display()
+                ),
+            )
+        })?;
+        store.metrics().reload_ok.set(1);
+        store.watch_stock(STOCK_PERIOD);
+        Ok(Arc::new(Self {
+            store,
+            listener,
+            listening,
+            users: Mutex::new(users),
+            connections: Arc::default(),
+        }))
+    }
+
+    /// The socket and the metrics address in use.
+    pub fn listening(&self) -> &AgentSettings {
+        &self.listening
+    }
+
+    /// Accepts connections for as long as the process lives.
+    pub fn serve(self: &Arc<Self>) {
+        for connection in self.listener.incoming() {
+            if let Err(error) = connection.and_then(|stream| self.accept(stream)) {
+                self.store
+                    .site()
+                    .log
+                    .error("agent", &os_error("accept a connection", error));
+                // Out of descriptors or threads, most likely.
+                thread::sleep(Duration::from_millis(50));
+            }
+        }
+    }
+
+    /// Takes new settings and credentials and reopens the logs. On failure, the old ones stay.
+    pub fn reload(&self, settings: Result<Settings, Error>) {
+        let old = self.store.site();
+        let result = settings.and_then(|settings| {
+            let (listening, users, site) = load(settings, Some(&old))?;
+            if (&listening.socket, listening.metrics) != (&self.listening.socket, self.listening.metrics) {
+                site.log.warn("agent.socket and agent.metrics stay as they were; restart the agent to change them");
+            }
+            self.store.reload(site)?;
+            *lock(&self.users) = users;
+            Ok(())
+        });
+        self.store.metrics().reload_ok.set(result.is_ok().into());
+        match result {
+            Ok(()) => self
+                .store
+                .site()
+                .log
+                .notice("reloaded the settings and credentials"),
+            Err(error) => old
+                .log
+                .error("the reload is refused, and the old settings stay", &error),
+        }
+    }
+
+    /// Removes the socket, closes key streams and wipes all keys.
+    pub fn shut_down(&self) {
+        let _ = fs::remove_file(&self.listening.socket);
+        self.store.shut_down();
+    }
+
+    fn accept(self: &Arc<Self>, stream: UnixStream) -> io::Result<()> {
+        let uid = Uid::from_raw(getsockopt(&stream, sockopt::PeerCredentials)?.uid());
+        stream.set_write_timeout(Some(MESSAGE_TIMEOUT))?;
+        stream.set_read_timeout(Some(MESSAGE_TIMEOUT))?;
+        if let Err(error) = self.check_user(uid).and_then(|()| self.check_room()) {
+            let _ = (&stream).write_all(&self.refuse(&error));
+            return Ok(());
+        }
+        let (agent, counted) = (self.clone(), self.connections.clone());
+        let converse = move || {
+            // However it ends, the other side finds the connection closed.
+            let _ = agent.converse(&stream, uid);
+            drop(counted);
+        };
+        thread::Builder::new()
+            .stack_size(512 << 10)
+            .spawn(converse)
+            .map(drop)
+    }
+
+    fn check_user(&self, uid: Uid) -> Result<(), Error> {
+        match lock(&self.users).contains(&uid) || super::always_trusted(uid) {
+            true => Ok(()),
+            false => Err(Error::new(
+                Reason::AgentRefused,
+                format!("uid {uid} may not use the agent; add it to agent.users"),
+            )),
+        }
+    }
+
+    fn check_room(&self) -> Result<(), Error> {
+        if Arc::strong_count(&self.connections) > Self::MAX_CONNECTIONS {
+            let detail = format!(
+                "the agent has its limit of {} connections; make fewer handshakes at once",
+                Self::MAX_CONNECTIONS
+            );
+            return Err(Error::new(Reason::AgentRefused, detail));
+        }
+        Ok(())
+    }
+
+    fn converse(&self, mut stream: &UnixStream, uid: Uid) -> io::Result<()> {
+        let (mut reader, mut payload) = (BufReader::with_capacity(2048, stream), Vec::new());
+        // What the last hello has reserved. It ends with the connection, so also with its process.
+        let mut ticket = None;
+        loop {
+            let mut header = [0; 4];
+            while let Err(error) = reader.read_exact(&mut header[..1]) {
+                if error.kind() != ErrorKind::WouldBlock {
+                    return Err(error);
+                }
+            }
+            reader.read_exact(&mut header[1..])?;
+            // A reload may have taken the user off the list.
+            match self
+                .check_user(uid)
+                .and_then(|()| protocol::payload_len(header, protocol::MAX_REQUEST))
+            {
+                Ok(len) => payload.resize(len, 0),
+                Err(error) => return stream.write_all(&self.refuse(&error)),
+            }
+            reader.read_exact(&mut payload)?;
+            let reply =
+                Request::decode(&payload).and_then(|request| self.handle(request, &mut ticket));
+            stream.write_all(&reply.unwrap_or_else(|error| self.refuse(&error)))?;
+            zeroize::zeroize_stack::<STACK_TO_WIPE>();
+        }
+    }
+
+    #[inline(never)] // Its frame must lie in the stack that is wiped.
+    fn handle(
+        &self,
+        request: Request<'_>,
+        ticket: &mut Option<Ticket>,
+    ) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let with_key = |key: KeyBytes, suffix: &[u8]| {
+            Ok(Reply::Key(
+                key.expose().try_into().map_err(|_| protocol::malformed())?,
+                suffix,
+            )
+            .encode())
+        };
+        let held = ticket.take();
+        match request {
+            Request::Start(group, digest) => {
+                let suffix;
+                (suffix, *ticket) = self.store.start(group, &digest)?;
+                Ok(Reply::Started(&suffix, ticket.is_some()).encode())
+            }
+            Request::Answer(hello) => self
+                .store
+                .answer(hello)
+                .and_then(|(suffix, key)| with_key(key, &suffix)),
+            Request::Finish(hello, reply) => with_key(self.store.finish(hello, held, reply)?, &[]),
+            Request::Status => {
+                let json = serde_json::to_vec(&self.status())
+                    .map_err(|error| os_error("write the status", error))?;
+                Ok(Reply::Status(&json).encode())
+            }
+        }
+    }
+
+    fn refuse(&self, error: &Error) -> Zeroizing<Vec<u8>> {
+        self.store.site().log.error("agent", error);
+        Reply::Failed(error.reason(), error.detail()).encode()
+    }
+}
+
+fn load(
+    settings: Settings,
+    previous: Option<&Site>,
+) -> Result<(AgentSettings, Vec<Uid>, Arc<Site>), Error> {
+    let wrong = |detail: String| Error::new(Reason::Settings, detail);
+    let agent = settings
+        .agent
+        .clone()
+        .ok_or_else(|| wrong("there is no [agent] section; add one with `socket`".into()))?;
+    let user_id = |user: &String| {
+        super::user_id(user).ok_or_else(|| {
+            wrong(format!(
+                "agent.users: there is no user {user:?}; correct the name"
+            ))
+        })
+    };
+    let users = agent.users.iter().map(user_id).collect::<Result<_, _>>()?;
+    let log = Arc::new(Log::open(&settings.log));
+    Ok((
+        agent,
+        users,
+        Arc::new(Site::load(settings, log, Arc::new(PlainHost), previous)?),
+    ))
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if !found.file_type().is_socket() => {
+            return Err(io::Error::other("a file is in the way; move it"));
+        }
+        Ok(_) if UnixStream::connect(path).is_ok() => {
+            return Err(io::Error::other("another agent is there; stop it first"));
+        }
+        // Left by an agent that was killed.
+        Ok(_) => fs::remove_file(path)?,
+        Err(_) => fs::create_dir_all(path.parent().unwrap_or(path))?,
+    }
+    let listener = UnixListener::bind(path)?;
+    // Anyone may connect. Who is served is decided by their credentials on the socket.
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok(listener)
+}

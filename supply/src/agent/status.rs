@@ -1,0 +1,131 @@
+//! What the agent tells of itself: to Prometheus, and to `qkdkem status`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use prometheus::TextEncoder;
+use prometheus::proto::{MetricFamily, MetricType};
+use serde::{Deserialize, Serialize};
+
+use super::protocol::{Reply, Request};
+use super::{Address, Agent, Client};
+use crate::{Error, PlainHost, Reason, Settings};
+
+/// An agent's state.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Its SAE ID.
+    pub sae_id: String,
+    /// Its KME's addresses.
+    pub kme: Vec<String>,
+    /// Why the KME counts as down, if it does.
+    pub kme_error: Option<String>,
+    /// Its metrics. Of a histogram there are the `_sum` and the `_count`.
+    pub samples: Vec<Sample>,
+}
+
+/// One metric's value for one set of labels.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Sample {
+    /// The metric's name.
+    pub name: String,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its value.
+    pub value: f64,
+}
+
+impl Status {
+    /// The samples of the metric `qkdkem_{name}` that have all these labels.
+    pub fn select<'a>(
+        &'a self,
+        name: &'a str,
+        labels: &'a [(&str, &str)],
+    ) -> impl Iterator<Item = &'a Sample> {
+        self.samples.iter().filter(move |sample| {
+            sample.name.strip_prefix("qkdkem_") == Some(name)
+                && labels
+                    .iter()
+                    .all(|(label, value)| sample.labels.get(*label).is_some_and(|it| it == value))
+        })
+    }
+
+    /// The sum of what [`select`](Self::select) finds.
+    pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        self.select(name, labels)
+            .fold(0.0, |sum, sample| sum + sample.value)
+    }
+}
+
+/// Asks the agent that `settings` name.
+pub fn status(settings: &Settings) -> Result<Status, Error> {
+    let agent = settings.agent.as_ref().ok_or_else(|| {
+        let detail = "there is no [agent] section, so each process has counters of its own; run an agent, or set log.audit";
+        Error::new(Reason::Settings, detail)
+    })?;
+    Client::new(Address::new(agent, settings.timeout, Arc::new(PlainHost))).call(
+        Request::Status,
+        None,
+        |reply, _| match reply {
+            Reply::Status(json) => serde_json::from_slice(json).ok(),
+            _ => None,
+        },
+    )
+}
+
+impl Agent {
+    /// The metrics in Prometheus's text format.
+    pub fn metrics_text(&self) -> String {
+        // Encoding fails only for a family without samples, and `gather` returns none such.
+        TextEncoder::new()
+            .encode_to_string(&self.gather().0)
+            .unwrap_or_default()
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let (families, kme_error) = self.gather();
+        let mut samples = Vec::new();
+        for (family, metric) in families
+            .iter()
+            .flat_map(|family| family.get_metric().iter().map(move |it| (family, it)))
+        {
+            let labels = metric
+                .get_label()
+                .iter()
+                .map(|label| (label.name().to_owned(), label.value().to_owned()));
+            let mut push = |ending: &str, value| {
+                samples.push(Sample {
+                    name: [family.name(), ending].concat(),
+                    labels: labels.clone().collect(),
+                    value,
+                });
+            };
+            match family.get_field_type() {
+                MetricType::COUNTER => push("", metric.get_counter().get_value()),
+                MetricType::HISTOGRAM => {
+                    push("_sum", metric.get_histogram().get_sample_sum());
+                    push("_count", metric.get_histogram().get_sample_count() as f64);
+                }
+                _ => push("", metric.get_gauge().get_value()),
+            }
+        }
+        let settings = &self.store.site().settings;
+        Status {
+            sae_id: settings.sae_id.clone(),
+            kme: settings
+                .kme
+                .iter()
+                .flat_map(|kme| kme.api.addresses())
+                .collect(),
+            kme_error: kme_error.map(|error| error.to_string()),
+            samples,
+        }
+    }
+
+    fn gather(&self) -> (Vec<MetricFamily>, Option<Error>) {
+        let kme_error = self.store.read_gauges().err();
+        (self.store.metrics().registry.gather(), kme_error)
+    }
+}

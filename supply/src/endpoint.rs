@@ -1,0 +1,264 @@
+//! A key exchange from end to end: the KEM's part, and the QKD key from wherever it is kept.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::{mem, process};
+
+use etsi_client::KeyBytes;
+use qkdkem_hybrid::{BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, ShareDigest, Side};
+
+use crate::log::Log;
+use crate::settings::{Environment, LogSettings};
+use crate::site::Site;
+use crate::store::{self, Hello, Store};
+use crate::sync::lock;
+use crate::{Error, Host, Reason, Settings, agent};
+
+/// Settings, credentials and logs, loaded once. Forked children may share it.
+///
+/// Loading starts no thread, opens no connection, and does not fail: hosts ignore a provider that
+/// fails to load, and carry on without QKD. An error is kept instead, and fails each exchange.
+pub struct Setup {
+    log: Arc<Log>,
+    code_points: Vec<(&'static Group, u16)>,
+    source: Result<Source, Error>,
+}
+
+enum Source {
+    Kme(Arc<Site>),
+    Agent(agent::Address),
+}
+
+impl Setup {
+    /// Loads the settings that [`Settings::find_with`] finds, and the files that they name.
+    pub fn load(path: Option<&Path>, environment: Environment<'_>, host: Arc<dyn Host>) -> Self {
+        let settings = Settings::find_with(path, environment);
+        let log = Arc::new(Log::open(
+            settings
+                .as_ref()
+                .map_or(&LogSettings::default(), |it| &it.log),
+        ));
+        let code_point = |group: &Group| {
+            settings
+                .as_ref()
+                .map_or(group.code_point, |it| it.code_point(group))
+        };
+        let code_points = Group::built_in()
+            .map(|group| (group, code_point(group)))
+            .collect();
+        let source = settings.and_then(|settings| match &settings.agent {
+            Some(agent) => Ok(Source::Agent(agent::Address::new(
+                agent,
+                settings.timeout,
+                host,
+            ))),
+            None => Ok(Source::Kme(Arc::new(Site::load(
+                settings,
+                log.clone(),
+                host,
+                None,
+            )?))),
+        });
+        Self {
+            log,
+            code_points,
+            source,
+        }
+    }
+
+    /// The groups to advertise, with their code points.
+    pub fn groups(&self) -> &[(&'static Group, u16)] {
+        &self.code_points
+    }
+
+    /// Writes a failure to the log. `context` says what was being done.
+    pub fn log_error(&self, context: &str, error: &Error) {
+        self.log.error(context, error);
+    }
+}
+
+/// One process's end of key exchanges. A forked child must make its own, and must neither use nor
+/// drop its parent's.
+pub struct Endpoint {
+    setup: Arc<Setup>,
+    /// Started by the first exchange.
+    supply: Mutex<Option<Supply>>,
+    /// Its address tells this endpoint's exchanges from those inherited across a fork.
+    identity: Arc<()>,
+}
+
+#[derive(Clone)]
+enum Supply {
+    Store(Arc<Store>),
+    Agent(Arc<agent::Client>),
+}
+
+/// The client's side of an exchange. Dropping it gives back or closes what it has reserved.
+///
+/// What it has reserved stays with the process that made it: a forked child can finish the
+/// exchange only with a key that the server has drawn.
+pub struct ClientExchange {
+    group: &'static Group,
+    key_pair: KeyPair,
+    digest: ShareDigest,
+    share: Vec<u8>,
+    ticket: Mutex<Option<Ticket>>,
+    endpoint: Arc<()>,
+    process: u32,
+}
+
+enum Ticket {
+    Store(store::Ticket),
+    Agent(agent::Connection),
+}
+
+impl ClientExchange {
+    /// The client's share.
+    pub fn share(&self) -> &[u8] {
+        &self.share
+    }
+}
+
+impl Drop for ClientExchange {
+    fn drop(&mut self) {
+        if self.process != process::id() {
+            // Releasing it would take the parent's locks, and close the parent's stream.
+            mem::forget(mem::take(&mut self.ticket));
+        }
+    }
+}
+
+impl Endpoint {
+    /// Does nothing yet.
+    pub fn new(setup: Arc<Setup>) -> Self {
+        Self {
+            setup,
+            supply: Mutex::new(None),
+            identity: Arc::default(),
+        }
+    }
+
+    /// Makes the client's share. In the client flow this draws a key.
+    pub fn start(&self, group: &'static Group) -> Result<ClientExchange, Error> {
+        let supply = self.supply()?;
+        let key_pair = group.generate(&mut OsRandom)?;
+        let digest = digest(group, key_pair.public());
+        let (suffix, ticket) = match supply {
+            Supply::Store(store) => store
+                .start(group, &digest)
+                .map(|(it, ticket)| (it, ticket.map(Ticket::Store))),
+            Supply::Agent(agent) => agent
+                .start(group, &digest)
+                .map(|(it, ticket)| (it, ticket.map(Ticket::Agent))),
+        }?;
+        let share = [key_pair.public(), &suffix].concat();
+        Ok(ClientExchange {
+            group,
+            key_pair,
+            digest,
+            share,
+            ticket: Mutex::new(ticket),
+            endpoint: self.identity.clone(),
+            process: process::id(),
+        })
+    }
+
+    /// Answers a client's share with the server's, and derives the secret.
+    pub fn answer(
+        &self,
+        group: &'static Group,
+        client_share: &[u8],
+    ) -> Result<(Vec<u8>, Secret), Error> {
+        // All that can be wrong with the share is found before a key is touched.
+        let client_share = group.split(Side::Client, client_share)?;
+        let (mut share, base) = group.encapsulate(client_share.base, &mut OsRandom)?;
+        let hello = Hello {
+            group,
+            digest: digest(group, client_share.base),
+            suffix: client_share.suffix,
+        };
+        let (suffix, key) = match self.supply()? {
+            Supply::Store(store) => store.answer(hello),
+            Supply::Agent(agent) => agent.answer(hello),
+        }?;
+        share.extend_from_slice(&suffix);
+        Ok((share, join(base, key)?))
+    }
+
+    /// Derives the client's secret from the server's share.
+    pub fn finish(&self, exchange: &ClientExchange, server_share: &[u8]) -> Result<Secret, Error> {
+        let ClientExchange {
+            group,
+            key_pair,
+            digest,
+            share,
+            ticket,
+            endpoint,
+            ..
+        } = exchange;
+        let reply = group.split(Side::Server, server_share)?;
+        let base = key_pair.decapsulate(reply.base)?;
+        let hello = Hello {
+            group,
+            digest: *digest,
+            suffix: &share[key_pair.public().len()..],
+        };
+        let ticket = Arc::ptr_eq(endpoint, &self.identity)
+            .then(|| lock(ticket).take())
+            .flatten();
+        let key = match (self.supply()?, ticket) {
+            (Supply::Store(store), Some(Ticket::Store(ticket))) => {
+                store.finish(hello, Some(ticket), reply.suffix)
+            }
+            (Supply::Store(store), _) => store.finish(hello, None, reply.suffix),
+            (Supply::Agent(agent), Some(Ticket::Agent(ticket))) => {
+                agent.finish(hello, Some(ticket), reply.suffix)
+            }
+            (Supply::Agent(agent), _) => agent.finish(hello, None, reply.suffix),
+        }?;
+        join(base, key)
+    }
+
+    /// Wipes pooled keys, closes key streams and ends the background thread. Dropping does too.
+    pub fn shut_down(&self) {
+        let supply = lock(&self.supply).take();
+        if let Some(Supply::Store(store)) = supply {
+            store.shut_down();
+        }
+    }
+
+    fn supply(&self) -> Result<Supply, Error> {
+        let mut started = lock(&self.supply);
+        if let Some(supply) = &*started {
+            return Ok(supply.clone());
+        }
+        let supply = match self.setup.source.as_ref().map_err(Error::clone)? {
+            Source::Kme(site) => Supply::Store(Store::start_up(site.clone())?),
+            Source::Agent(address) => Supply::Agent(Arc::new(agent::Client::new(address.clone()))),
+        };
+        Ok(started.insert(supply).clone())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.shut_down();
+    }
+}
+
+fn digest(group: &Group, client_base: &[u8]) -> ShareDigest {
+    match group.layout {
+        Layout::Trailer => ShareDigest::new(group, client_base),
+        // Nothing in this layout refers to it.
+        Layout::Paper => ShareDigest([0; 32]),
+    }
+}
+
+/// The one place where a QKD key is used, and it ends here.
+fn join(base: BaseSecret, key: KeyBytes) -> Result<Secret, Error> {
+    let bytes = key
+        .expose()
+        .try_into()
+        .map_err(|_| Error::new(Reason::Internal, "a key has the wrong length"))?;
+    Ok(base.join(bytes))
+}

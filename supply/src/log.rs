@@ -1,0 +1,133 @@
+//! Our own log. Hosts hide or shorten what is on OpenSSL's error queue.
+//!
+//! It takes no lock, so a fork at any moment leaves it usable in the child.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Instant, SystemTime};
+
+use crate::settings::{Level, LogSettings};
+use crate::{Error, Reason};
+
+/// At most this many lines for one reason in each period. The rest are counted.
+const LINES_PER_PERIOD: u64 = 5;
+const PERIOD_SECONDS: u64 = 10;
+
+pub(crate) struct Log {
+    level: Level,
+    /// Why the file is not used, if one was asked for.
+    file: Option<Result<File, String>>,
+    opened: Instant,
+    /// One for each reason's code; warnings take the unused code 0.
+    limits: [Limit; Reason::ALL.len() + 1],
+}
+
+impl Log {
+    pub(crate) fn open(settings: &LogSettings) -> Self {
+        Self {
+            level: settings.level,
+            file: settings.file.as_deref().map(append),
+            opened: Instant::now(),
+            limits: std::array::from_fn(|_| Limit::default()),
+        }
+    }
+
+    pub(crate) fn error(&self, context: &str, error: &Error) {
+        self.limited(
+            error.reason() as usize,
+            "error",
+            format_args!("{context}: {error}"),
+        );
+    }
+
+    pub(crate) fn warn(&self, message: impl Display) {
+        self.limited(0, "warning", message);
+    }
+
+    /// For rare events that an operator wants to see, though nothing is wrong.
+    pub(crate) fn notice(&self, message: impl Display) {
+        self.limited(0, "notice", message);
+    }
+
+    pub(crate) fn info(&self, message: impl Display) {
+        if self.level >= Level::Info {
+            self.write("info", message);
+        }
+    }
+
+    fn limited(&self, class: usize, label: &str, message: impl Display) {
+        if self.level < Level::Warn {
+            return;
+        }
+        match self.limits[class].admit(self.opened.elapsed().as_secs() / PERIOD_SECONDS) {
+            None => {}
+            Some(0) => self.write(label, message),
+            Some(skipped) => self.write(
+                label,
+                format_args!("{message} ({skipped} like it were not logged)"),
+            ),
+        }
+    }
+
+    fn write(&self, label: &str, message: impl Display) {
+        let time = humantime::format_rfc3339_millis(SystemTime::now());
+        let line = format!("{time} qkdkem[{}] {label}: {message}", std::process::id());
+        // One write for a line keeps processes from interleaving. A failure has nowhere to go.
+        let to_stderr = |line: String| _ = nix::unistd::write(io::stderr(), line.as_bytes());
+        match self.file.as_ref().map(Result::as_ref) {
+            Some(Ok(mut file)) => drop(file.write_all(format!("{line}\n").as_bytes())),
+            Some(Err(cause)) => to_stderr(format!("{line} (log.file: {cause})\n")),
+            None => to_stderr(format!("{line}\n")),
+        }
+    }
+}
+
+/// Opens a log for appending.
+pub(crate) fn append(path: &Path) -> Result<File, String> {
+    let file = File::options()
+        .append(true)
+        .create(true)
+        .mode(0o640)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open(path);
+    file.map_err(|error| format!("cannot open {}: {error}", path.display()))
+}
+
+#[derive(Default)]
+struct Limit {
+    period: AtomicU64,
+    lines: AtomicU64,
+    skipped: AtomicU64,
+}
+
+impl Limit {
+    /// If a line may be written, how many were skipped since the last.
+    fn admit(&self, period: u64) -> Option<u64> {
+        if self.period.fetch_max(period, Relaxed) < period {
+            self.lines.store(0, Relaxed);
+        }
+        if self.lines.fetch_add(1, Relaxed) < LINES_PER_PERIOD {
+            return Some(self.skipped.swap(0, Relaxed));
+        }
+        self.skipped.fetch_add(1, Relaxed);
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_short_and_counted() {
+        let limit = Limit::default();
+        assert_eq!((0..100).filter_map(|_| limit.admit(0)).count(), 5);
+        assert_eq!(limit.admit(1), Some(95));
+        assert_eq!(limit.admit(1), Some(0));
+    }
+}

@@ -1,0 +1,118 @@
+//! The store's counters. `docs/monitoring.md` describes each. Label values are never a peer's text.
+
+use prometheus::core::Collector;
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry,
+};
+
+pub(crate) struct Metrics {
+    pub(crate) registry: Registry,
+    pub(crate) exchanges: IntCounterVec,
+    pub(crate) waited: IntCounter,
+    pub(crate) wait_seconds: Histogram,
+    pub(crate) drawn: IntCounterVec,
+    pub(crate) collected: IntCounterVec,
+    pub(crate) used: IntCounterVec,
+    pub(crate) expired: IntCounterVec,
+    pub(crate) lost: IntCounterVec,
+    pub(crate) unconfirmed: IntCounterVec,
+    pub(crate) held: IntGaugeVec,
+    pub(crate) pool: IntGaugeVec,
+    pub(crate) kme_up: IntGauge,
+    pub(crate) kme_stock: GaugeVec,
+    pub(crate) kme_capacity: GaugeVec,
+    pub(crate) kme_seconds: HistogramVec,
+    pub(crate) kme_errors: IntCounterVec,
+    pub(crate) credential_expiry: GaugeVec,
+    pub(crate) reload_ok: IntGauge,
+}
+
+impl Metrics {
+    pub(crate) fn new() -> prometheus::Result<Self> {
+        const SECONDS: &[f64] = &[
+            0.0001, 0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0,
+        ];
+        let registry = Registry::new();
+        let r = &registry;
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("qkdkem");
+        let seconds = |name, help| HistogramOpts::from(opts(name, help)).buckets(SECONDS.into());
+        let counter =
+            |name, help, labels: &[&str]| add(r, IntCounterVec::new(opts(name, help), labels));
+        let keys = |name, help| counter(name, help, &["peer"]);
+        let level =
+            |name, help, labels: &[&str]| add(r, IntGaugeVec::new(opts(name, help), labels));
+        let gauge = |name, help, label| add(r, GaugeVec::new(opts(name, help), &[label]));
+        let flag = |name, help| add(r, IntGauge::with_opts(opts(name, help)));
+        let waited = opts(
+            "key_exchanges_waited_total",
+            "Key exchanges that waited for the KME.",
+        );
+        let wait = seconds(
+            "handshake_wait_seconds",
+            "Time that a key exchange spent getting its key.",
+        );
+        let latency = seconds("kme_request_seconds", "Time that the KME took to answer.");
+        Ok(Self {
+            exchanges: counter(
+                "key_exchanges_total",
+                "Key exchanges that derived a secret, or failed for a cause.",
+                &["group", "flow", "role", "peer", "result"],
+            )?,
+            waited: add(r, IntCounter::with_opts(waited))?,
+            wait_seconds: add(r, Histogram::with_opts(wait))?,
+            drawn: keys("keys_drawn_total", "New keys received from the KME.")?,
+            collected: keys(
+                "keys_collected_total",
+                "Keys received from the KME by their IDs.",
+            )?,
+            used: keys("keys_used_total", "Keys that went into a secret.")?,
+            expired: keys("keys_expired_total", "Keys dropped for their age.")?,
+            lost: keys(
+                "keys_lost_total",
+                "Keys dropped unused for any other reason.",
+            )?,
+            unconfirmed: keys(
+                "keys_unconfirmed_total",
+                "Keys asked for in requests whose reply was lost.",
+            )?,
+            held: level(
+                "keys_held",
+                "Keys in memory, pooled or in a handshake.",
+                &["peer"],
+            )?,
+            pool: level("pool_keys", "Keys kept ahead of need.", &["peer", "kind"])?,
+            kme_up: flag(
+                "kme_up",
+                "0 while handshakes that need the KME fail at once.",
+            )?,
+            kme_stock: gauge("kme_stored_keys", "Keys that the KME says it has.", "peer")?,
+            kme_capacity: gauge(
+                "kme_max_keys",
+                "Keys that the KME says it can store.",
+                "peer",
+            )?,
+            kme_seconds: add(r, HistogramVec::new(latency, &["call"]))?,
+            kme_errors: counter("kme_errors_total", "Failed KME calls.", &["cause"])?,
+            credential_expiry: gauge(
+                "credential_expiry_timestamp_seconds",
+                "When a certificate of the KME link expires.",
+                "credential",
+            )?,
+            reload_ok: flag(
+                "last_reload_successful",
+                "0 if the last reload was refused.",
+            )?,
+            registry,
+        })
+    }
+}
+
+fn add<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<C>,
+) -> prometheus::Result<C> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
+}

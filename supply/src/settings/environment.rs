@@ -1,0 +1,200 @@
+//! Settings from the environment variables of the reference provider.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use etsi_client::v004::Qos;
+use qkdkem_hybrid::Group;
+
+use super::{Api, Environment, Flow, KmeSettings, PeerSettings, Settings};
+use crate::{Error, Reason};
+
+/// The reference draws as the "master" and collects as the "slave", each at a KME of its own.
+/// A process needs only the variables of the role that it plays.
+#[derive(Clone, Debug)]
+pub(super) struct Roles {
+    pub(super) master: Result<KmeSettings, Error>,
+    pub(super) slave: Result<KmeSettings, Error>,
+}
+
+/// `None` if no variable names a KME.
+pub(super) fn settings(environment: Environment<'_>) -> Option<Result<Settings, Error>> {
+    let variables = Variables(environment);
+    let any = |names: [&str; 2]| names.iter().any(|name| variables.get(name).is_some());
+    let settings = if any(["QKD_MASTER_KME_HOSTNAME", "QKD_SLAVE_KME_HOSTNAME"]) {
+        variables.etsi_014()
+    } else if any(["QKD_SOURCE_URI", "QKD_DEST_URI"]) {
+        variables.etsi_004()
+    } else {
+        return None;
+    };
+    Some(settings.and_then(|settings| {
+        Ok(Settings {
+            code_points: variables.code_points()?,
+            ..settings
+        })
+    }))
+}
+
+struct Variables<'a>(Environment<'a>);
+
+impl Variables<'_> {
+    fn etsi_014(&self) -> Result<Settings, Error> {
+        let roles = Roles {
+            master: self.role("MASTER"),
+            slave: self.role("SLAVE"),
+        };
+        let mut settings = self.between("QKD_MASTER_SAE", "QKD_SLAVE_SAE")?;
+        settings.flow = self.flow()?.unwrap_or(Flow::Server);
+        settings.kme = Some(
+            roles
+                .master
+                .clone()
+                .or_else(|error| roles.slave.clone().or(Err(error)))?,
+        );
+        settings.reference = Some(roles);
+        Ok(settings)
+    }
+
+    fn role(&self, role: &str) -> Result<KmeSettings, Error> {
+        let address = self.required(&format!("QKD_{role}_KME_HOSTNAME"))?;
+        let path = |name| self.required(&format!("QKD_{role}_{name}_PATH")).map(Some);
+        Ok(KmeSettings {
+            cert: path("CERT")?,
+            key: path("KEY")?,
+            ca: path("CA_CERT")?,
+            ..KmeSettings::new(Api::V014(vec![address]))
+        })
+    }
+
+    fn etsi_004(&self) -> Result<Settings, Error> {
+        if self.flow()? == Some(Flow::Server) {
+            return Err(invalid("QKD_KEY_ID_CH", super::NO_SERVER_FLOW_IN_004));
+        }
+        let mut settings = self.between("QKD_SOURCE_URI", "QKD_DEST_URI")?;
+        (settings.flow, settings.accept_flows) = (Flow::Client, vec![Flow::Client]);
+
+        let default = Qos::default();
+        let qos = |name, default| {
+            Ok::<_, Error>(
+                self.optional(&format!("QKD_QOS_{name}"))?
+                    .unwrap_or(default),
+            )
+        };
+        let qos = Qos {
+            max_bps: qos("MAX_BPS", default.max_bps)?,
+            min_bps: qos("MIN_BPS", default.min_bps)?,
+            jitter: qos("JITTER", default.jitter)?,
+            priority: qos("PRIORITY", default.priority)?,
+            timeout_ms: qos("TIMEOUT", default.timeout_ms)?,
+            ttl_s: qos("TTL", default.ttl_s)?,
+            ..default
+        };
+        // With only some of the three, the reference falls back to plain TCP. We ask for the rest.
+        let names = ["CLIENT_CERT_PEM", "CLIENT_CERT_KEY", "SERVER_CERT_PEM"];
+        let tls = names.iter().any(|name| self.get(name).is_some());
+        let [cert, key, ca] =
+            names.map(|name| tls.then(|| self.required::<PathBuf>(name)).transpose());
+
+        let destination = &settings.peers[0].sae_id;
+        let host = destination
+            .split_once("://")
+            .map_or(&destination[..], |(_, host)| host);
+        let address = format!("{}://{host}", if tls { "tls" } else { "tcp" });
+        let address = address
+            .parse()
+            .map_err(|error| invalid("QKD_DEST_URI", error))?;
+        let kme = KmeSettings::new(Api::V004(vec![address], qos));
+        settings.kme = Some(KmeSettings {
+            cert: cert?,
+            key: key?,
+            ca: ca?,
+            ..kme
+        });
+        Ok(settings)
+    }
+
+    fn between(&self, own: &str, peer: &str) -> Result<Settings, Error> {
+        let mut settings = Settings::defaults();
+        settings.sae_id = self.required(own)?;
+        settings.peers.push(PeerSettings {
+            sae_id: self.required(peer)?,
+            admission: Vec::new(),
+        });
+        Ok(settings)
+    }
+
+    fn flow(&self) -> Result<Option<Flow>, Error> {
+        match self
+            .get("QKD_KEY_ID_CH")
+            .map(|value| value.to_uppercase())
+            .as_deref()
+        {
+            None => Ok(None),
+            Some("ON" | "1" | "TRUE" | "YES") => Ok(Some(Flow::Client)),
+            Some("OFF" | "0" | "FALSE" | "NO") => Ok(Some(Flow::Server)),
+            Some(_) => Err(invalid(
+                "QKD_KEY_ID_CH",
+                "set it to ON for the client flow, or OFF",
+            )),
+        }
+    }
+
+    fn code_points(&self) -> Result<Vec<(&'static Group, u16)>, Error> {
+        let changed = |group: &'static Group| {
+            let suffix = group.name.trim_start_matches("qkd_").to_uppercase();
+            let names = ["QKDKEM_CODEPOINT_", "OQS_CODEPOINT_QKD_"]
+                .map(|prefix| format!("{prefix}{suffix}"));
+            let (name, text) = names
+                .iter()
+                .find_map(|name| Some((name, self.get(name)?)))?;
+            Some(
+                code_point(&text)
+                    .map(|value| (group, value))
+                    .map_err(|mistake| invalid(name, mistake)),
+            )
+        };
+        Group::built_in().filter_map(changed).collect()
+    }
+
+    fn get(&self, name: &str) -> Option<String> {
+        let value = self.0(name)?;
+        Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    fn optional<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Error> {
+        self.get(name)
+            .map(|value| value.parse().map_err(|error| invalid(name, error)))
+            .transpose()
+    }
+
+    fn required<T: FromStr<Err: Display>>(&self, name: &str) -> Result<T, Error> {
+        self.optional(name)?
+            .ok_or_else(|| invalid(name, "not set; set it, or use a settings file"))
+    }
+}
+
+/// Reads a number as C's `strtoul` does.
+fn code_point(text: &str) -> Result<u16, &'static str> {
+    let number = match text.to_lowercase().strip_prefix("0x") {
+        Some(hex) => u16::from_str_radix(hex, 16),
+        None if text.starts_with('0') => u16::from_str_radix(text, 8),
+        None => text.parse(),
+    };
+    match number {
+        // OpenSSL would run its own group under our name, without a word.
+        Ok(0..=0x0202 | 0x11eb..=0x11ee) => {
+            Err("a standard group has that code point; choose another")
+        }
+        Ok(number) => Ok(number),
+        Err(_) => Err("not a code point; write a number up to 0xffff"),
+    }
+}
+
+fn invalid(name: &str, mistake: impl Display) -> Error {
+    Error::new(
+        Reason::Settings,
+        format!("environment variable {name}: {mistake}"),
+    )
+}

@@ -1,0 +1,384 @@
+//! The checks that turn a settings file into [`Settings`].
+
+use std::fmt::Display;
+use std::ops::{Range, RangeInclusive};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use qkdkem_hybrid::trailer::MAX_ID_LEN;
+use toml::Spanned;
+
+use super::shape::{Agent, Budget, Kme, List, Log, Peer, Text, Top};
+use super::{
+    AgentSettings, Api, Flow, KmeSettings, Level, LogSettings, PeerSettings, Rate, Settings, hints,
+};
+use crate::{Error, Reason};
+
+const MAX_PEERS: usize = 10_000;
+const MAX_LIST: usize = 16;
+const MAX_SOCKET_PATH: usize = 107;
+
+pub(super) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
+    // Daemons change directory after reading their settings.
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let file = File { text, path: &path };
+    let top = toml::from_str(text).map_err(|error| {
+        let span = error.span().unwrap_or_default();
+        let line = text
+            .split('\n')
+            .nth(file.line(&span) - 1)
+            .unwrap_or_default();
+        file.error(span, hints::explain(error.message(), line))
+    })?;
+    file.settings(top)
+}
+
+/// The file being checked, for error messages and relative paths.
+struct File<'a> {
+    text: &'a str,
+    path: &'a Path,
+}
+
+impl File<'_> {
+    fn settings(&self, top: Top) -> Result<Settings, Error> {
+        let mut settings = Settings::defaults();
+        settings.path = Some(self.path.to_owned());
+        settings.sae_id = optional(&top.sae_id, |id| self.sae_id(id))?.unwrap_or_default();
+        settings.agent = optional(&top.agent, |agent| self.agent(agent))?;
+        settings.admission_key = optional(&top.admission, |admission| self.file(&admission.key))?;
+        settings.log = optional(&top.log, |log| self.log(log))?.unwrap_or_default();
+        if let Some(kme) = &top.kme {
+            self.kme(kme, &mut settings)?;
+        }
+        self.flows(&top, &mut settings)?;
+        for peer in top.peer.iter().flat_map(|peers| &peers.0) {
+            self.peer(peer, &mut settings)?;
+        }
+        if let Some(budget) = &top.budget {
+            self.budget(budget, &mut settings)?;
+        }
+        if let Some(pool) = &top.pool {
+            let max_keys = optional(&pool.max_keys, |count| self.within(count, 0..=65_536))?;
+            settings.pool.max_keys = max_keys.unwrap_or(settings.pool.max_keys);
+            settings.pool.lookahead = pool.lookahead.unwrap_or(settings.pool.lookahead);
+        }
+
+        let only_names_an_agent = settings.agent.is_some() && settings.kme.is_none();
+        let missing = match () {
+            () if only_names_an_agent => return Ok(settings),
+            () if settings.sae_id.is_empty() => {
+                "`sae_id`; add this host's name at its KME, at the top"
+            }
+            () if settings.kme.is_none() => "`url` under [kme]; add the KME's address",
+            () if settings.peers.is_empty() => "[[peer]]; add one with the other end's `sae_id`",
+            () => return Ok(settings),
+        };
+        Err(Error::new(
+            Reason::Settings,
+            format!("{}: there is no {missing}", self.path.display()),
+        ))
+    }
+
+    fn kme(&self, table: &Kme, settings: &mut Settings) -> Result<(), Error> {
+        let (millisecond, hour) = (Duration::from_millis(1), Duration::from_secs(3600));
+        let timeout = optional(&table.timeout, |text| {
+            self.duration(text, millisecond..=hour)
+        })?;
+        let max_key_age = optional(&table.max_key_age, |text| {
+            self.duration(text, millisecond..=24 * hour)
+        })?;
+        settings.timeout = timeout.unwrap_or(settings.timeout);
+        settings.max_key_age = max_key_age.unwrap_or(settings.max_key_age);
+        let Some(url) = &table.url else { return Ok(()) };
+
+        let choices = [("014", false), ("004", true)];
+        let is_004 = optional(&table.api, |api| {
+            self.choice(api.get_ref(), api.span(), &choices)
+        })?;
+        let looks_004 = |url: &String| {
+            ["tls://", "tcp://"]
+                .iter()
+                .any(|scheme| url.trim().starts_with(scheme))
+        };
+        let api = match is_004 {
+            Some(true) => Api::V004(self.list(url)?, table.qos.complete()),
+            _ if url.get_ref().0.iter().any(looks_004) => {
+                return Err(self.error(
+                    url.span(),
+                    "this is an ETSI 004 address; add api = \"004\" under [kme]",
+                ));
+            }
+            _ => Api::V014(self.list(url)?),
+        };
+        let file = |text| optional(text, |text| self.file(text));
+        let kme = KmeSettings {
+            api,
+            ca: file(&table.ca)?,
+            name: table
+                .name
+                .as_ref()
+                .map(|name| name.get_ref().trim().to_owned()),
+            pins: optional(&table.pin, |pins| self.list(pins))?.unwrap_or_default(),
+            cert: file(&table.cert)?,
+            key: file(&table.key)?,
+            password_file: file(&table.password_file)?,
+            token_file: file(&table.token_file)?,
+            danger_allow_repeated_keys: table.danger_allow_repeated_keys,
+        };
+        // With an agent, the providers' copy of the file may leave the credentials out.
+        if kme.api.uses_tls() && settings.agent.is_none() {
+            kme.check_complete()
+                .map_err(|missing| self.error(url.span(), missing))?;
+        }
+        settings.kme = Some(kme);
+        Ok(())
+    }
+
+    fn flows(&self, top: &Top, settings: &mut Settings) -> Result<(), Error> {
+        let is_004 = matches!(
+            &settings.kme,
+            Some(KmeSettings {
+                api: Api::V004(..),
+                ..
+            })
+        );
+        if is_004 {
+            (settings.flow, settings.accept_flows) = (Flow::Client, vec![Flow::Client]);
+        }
+        let flow = |name: &str, span: Range<usize>| match self.choice(
+            name,
+            span.clone(),
+            &[("server", Flow::Server), ("client", Flow::Client)],
+        )? {
+            Flow::Server if is_004 => Err(self.error(span, super::NO_SERVER_FLOW_IN_004)),
+            flow => Ok(flow),
+        };
+        if let Some(name) = &top.flow {
+            settings.flow = flow(name.get_ref(), name.span())?;
+        }
+        if let Some(list) = &top.accept_flows {
+            let names = self.list::<String>(list)?;
+            settings.accept_flows = names
+                .iter()
+                .map(|name| flow(name, list.span()))
+                .collect::<Result<_, _>>()?;
+        }
+        Ok(())
+    }
+
+    fn peer(&self, table: &Peer, settings: &mut Settings) -> Result<(), Error> {
+        let sae_id = self.sae_id(&table.sae_id)?;
+        let mistake = if sae_id == settings.sae_id {
+            format!("{sae_id:?} is this host's own SAE ID; a [[peer]] names the other end")
+        } else if settings.peers.position(&sae_id).is_some() {
+            format!("the peer {sae_id:?} is listed twice; keep one")
+        } else if settings.peers.len() == MAX_PEERS {
+            format!(
+                "there are more peers than the limit of {MAX_PEERS}; spread them over several hosts"
+            )
+        } else {
+            let admission = optional(&table.admission, |keys| self.list(keys))?.unwrap_or_default();
+            settings.peers.push(PeerSettings { sae_id, admission });
+            return Ok(());
+        };
+        Err(self.error(table.sae_id.span(), mistake))
+    }
+
+    fn budget(&self, table: &Budget, settings: &mut Settings) -> Result<(), Error> {
+        let rate = |rate: &_| self.within(rate, 0.001..=1e6);
+        let burst = |burst| optional(burst, |burst| self.within(burst, 1..=1_000_000));
+        let five_seconds = |per_second: f64| (5.0 * per_second).ceil() as u32;
+        let per_second = rate(&table.keys_per_second)?;
+        let keys = Rate {
+            per_second,
+            burst: burst(&table.burst)?.unwrap_or(five_seconds(per_second)),
+        };
+        settings.key_budget = Some(keys);
+        settings.lookup_budget = Rate {
+            per_second: optional(&table.unknown_ids_per_second, rate)?.unwrap_or(keys.per_second),
+            burst: burst(&table.unknown_ids_burst)?.unwrap_or(keys.burst),
+        };
+        Ok(())
+    }
+
+    fn agent(&self, table: &Agent) -> Result<AgentSettings, Error> {
+        let socket = self.file(&table.socket)?;
+        if socket.as_os_str().len() > MAX_SOCKET_PATH {
+            let mistake = format!(
+                "{} is longer than a socket's limit of {MAX_SOCKET_PATH} bytes",
+                socket.display()
+            );
+            return Err(self.error(
+                table.socket.span(),
+                format!("{mistake}; choose a shorter path"),
+            ));
+        }
+        let metrics = optional(&table.metrics, |text| {
+            let address = text.get_ref().trim().trim_start_matches("http://");
+            let address = address.trim_end_matches("/metrics").trim_end_matches('/');
+            address
+                .replace("localhost:", "127.0.0.1:")
+                .parse()
+                .map_err(|_| {
+                    self.error(
+                        text.span(),
+                        "this is not an IP address and port; write it like \"127.0.0.1:9464\"",
+                    )
+                })
+        })?;
+        let users = table
+            .users
+            .iter()
+            .flat_map(|users| &users.0)
+            .map(|user| user.trim().to_owned());
+        let user = table.user.as_ref().map(|user| user.trim().to_owned());
+        Ok(AgentSettings {
+            socket,
+            users: users.collect(),
+            user,
+            metrics,
+        })
+    }
+
+    fn log(&self, table: &Log) -> Result<LogSettings, Error> {
+        let levels = [
+            ("off", Level::Off),
+            ("warn", Level::Warn),
+            ("info", Level::Info),
+        ];
+        let level = optional(&table.level, |level| {
+            self.choice(level.get_ref(), level.span(), &levels)
+        })?;
+        Ok(LogSettings {
+            file: optional(&table.file, |text| self.file(text))?,
+            level: level.unwrap_or_default(),
+            audit: optional(&table.audit, |text| self.file(text))?,
+        })
+    }
+
+    fn sae_id(&self, text: &Text) -> Result<String, Error> {
+        let id = text.get_ref().trim();
+        if id.is_empty() || id.len() > MAX_ID_LEN || id.contains(char::is_control) {
+            let rule = format!("an SAE ID has 1 to {MAX_ID_LEN} bytes and no control characters");
+            return Err(self.error(
+                text.span(),
+                format!("{rule}; copy it from the KME's settings"),
+            ));
+        }
+        Ok(id.to_owned())
+    }
+
+    fn file(&self, text: &Text) -> Result<PathBuf, Error> {
+        let mistake = match text.get_ref().trim() {
+            "" => "the path is empty; name a file, or remove the line",
+            path if path.starts_with("~/") || path.starts_with('$') => {
+                "~ and $ are not expanded; write the whole path"
+            }
+            path if path.starts_with("-----") => {
+                "this is a file's content; save it, and write the file's path here"
+            }
+            path => return Ok(self.path.with_file_name(path)),
+        };
+        Err(self.error(text.span(), mistake))
+    }
+
+    fn duration(&self, text: &Text, range: RangeInclusive<Duration>) -> Result<Duration, Error> {
+        let [least, most] =
+            [range.start(), range.end()].map(|limit| humantime::format_duration(*limit));
+        let duration = humantime::parse_duration(text.get_ref().trim()).ok();
+        duration
+            .filter(|duration| range.contains(duration))
+            .ok_or_else(|| {
+                let fix = "write it with a unit, like \"500ms\" or \"2s\"";
+                self.error(
+                    text.span(),
+                    format!(
+                        "{:?} is not a time from {least} to {most}; {fix}",
+                        text.get_ref()
+                    ),
+                )
+            })
+    }
+
+    fn within<T: Copy + Display + PartialOrd>(
+        &self,
+        number: &Spanned<T>,
+        range: RangeInclusive<T>,
+    ) -> Result<T, Error> {
+        let (value, least, most) = (*number.get_ref(), range.start(), range.end());
+        match range.contains(&value) {
+            true => Ok(value),
+            false => Err(self.error(
+                number.span(),
+                format!("{value} is out of range; choose from {least} to {most}"),
+            )),
+        }
+    }
+
+    fn choice<T: Copy>(
+        &self,
+        text: &str,
+        span: Range<usize>,
+        choices: &[(&str, T)],
+    ) -> Result<T, Error> {
+        let found = choices
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+        found.map(|(_, value)| *value).ok_or_else(|| {
+            let names: Vec<_> = choices
+                .iter()
+                .map(|(name, _)| format!("{name:?}"))
+                .collect();
+            self.error(
+                span,
+                format!(
+                    "{text:?} is not a choice here; write {}",
+                    names.join(" or ")
+                ),
+            )
+        })
+    }
+
+    fn list<T: FromStr<Err: Display>>(&self, list: &List) -> Result<Vec<T>, Error> {
+        let items = &list.get_ref().0;
+        if items.is_empty() || items.len() > MAX_LIST {
+            let mistake = format!(
+                "this list has {} entries; give it 1 to {MAX_LIST}",
+                items.len()
+            );
+            return Err(self.error(list.span(), mistake));
+        }
+        items
+            .iter()
+            .map(|item| {
+                item.trim()
+                    .parse()
+                    .map_err(|error| self.error(list.span(), error))
+            })
+            .collect()
+    }
+
+    fn line(&self, span: &Range<usize>) -> usize {
+        1 + self
+            .text
+            .bytes()
+            .take(span.start)
+            .filter(|byte| *byte == b'\n')
+            .count()
+    }
+
+    fn error(&self, span: Range<usize>, mistake: impl Display) -> Error {
+        Error::new(
+            Reason::Settings,
+            format!("{}:{}: {mistake}", self.path.display(), self.line(&span)),
+        )
+    }
+}
+
+fn optional<T, U>(
+    value: &Option<T>,
+    check: impl FnOnce(&T) -> Result<U, Error>,
+) -> Result<Option<U>, Error> {
+    value.as_ref().map(check).transpose()
+}

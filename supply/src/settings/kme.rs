@@ -1,0 +1,174 @@
+//! The `[kme]` section, and the files that it names.
+
+use std::path::{Path, PathBuf};
+
+use etsi_client::tls::{Credentials, Identity, Pin, Trust};
+use etsi_client::{v004, v014};
+use zeroize::Zeroizing;
+
+use super::{read_bytes, read_text};
+use crate::{Error, Reason};
+
+/// How to reach a KME.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KmeSettings {
+    /// Its API and addresses.
+    pub api: Api,
+    /// The certificates that its own must chain to.
+    pub ca: Option<PathBuf>,
+    /// The name in its certificate, if not the host in its address.
+    pub name: Option<String>,
+    /// The public keys that it may have.
+    pub pins: Vec<Pin>,
+    /// Our certificate, perhaps with its chain and key. `None` only over `tcp://`.
+    pub cert: Option<PathBuf>,
+    /// Our private key, unless `cert` holds it.
+    pub key: Option<PathBuf>,
+    /// The password of the key.
+    pub password_file: Option<PathBuf>,
+    /// A bearer token.
+    pub token_file: Option<PathBuf>,
+    /// Whether a key that was seen before is used all the same.
+    pub danger_allow_repeated_keys: bool,
+}
+
+impl KmeSettings {
+    pub(super) fn new(api: Api) -> Self {
+        Self {
+            api,
+            ca: None,
+            name: None,
+            pins: Vec::new(),
+            cert: None,
+            key: None,
+            password_file: None,
+            token_file: None,
+            danger_allow_repeated_keys: false,
+        }
+    }
+
+    /// Says what a TLS link still needs.
+    pub(super) fn check_complete(&self) -> Result<&Path, &'static str> {
+        match &self.cert {
+            None => Err("[kme] has no `cert`; add the certificate that the KME knows this host by"),
+            _ if self.ca.is_none() && self.pins.is_empty() => Err(
+                "[kme] has no `ca` or `pin`; add the CA that signed the KME's certificate, or its key's pin",
+            ),
+            Some(cert) => Ok(cert),
+        }
+    }
+
+    /// Reads the certificates and the key. `None` if the link has no TLS.
+    pub fn credentials(&self) -> Result<Option<Credentials>, Error> {
+        if !self.api.uses_tls() {
+            return Ok(None);
+        }
+        let cert_path = self
+            .check_complete()
+            .map_err(|missing| Error::new(Reason::Settings, missing))?;
+        let bytes = |setting, path: &Path| read_bytes(path).map_err(unreadable(setting));
+        let cert = bytes("kme.cert", cert_path)?;
+        let key = self
+            .key
+            .as_deref()
+            .map(|path| bytes("kme.key", path))
+            .transpose()?;
+        let ca = self
+            .ca
+            .as_deref()
+            .map(|path| bytes("kme.ca", path))
+            .transpose()?;
+        let password = first_line("kme.password_file", self.password_file.as_deref())?;
+
+        let invalid = |paths: [Option<&Path>; 2], error| {
+            let paths: Vec<_> = paths
+                .iter()
+                .flatten()
+                .map(|path| path.display().to_string())
+                .collect();
+            Error::new(
+                Reason::Credentials,
+                format!("{}: {error}", paths.join(" and ")),
+            )
+        };
+        let (key, password) = (
+            key.as_ref().map(|it| &it[..]),
+            password.as_ref().map(|it| &it[..]),
+        );
+        let identity = Identity::from_bytes(&cert, key, password)
+            .map_err(|error| invalid([Some(cert_path), self.key.as_deref()], error))?;
+        let trust = Trust::new(
+            ca.as_ref().map(|it| &it[..]),
+            self.name.as_deref(),
+            self.pins.clone(),
+        )
+        .map_err(|error| invalid([self.ca.as_deref(), None], error))?;
+        Ok(Some(Credentials { identity, trust }))
+    }
+
+    /// Reads the bearer token, if there is one.
+    pub fn token(&self) -> Result<Option<Zeroizing<String>>, Error> {
+        let line = first_line("kme.token_file", self.token_file.as_deref())?;
+        Ok(line.map(|line| Zeroizing::new(line.trim().to_owned())))
+    }
+}
+
+fn first_line(
+    setting: &'static str,
+    path: Option<&Path>,
+) -> Result<Option<Zeroizing<String>>, Error> {
+    let text = path
+        .map(read_text)
+        .transpose()
+        .map_err(unreadable(setting))?;
+    Ok(text.map(|text| Zeroizing::new(text.lines().next().unwrap_or_default().to_owned())))
+}
+
+fn unreadable(setting: &'static str) -> impl Fn(String) -> Error {
+    move |cause| {
+        let fix = "correct the path or its permissions, or let `qkdkem agent` hold the credentials";
+        Error::new(Reason::Credentials, format!("{setting}: {cause}; {fix}"))
+    }
+}
+
+/// A KME's API, and its addresses in the order of preference.
+#[derive(Clone, Debug)]
+pub enum Api {
+    /// ETSI GS QKD 014.
+    V014(Vec<v014::Address>),
+    /// ETSI GS QKD 004, with the quality of service to ask for.
+    V004(Vec<v004::Address>, v004::Qos),
+}
+
+impl Api {
+    /// Whether any address needs credentials.
+    pub fn uses_tls(&self) -> bool {
+        match self {
+            Self::V014(_) => true,
+            Self::V004(addresses, _) => addresses.iter().any(v004::Address::is_tls),
+        }
+    }
+
+    /// The addresses, as text.
+    pub fn addresses(&self) -> Vec<String> {
+        match self {
+            Self::V014(addresses) => addresses.iter().map(ToString::to_string).collect(),
+            Self::V004(addresses, _) => addresses.iter().map(ToString::to_string).collect(),
+        }
+    }
+}
+
+/// An SAE ID as ETSI 004 wants it: a URI.
+pub fn sae_uri(sae_id: &str) -> String {
+    use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'-')
+        .remove(b'.')
+        .remove(b'_')
+        .remove(b'~');
+    match sae_id.contains("://") {
+        true => sae_id.to_owned(),
+        false => format!("sae://{}", utf8_percent_encode(sae_id, RESERVED)),
+    }
+}

@@ -1,0 +1,299 @@
+//! A site's settings. `docs/settings.md` describes each.
+
+mod environment;
+mod file;
+mod hints;
+mod kme;
+mod read;
+mod shape;
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use qkdkem_hybrid::Group;
+
+pub use self::kme::{Api, KmeSettings, sae_uri};
+pub(crate) use self::read::{read_bytes, read_text};
+use crate::admission::PublicKey;
+use crate::{Error, Origin, Reason};
+
+/// Where the settings are when nothing says otherwise.
+pub const DEFAULT_PATH: &str = "/etc/qkdkem/qkdkem.toml";
+
+const NO_SERVER_FLOW_IN_004: &str = "ETSI 004 cannot run the server flow: both ends must open a key \
+    stream at their KMEs before either reads it, so the client has to start; use the flow \"client\"";
+
+/// Reads an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+/// Checked settings. Paths are absolute; no file that they name has been read yet.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The file, or `None` if the reference's environment variables were used.
+    pub path: Option<PathBuf>,
+    /// This host's name at its KME. Empty in a file that only names an agent.
+    pub sae_id: String,
+    /// Who draws when this host is the TLS client.
+    pub flow: Flow,
+    /// The flows that it follows as a TLS server.
+    pub accept_flows: Vec<Flow>,
+    /// `None` in a file that only names an agent.
+    pub kme: Option<KmeSettings>,
+    /// The longest that a handshake waits for a key.
+    pub timeout: Duration,
+    /// How long a key is kept for later.
+    pub max_key_age: Duration,
+    /// The SAEs at the other ends.
+    pub peers: Peers,
+    /// The limit on drawing keys, for each peer.
+    pub key_budget: Option<Rate>,
+    /// The limit on KME calls for unknown key IDs, for each peer.
+    pub lookup_budget: Rate,
+    /// Keys kept ahead of need.
+    pub pool: PoolSettings,
+    /// If present, providers ask this agent for keys.
+    pub agent: Option<AgentSettings>,
+    /// The private key that signs this host's hellos.
+    pub admission_key: Option<PathBuf>,
+    /// Where messages go.
+    pub log: LogSettings,
+    reference: Option<environment::Roles>,
+    code_points: Vec<(&'static Group, u16)>,
+}
+
+impl Settings {
+    /// Loads `path`; or else `$QKDKEM_CONFIG`, the reference's variables, or [`DEFAULT_PATH`].
+    pub fn find(path: Option<&Path>) -> Result<Self, Error> {
+        Self::find_with(path, &|name| std::env::var_os(name))
+    }
+
+    /// Like [`find`](Self::find), in the given environment.
+    pub fn find_with(path: Option<&Path>, environment: Environment<'_>) -> Result<Self, Error> {
+        let named = environment("QKDKEM_CONFIG")
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from);
+        match path.or(named.as_deref()) {
+            Some(path) => Self::load(path),
+            None => environment::settings(environment)
+                .unwrap_or_else(|| Self::load(Path::new(DEFAULT_PATH))),
+        }
+    }
+
+    /// Loads a settings file.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let text = read_text(path).map_err(|cause| {
+            let fix = "name the file with `config =` in openssl.cnf, $QKDKEM_CONFIG or --config, \
+                       or write one with `qkdkem init`";
+            Error::new(Reason::Settings, format!("{cause}; {fix}"))
+        })?;
+        Self::parse(&text, path)
+    }
+
+    /// Parses the text of a settings file that lies at `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Self, Error> {
+        file::parse(text, path)
+    }
+
+    /// The KME at which keys are drawn, or collected. They differ only under the reference's variables.
+    pub fn kme_for(&self, origin: Origin) -> Result<&KmeSettings, Error> {
+        match (&self.reference, origin) {
+            (Some(roles), Origin::Drawn) => roles.master.as_ref().map_err(Error::clone),
+            (Some(roles), Origin::Collected) => roles.slave.as_ref().map_err(Error::clone),
+            (None, _) => self.kme.as_ref().ok_or_else(|| {
+                let fix = "the settings have no [kme] section; the agent needs `sae_id`, [kme] and a [[peer]]";
+                Error::new(Reason::Settings, fix)
+            }),
+        }
+    }
+
+    /// The SAE ID that `peer`'s keys are collected under.
+    pub fn master_sae_id<'a>(&'a self, peer: &'a str) -> &'a str {
+        self.reference.as_ref().map_or(peer, |_| &self.sae_id)
+    }
+
+    /// Whether these are the reference's 014 variables, which name roles and not hosts.
+    pub(crate) fn names_roles(&self) -> bool {
+        self.reference.is_some()
+    }
+
+    /// The group's code point, which the reference's variables can change.
+    pub fn code_point(&self, group: &Group) -> u16 {
+        let changed = self
+            .code_points
+            .iter()
+            .find(|(changed, _)| *changed == group);
+        changed.map_or(group.code_point, |(_, code_point)| *code_point)
+    }
+
+    /// Describes each file of secrets that any user of the machine may read.
+    pub fn exposed_secrets(&self) -> Vec<String> {
+        let of_kme = self.kme.iter().flat_map(|kme| {
+            [
+                kme.key.as_ref().or(kme.cert.as_ref()),
+                kme.password_file.as_ref(),
+                kme.token_file.as_ref(),
+            ]
+        });
+        let files = of_kme.chain([self.admission_key.as_ref()]).flatten();
+        files
+            .filter(|path| read::others_can_read(path))
+            .map(|path| {
+                format!(
+                    "{0} holds a secret and others can read it; run `chmod o-rwx {0}`",
+                    path.display()
+                )
+            })
+            .collect()
+    }
+
+    fn defaults() -> Self {
+        Self {
+            path: None,
+            sae_id: String::new(),
+            flow: Flow::Server,
+            accept_flows: vec![Flow::Server, Flow::Client],
+            kme: None,
+            timeout: Duration::from_secs(2),
+            max_key_age: Duration::from_secs(60),
+            peers: Peers::default(),
+            key_budget: None,
+            lookup_budget: Rate {
+                per_second: 50.0,
+                burst: 250,
+            },
+            pool: PoolSettings {
+                max_keys: 2048,
+                lookahead: true,
+            },
+            agent: None,
+            admission_key: None,
+            log: LogSettings::default(),
+            reference: None,
+            code_points: Vec::new(),
+        }
+    }
+}
+
+/// Which TLS end draws the key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// The server draws and the client collects.
+    Server,
+    /// The client draws and the server collects.
+    Client,
+}
+
+impl Flow {
+    /// The flow's name in settings and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Server => "server",
+            Self::Client => "client",
+        }
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The peers, in the order of the file. Finding one takes the same time however many there are.
+#[derive(Clone, Debug, Default)]
+pub struct Peers {
+    list: Vec<PeerSettings>,
+    positions: HashMap<String, usize>,
+}
+
+impl Peers {
+    /// The position of the peer with this SAE ID.
+    pub fn position(&self, sae_id: &str) -> Option<usize> {
+        self.positions.get(sae_id).copied()
+    }
+
+    fn push(&mut self, peer: PeerSettings) {
+        self.positions.insert(peer.sae_id.clone(), self.list.len());
+        self.list.push(peer);
+    }
+}
+
+impl std::ops::Deref for Peers {
+    type Target = [PeerSettings];
+
+    fn deref(&self) -> &[PeerSettings] {
+        &self.list
+    }
+}
+
+/// An SAE at another site.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PeerSettings {
+    /// Its name at the KMEs.
+    pub sae_id: String,
+    /// If there are any, its hellos must be signed by one of these.
+    pub admission: Vec<PublicKey>,
+}
+
+/// A token bucket.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate {
+    /// How fast it fills.
+    pub per_second: f64,
+    /// How much it holds.
+    pub burst: u32,
+}
+
+/// Keys kept ahead of need.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct PoolSettings {
+    /// The most that are drawn ahead for one peer, and the most collected ahead from one server.
+    pub max_keys: usize,
+    /// Whether the triple hybrids announce and offer keys.
+    pub lookahead: bool,
+}
+
+/// The agent's socket, and who may be at its ends.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AgentSettings {
+    /// The Unix socket.
+    pub socket: PathBuf,
+    /// Names or numbers of users who may connect, beside root and the agent's own.
+    pub users: Vec<String>,
+    /// Whom a provider trusts as the agent, beside root and its own user.
+    pub user: Option<String>,
+    /// Where the agent serves `/metrics`.
+    pub metrics: Option<SocketAddr>,
+}
+
+/// Where messages go.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LogSettings {
+    /// The log, if not standard error.
+    pub file: Option<PathBuf>,
+    /// How much is logged.
+    pub level: Level,
+    /// The audit log.
+    pub audit: Option<PathBuf>,
+}
+
+/// How much is logged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    /// Nothing.
+    Off,
+    /// Failures and warnings.
+    #[default]
+    Warn,
+    /// Also a line for each secret derived.
+    Info,
+}
