@@ -1,0 +1,141 @@
+//! The provider's own dispatch table: its name, algorithms and error strings.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::ptr;
+
+use qkdkem_hybrid::GROUPS;
+use qkdkem_supply::Reason;
+
+use crate::abi::params::{self, Value, describe};
+use crate::abi::{self, Frozen, OSSL_ALGORITHM, OSSL_DISPATCH, OSSL_ITEM, OSSL_PARAM, dispatch};
+use crate::instance::Instance;
+use crate::{capabilities, kem, keymgmt};
+
+pub(crate) const FUNCTIONS: &[OSSL_DISPATCH] = dispatch! {
+    provider_teardown => abi::free::<Instance>,
+    provider_gettable_params => gettable_params,
+    provider_get_params => get_params,
+    provider_query_operation => query_operation,
+    provider_get_reason_strings => get_reason_strings,
+    provider_get_capabilities => capabilities::get,
+};
+
+const VERSION: &CStr =
+    match CStr::from_bytes_with_nul(concat!(env!("CARGO_PKG_VERSION"), "\0").as_bytes()) {
+        Ok(version) => version,
+        Err(_) => unreachable!(),
+    };
+const BUILD: &CStr = if cfg!(feature = "research") {
+    c"with research groups"
+} else {
+    c"production groups only"
+};
+
+/// The tables that OpenSSL keeps pointers to until teardown.
+pub(crate) struct Tables {
+    key_managers: Frozen<Vec<OSSL_ALGORITHM>>,
+    kems: Frozen<Vec<OSSL_ALGORITHM>>,
+    reasons: Frozen<Vec<OSSL_ITEM>>,
+    /// What the tables point to.
+    _strings: [Vec<CString>; 2],
+}
+
+impl Tables {
+    pub(crate) fn new() -> Self {
+        let c_string = |text: &str| CString::new(text).unwrap_or_default();
+        let names: Vec<_> = GROUPS.iter().map(|group| c_string(group.name)).collect();
+        let texts: Vec<_> = Reason::ALL
+            .iter()
+            .map(|reason| c_string(reason.text()))
+            .collect();
+
+        let algorithms = |functions: fn(usize) -> &'static [OSSL_DISPATCH]| {
+            let built_in = (0..GROUPS.len()).filter(|row| GROUPS[*row].is_built_in());
+            let algorithms =
+                built_in.map(|row| algorithm(names[row].as_ptr(), functions(row).as_ptr()));
+            Frozen(
+                algorithms
+                    .chain([algorithm(ptr::null(), ptr::null())])
+                    .collect(),
+            )
+        };
+        let reasons = Reason::ALL
+            .iter()
+            .zip(&texts)
+            .map(|(reason, text)| (*reason as c_uint, text.as_ptr()));
+        let reasons = reasons
+            .chain([(0, ptr::null())])
+            .map(|(id, text)| OSSL_ITEM {
+                id,
+                ptr: text.cast_mut().cast(),
+            });
+        Self {
+            key_managers: algorithms(|row| keymgmt::FUNCTIONS[row]),
+            kems: algorithms(|_| kem::FUNCTIONS),
+            reasons: Frozen(reasons.collect()),
+            _strings: [names, texts],
+        }
+    }
+}
+
+fn algorithm(
+    algorithm_names: *const c_char,
+    implementation: *const OSSL_DISPATCH,
+) -> OSSL_ALGORITHM {
+    let property_definition = c"provider=qkdkem".as_ptr();
+    OSSL_ALGORITHM {
+        algorithm_names,
+        property_definition,
+        implementation,
+        algorithm_description: ptr::null(),
+    }
+}
+
+extern "C" fn gettable_params(_: *mut c_void) -> *const OSSL_PARAM {
+    describe! {
+        OSSL_PROV_PARAM_NAME: OSSL_PARAM_UTF8_PTR,
+        OSSL_PROV_PARAM_VERSION: OSSL_PARAM_UTF8_PTR,
+        OSSL_PROV_PARAM_BUILDINFO: OSSL_PARAM_UTF8_PTR,
+        OSSL_PROV_PARAM_STATUS: OSSL_PARAM_INTEGER,
+    }
+}
+
+unsafe extern "C" fn get_params(_: *mut c_void, request: *mut OSSL_PARAM) -> c_int {
+    let answer = |name: &[u8]| match name {
+        _ if name == abi::OSSL_PROV_PARAM_NAME => Some(Value::Text(c"qkdkem")),
+        _ if name == abi::OSSL_PROV_PARAM_VERSION => Some(Value::Text(VERSION)),
+        _ if name == abi::OSSL_PROV_PARAM_BUILDINFO => Some(Value::Text(BUILD)),
+        _ if name == abi::OSSL_PROV_PARAM_STATUS => Some(Value::Number(1)),
+        _ => None,
+    };
+    // SAFETY: OpenSSL passes a request to fill in.
+    abi::catch(|| unsafe { params::fill(request, answer) })
+        .is_some()
+        .into()
+}
+
+unsafe extern "C" fn query_operation(
+    provctx: *mut c_void,
+    operation: c_int,
+    no_store: *mut c_int,
+) -> *const OSSL_ALGORITHM {
+    // SAFETY: OpenSSL passes our context, and a flag to write or null.
+    let (instance, no_store) = unsafe { (Instance::from_c(provctx), no_store.as_mut()) };
+    if let Some(no_store) = no_store {
+        *no_store = 0;
+    }
+    match operation as u32 {
+        abi::OSSL_OP_KEYMGMT => instance.tables.key_managers.0.as_ptr(),
+        abi::OSSL_OP_KEM => instance.tables.kems.0.as_ptr(),
+        _ => ptr::null(),
+    }
+}
+
+unsafe extern "C" fn get_reason_strings(provctx: *mut c_void) -> *const OSSL_ITEM {
+    // SAFETY: OpenSSL passes our context.
+    unsafe { Instance::from_c(provctx) }
+        .tables
+        .reasons
+        .0
+        .as_ptr()
+}
