@@ -2,6 +2,9 @@ use std::fmt;
 
 use etsi_client::ErrorKind;
 
+/// The most bytes in an error's detail.
+const MAX_DETAIL: usize = 2048;
+
 /// Why a handshake failed: a [`Reason`], and a line with the particulars and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}: {detail}")]
@@ -11,7 +14,8 @@ pub struct Error {
 }
 
 impl Error {
-    /// Makes an error. Control characters in `detail` are escaped, so it is always one line.
+    /// Makes an error. Control characters in `detail` are escaped, so it is always one line,
+    /// and one that quotes too much input loses its middle.
     pub fn new(reason: Reason, detail: impl fmt::Display) -> Self {
         let mut line = String::new();
         for c in detail.to_string().chars() {
@@ -19,6 +23,11 @@ impl Error {
                 true => line.extend(c.escape_default()),
                 false => line.push(c),
             }
+        }
+        if line.len() > MAX_DETAIL {
+            let keep = MAX_DETAIL / 2 - 2;
+            let middle = line.floor_char_boundary(keep)..line.ceil_char_boundary(line.len() - keep);
+            line.replace_range(middle, "...");
         }
         Self {
             reason,

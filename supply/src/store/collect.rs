@@ -13,6 +13,7 @@ use super::ledger::Held;
 use super::link::{self, Call, Kme, Link};
 use super::pool::KEY_BITS;
 use super::{Active, Peer};
+use crate::budget::Bucket;
 use crate::recent::Kind;
 use crate::suffix::{self, Named};
 use crate::{Error, Origin, Reason};
@@ -71,6 +72,8 @@ impl Peer {
                 }
             }
             if let Some(error) = missing {
+                // To find which IDs of a batch are missing, each is asked for singly.
+                lookup.extra_calls += if ids.len() > 1 { ids.len() } else { 0 };
                 failure = failure.or(lookup.retry(error).await.err());
             }
         }
@@ -209,9 +212,11 @@ impl Peer {
         Ok(())
     }
 
-    /// IDs need be unique only within a link. An SAE ID has no NUL.
+    /// IDs need be unique only within a link. An SAE ID has no NUL. A KME may ignore letter case,
+    /// and then one replayed ID would have thousands of spellings.
     fn scoped(&self, id: &KeyId) -> Vec<u8> {
-        [self.sae_id(), "\0", id.as_str()].concat().into_bytes()
+        let id = id.as_str().to_ascii_lowercase();
+        [self.sae_id(), "\0", &id].concat().into_bytes()
     }
 
     fn replayed(&self, id: &KeyId) -> Error {
@@ -228,12 +233,16 @@ impl Peer {
 }
 
 /// The tries to find a key. If they fail, each is charged to the peer's lookup budget.
+///
+/// One that tries again holds a token meanwhile, so the budget also bounds many that run at once.
 pub(super) struct Lookup<'a> {
-    peer: &'a Peer,
+    pub(super) peer: &'a Peer,
     active: &'a Active,
     started: Instant,
     deadline: Instant,
     misses: usize,
+    extra_calls: usize,
+    holds_token: bool,
 }
 
 impl<'a> Lookup<'a> {
@@ -244,6 +253,8 @@ impl<'a> Lookup<'a> {
             started: Instant::now(),
             deadline,
             misses: 0,
+            extra_calls: 0,
+            holds_token: false,
         }
     }
 
@@ -259,16 +270,34 @@ impl<'a> Lookup<'a> {
             .find(|due| *due > now);
         if let Some(due) = next
             .filter(|due| error.reason() == Reason::KeyNotFound && *due + 2 * call < self.deadline)
+            && self.hold_token()
         {
             sleep_until(due.into()).await;
             return Ok(());
         }
         // An outage is not the sender's doing.
         if !matches!(error.reason(), Reason::KmeUnreachable | Reason::KmeTimeout)
-            && let Some(bucket) = self.active.site.lookup_budget(self.peer.sae_id())
+            && let Some(bucket) = self.budget()
         {
-            bucket.charge(self.misses);
+            bucket.charge(self.misses + self.extra_calls);
         }
         Err(error)
+    }
+
+    fn hold_token(&mut self) -> bool {
+        self.holds_token = self.holds_token || self.budget().is_none_or(|it| it.take(1) == 1);
+        self.holds_token
+    }
+
+    fn budget(&self) -> Option<Bucket<'a>> {
+        self.active.site.lookup_budget(self.peer.sae_id())
+    }
+}
+
+impl Drop for Lookup<'_> {
+    fn drop(&mut self) {
+        if let Some(bucket) = self.budget().filter(|_| self.holds_token) {
+            bucket.refund(1);
+        }
     }
 }

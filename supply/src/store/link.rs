@@ -38,6 +38,8 @@ struct Health {
     outage: Option<Error>,
     /// How many outages have ended. The KME may have forgotten keys from before the last.
     epoch: u64,
+    /// When the last one ended.
+    recovered: Option<Instant>,
     latency: Duration,
     last_answer: Option<Instant>,
 }
@@ -149,13 +151,17 @@ impl Link {
                 .inc();
         }
         match silence {
-            Some(error) => self.failed(error),
+            Some(error) => self.failed(error, started),
             None => self.answered(call, started.elapsed()),
         }
     }
 
-    fn failed(&self, error: &etsi_client::Error) {
+    fn failed(&self, error: &etsi_client::Error, started: Instant) {
         let mut health = lock(&self.health);
+        // Calls made during an outage go on timing out after it has ended.
+        if health.recovered.is_some_and(|time| started < time) {
+            return;
+        }
         health.failures = health.failures.saturating_add(1);
         // One late reply is no outage, but one refused connection may be a restart.
         if health.failures >= FAILURES_TO_TRIP || error.kind() == ErrorKind::Unreachable {
@@ -183,6 +189,7 @@ impl Link {
         health.last_answer = Some(Instant::now());
         if health.outage.take().is_some() {
             health.epoch += 1;
+            health.recovered = health.last_answer;
             self.log
                 .notice("the KME answers again; keys pooled before the outage are dropped");
         }

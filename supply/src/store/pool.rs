@@ -118,10 +118,17 @@ impl Pool {
     }
 
     /// Fails if asking the KME now would be in vain.
-    fn check(&self, link: &Link) -> Result<(), Error> {
+    pub(super) fn check(&self, link: &Link) -> Result<(), Error> {
         match &self.empty_until {
             Some((until, error)) if Instant::now() < *until => Err(error.clone()),
             _ => link.check(),
+        }
+    }
+
+    /// Leaves the KME alone for a while, if `error` says that it is empty.
+    pub(super) fn rest_if_empty(&mut self, error: &Error) {
+        if error.reason() == Reason::KmeEmpty {
+            self.empty_until = Some((Instant::now() + REST_WHEN_EMPTY, error.clone()));
         }
     }
 
@@ -283,9 +290,7 @@ impl Peer {
                 active.site.log.error("drawing ahead", &error);
             }
             pool.fail_unserved(count, &error);
-            if error.reason() == Reason::KmeEmpty {
-                pool.empty_until = Some((Instant::now() + REST_WHEN_EMPTY, error));
-            }
+            pool.rest_if_empty(&error);
         }
         self.order(&mut pool, &active, &link);
     }

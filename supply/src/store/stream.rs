@@ -38,7 +38,7 @@ impl Peer {
     pub(super) fn open_stream(self: &Arc<Self>, exchange: &mut Exchange) -> Result<Stream, Error> {
         let (peer, active) = (self.clone(), exchange.active.clone());
         let link = active.link(Origin::Drawn)?.clone();
-        link.check()?;
+        lock(&self.pool).check(&link)?;
         if self.afford(&active, 1, 1) == 0 {
             return Err(self.over_budget());
         }
@@ -84,6 +84,7 @@ impl Peer {
                     format!("\"{id}\" is not a stream ID; check that both sites use ETSI 004"),
                 )
             })?;
+        lock(&self.pool).check(link)?;
         let mut lookup = Lookup::new(self, active, deadline);
         while let Err(error) = self
             .open(active, link, Some(StreamId(uuid.into_bytes())), deadline)
@@ -144,6 +145,12 @@ impl Stream {
                         id: self.id.clone(),
                         bytes,
                     });
+                }
+                // The stream is real, so this is no unknown ID to charge for.
+                Err(error) if error.kind() == ErrorKind::OutOfKeys => {
+                    let error = error.into();
+                    lock(&lookup.peer.pool).rest_if_empty(&error);
+                    return Err(error);
                 }
                 Err(error) => lookup.retry(error.into()).await?,
             }
