@@ -1,0 +1,8 @@
+//! The supply, from outside the crate: endpoints against simulated KMEs over mutual TLS.
+
+mod environment;
+mod flows;
+mod lab;
+mod lookahead;
+mod pool;
+mod settings;

@@ -1,0 +1,273 @@
+//! Settings files as people write and save them.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use qkdkem_supply::settings::{Flow, Rate};
+use qkdkem_supply::{Error, Reason, Settings};
+
+const CLEAN: &str = r#"sae_id = "alice"
+flow = "client"
+
+[kme]
+url = "https://kme.example:8443"
+ca = "ca.pem"
+cert = "/keys/alice.pem"
+timeout = "1500ms"
+
+[[peer]]
+sae_id = "bob"
+
+[budget]
+keys_per_second = 4
+"#;
+
+fn load(bytes: impl AsRef<[u8]>) -> Result<String, Error> {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("qkdkem.toml");
+    fs::write(&path, bytes).unwrap();
+    Settings::load(&path)
+        .map(|settings| format!("{settings:?}").replace(dir.path().to_str().unwrap(), ""))
+}
+
+fn parse(text: &str) -> Result<Settings, Error> {
+    Settings::parse(text, Path::new("/site/qkdkem.toml"))
+}
+
+#[test]
+fn values_defaults_and_relative_paths() {
+    let settings = parse(CLEAN).unwrap();
+    let kme = settings.kme.as_ref().unwrap();
+    assert_eq!(
+        (&settings.sae_id[..], &settings.peers[0].sae_id[..]),
+        ("alice", "bob")
+    );
+    assert_eq!(
+        (settings.flow, &settings.accept_flows[..]),
+        (Flow::Client, &[Flow::Server, Flow::Client][..])
+    );
+    assert_eq!(
+        [&kme.ca, &kme.cert].map(|path| path.clone().unwrap()),
+        ["/site/ca.pem", "/keys/alice.pem"].map(Path::new)
+    );
+    assert_eq!(
+        [settings.timeout, settings.max_key_age],
+        [1500, 60_000].map(Duration::from_millis)
+    );
+    assert_eq!(
+        settings.key_budget,
+        Some(Rate {
+            per_second: 4.0,
+            burst: 20
+        })
+    );
+}
+
+#[test]
+fn a_file_as_people_save_or_type_it_means_the_same() {
+    let utf16 = |unit: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{CLEAN}")
+            .encode_utf16()
+            .flat_map(unit)
+            .collect::<Vec<_>>()
+    };
+    let variants = [
+        CLEAN.replace('\n', "\r\n"),
+        CLEAN.replace('\n', "\r"),
+        CLEAN.replace('\n', "\r\r\n"),
+        CLEAN.replace('\n', " \t\n  "),
+        format!("\u{feff}{CLEAN}\x1a"),
+        CLEAN.trim_end().into(),
+        CLEAN.replace('"', "'"),
+        CLEAN.replace(":8443", ":8443/"),
+        CLEAN.replace(":8443", ":8443/api/v1/keys/"),
+        CLEAN.replace("https://", ""),
+        CLEAN.replace(
+            "\"https://kme.example:8443\"",
+            "[\" https://kme.example:8443 \"]",
+        ),
+        CLEAN.replace("\"client\"", "\"Client\""),
+        CLEAN.replace("\"bob\"", "\"bob \""),
+        CLEAN.replace("[[peer]]", "[peer]"),
+        CLEAN.replace("1500ms", "1.5 s"),
+        CLEAN.replace("= 4", "= 4.0"),
+        CLEAN.replace("[kme]", "[kme]\napi = \"014\""),
+    ];
+    let variants = variants
+        .map(String::into_bytes)
+        .into_iter()
+        .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]);
+    for variant in variants {
+        assert_eq!(
+            load(&variant),
+            load(CLEAN),
+            "{}",
+            String::from_utf8_lossy(&variant)
+        );
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line_and_fix() {
+    for (from, to, expected) in [
+        (
+            "timeout",
+            "timout",
+            ":8: unknown key `timout`; did you mean `timeout`?",
+        ),
+        (
+            "[[peer]]",
+            "[[peers]]",
+            ":10: unknown key `peers`; did you mean `peer`?",
+        ),
+        (
+            "ca =",
+            "flow =",
+            ":6: unknown key `flow`; it belongs at the top of the file",
+        ),
+        (
+            "flow =",
+            "url =",
+            ":2: unknown key `url`; it belongs under [kme]",
+        ),
+        (
+            "ca =",
+            "verify =",
+            ":6: unknown key `verify`; the keys here are api, url, ca,",
+        ),
+        (
+            "sae_id = \"bob\"",
+            "sae = \"bob\"",
+            ":11: unknown key `sae`; did you mean `sae_id`?",
+        ),
+        ("sae_id = \"bob\"", "", ":10: this section lacks `sae_id`"),
+        (
+            "\"alice\"",
+            "alice",
+            "text needs quotes, as in sae_id = \"alice\"",
+        ),
+        ("\"alice\"", "“alice”", "replace the curly quotes"),
+        ("flow =", "flow\u{a0}=", "non-breaking space"),
+        ("flow =", "; flow =", "a comment starts with #"),
+        (
+            "[kme]",
+            "[kme]\napi = 014",
+            "text needs quotes, as in api = \"014\"",
+        ),
+        ("ca.pem", r"C:\qkd\ca.pem", "write paths with /"),
+        ("ca.pem", "~/ca.pem", ":6: ~ and $ are not expanded"),
+        ("\"1500ms\"", "2", "write it with quotes and a unit"),
+        ("1500ms", "2", ":8: \"2\" is not a time from 1ms to 1h"),
+        ("= 4", "= \"4\"", "write \"4\" without its quotes"),
+        ("= 4", "= 0", ":14: 0 is out of range"),
+        ("= 4", "= nan", ":14: NaN is out of range"),
+        (
+            "\"client\"",
+            "\"both\"",
+            ":2: \"both\" is not a choice here; write \"server\" or \"client\"",
+        ),
+        ("https://", "http://", ":5: "),
+        (
+            "https://",
+            "tls://",
+            ":5: this is an ETSI 004 address; add api = \"004\"",
+        ),
+        ("ca = \"ca.pem\"", "", "no `ca` or `pin`"),
+        (
+            "\"bob\"",
+            "\"alice\"",
+            ":11: \"alice\" is this host's own SAE ID",
+        ),
+        (
+            "[budget]",
+            "[[peer]]\nsae_id = \"bob\"\n[budget]",
+            ":14: the peer \"bob\" is listed twice",
+        ),
+        (
+            "\"bob\"",
+            "\"bob\"\nadmission = \"abc\"",
+            ":12: this is not an admission key",
+        ),
+        (
+            "\"bob\"",
+            &format!("\"{}\"", "b".repeat(256)),
+            ":11: an SAE ID has 1 to 255 bytes",
+        ),
+        ("[[peer]]\nsae_id = \"bob\"", "", "there is no [[peer]]"),
+        ("sae_id = \"alice\"", "", "there is no `sae_id`"),
+    ] {
+        let error = parse(&CLEAN.replacen(from, to, 1)).unwrap_err();
+        assert_eq!(error.reason(), Reason::Settings);
+        assert!(
+            error.detail().starts_with("/site/qkdkem.toml") && error.detail().contains(expected),
+            "{to}: {error}"
+        );
+    }
+}
+
+#[test]
+fn etsi_004_has_only_the_client_flow() {
+    let text = CLEAN.replace("url = \"https", "api = \"004\"\nurl = \"tls");
+    let by_default = parse(&text.replace("flow = \"client\"", "")).unwrap();
+    assert_eq!(
+        (by_default.flow, by_default.accept_flows),
+        (Flow::Client, vec![Flow::Client])
+    );
+    for line in [
+        "flow = \"server\"",
+        "accept_flows = [\"client\", \"server\"]",
+    ] {
+        let error = parse(&text.replace("flow = \"client\"", line)).unwrap_err();
+        assert!(
+            error
+                .detail()
+                .contains(":2: ETSI 004 cannot run the server flow: both ends must open"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_provider_with_an_agent_needs_only_its_socket() {
+    assert_eq!(
+        parse("[agent]\nsocket = \"agent.sock\"")
+            .unwrap()
+            .agent
+            .unwrap()
+            .socket,
+        Path::new("/site/agent.sock")
+    );
+}
+
+#[test]
+fn what_is_not_a_settings_file_is_refused_at_once() {
+    let message = |bytes: &[u8]| load(bytes).unwrap_err().to_string();
+    assert!(message(&vec![b'#'; (1 << 20) + 1]).contains("limit of 1 MiB"));
+    assert!(message(b"sae_id = \"a\"\n# caf\xe9\n").contains("qkdkem.toml:2: this is not UTF-8"));
+    for (path, cause) in [
+        ("/", "not a regular file"),
+        ("/dev/zero", "not a regular file"),
+        ("/nonexistent", "No such file"),
+    ] {
+        assert!(
+            Settings::load(Path::new(path))
+                .unwrap_err()
+                .detail()
+                .contains(cause)
+        );
+    }
+}
+
+#[test]
+fn the_example_in_the_docs_is_valid() {
+    let page = include_str!("../../../docs/settings.md");
+    let example = page
+        .split("```toml\n")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap();
+    assert_eq!(parse(example).unwrap().peers.len(), 2);
+}
