@@ -1,0 +1,90 @@
+# For `promtool test rules`: each alert fires for the instance "bad", and not for "good".
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{instance="bad",job="qkdkem"}', values: 0+0x90}
+      - {series: 'up{instance="good",job="qkdkem"}', values: 1+0x90}
+      - {series: 'qkdkem_kme_up{instance="bad"}', values: 0+0x90}
+      - {series: 'qkdkem_kme_up{instance="good"}', values: 1+0x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="bad",peer="bob",result="derived"}', values: 0+100x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="good",peer="bob",result="derived"}', values: 0+100x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="bad",peer="bob",result="budget"}', values: 0+10x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="good",peer="bob",result="budget"}', values: 0+1x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="bad",peer="bob",result="key_mismatch"}', values: _x85 1+0x5}
+      - {series: 'qkdkem_key_exchanges_total{instance="good",peer="bob",result="key_mismatch"}', values: 1+0x90}
+      - {series: 'qkdkem_kme_stored_keys{instance="bad"}', values: 9+0x90}
+      - {series: 'qkdkem_kme_stored_keys{instance="good"}', values: 50+0x90}
+      - {series: 'qkdkem_kme_max_keys{instance="bad"}', values: 100+0x90}
+      - {series: 'qkdkem_kme_max_keys{instance="good"}', values: 100+0x90}
+      - {series: 'qkdkem_keys_used_total{instance="bad"}', values: 0+100x90}
+      - {series: 'qkdkem_keys_used_total{instance="good"}', values: 0+100x90}
+      - {series: 'qkdkem_keys_expired_total{instance="bad"}', values: 0+15x90}
+      - {series: 'qkdkem_keys_expired_total{instance="good"}', values: 0+1x90}
+      - {series: 'qkdkem_keys_lost_total{instance="bad"}', values: 0+15x90}
+      - {series: 'qkdkem_keys_lost_total{instance="good"}', values: 0+0x90}
+      - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="bad",le="0.5"}', values: 0+50x90}
+      - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="good",le="0.5"}', values: 0+99x90}
+      - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="bad",le="1"}', values: 0+100x90}
+      - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="good",le="1"}', values: 0+100x90}
+      - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="bad",le="+Inf"}', values: 0+100x90}
+      - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="good",le="+Inf"}', values: 0+100x90}
+      - {series: 'qkdkem_credential_expiry_timestamp_seconds{instance="bad"}', values: 86400+0x90}
+      - {series: 'qkdkem_credential_expiry_timestamp_seconds{instance="good"}', values: 8640000+0x90}
+      - {series: 'qkdkem_last_reload_successful{instance="bad"}', values: 0+0x90}
+      - {series: 'qkdkem_last_reload_successful{instance="good"}', values: 1+0x90}
+    alert_rule_test:
+      - alertname: QkdkemAgentDown
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical, job: qkdkem}
+            exp_annotations:
+              summary: The agent does not answer, so QKD handshakes on its host fail.
+      - alertname: QkdkemKmeDown
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: The KME does not answer. Run qkdkem doctor.
+      - alertname: QkdkemBadKeys
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical, peer: bob, result: key_mismatch}
+            exp_annotations:
+              summary: Keys differ between the two KMEs, or a key or its ID came twice.
+      - alertname: QkdkemExchangesFailing
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: Over 5% of key exchanges fail. qkdkem status shows the causes.
+      - alertname: QkdkemKmeStockLow
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The KME has under 10% of its store left. Reuse connections, or lower the budget.
+      - alertname: QkdkemKeysWasted
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: Many keys expire or are lost unused. The audit log shows which.
+      - alertname: QkdkemHandshakesSlow
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: One handshake in ten waits over half a second for the KME.
+      - alertname: QkdkemCredentialExpiring
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: A certificate of the KME link expires within 14 days. Replace it and reload the agent.
+      - alertname: QkdkemReloadRefused
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: The agent refused its new settings and runs on the old ones. See its log.

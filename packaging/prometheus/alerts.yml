@@ -1,0 +1,71 @@
+# Alert rules for qkdkem agents, scraped under the job name "qkdkem".
+groups:
+  - name: qkdkem
+    rules:
+      - alert: QkdkemAgentDown
+        expr: up{job="qkdkem"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent does not answer, so QKD handshakes on its host fail.
+
+      - alert: QkdkemKmeDown
+        expr: qkdkem_kme_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The KME does not answer. Run qkdkem doctor.
+
+      - alert: QkdkemBadKeys
+        expr: |
+          sum by (instance, peer, result) (
+            qkdkem_key_exchanges_total{result=~"key_mismatch|key_repeated"}
+            unless qkdkem_key_exchanges_total == qkdkem_key_exchanges_total offset 10m
+          ) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Keys differ between the two KMEs, or a key or its ID came twice.
+
+      - alert: QkdkemExchangesFailing
+        expr: |
+          sum by (instance) (rate(qkdkem_key_exchanges_total{result!="derived"}[5m]))
+            > 0.05 * sum by (instance) (rate(qkdkem_key_exchanges_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of key exchanges fail. qkdkem status shows the causes.
+
+      - alert: QkdkemKmeStockLow
+        expr: qkdkem_kme_stored_keys < 0.1 * qkdkem_kme_max_keys
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The KME has under 10% of its store left. Reuse connections, or lower the budget.
+
+      - alert: QkdkemKeysWasted
+        expr: |
+          increase(qkdkem_keys_expired_total[1h]) + increase(qkdkem_keys_lost_total[1h])
+            > 20 + 0.2 * increase(qkdkem_keys_used_total[1h])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Many keys expire or are lost unused. The audit log shows which.
+
+      - alert: QkdkemHandshakesSlow
+        expr: histogram_quantile(0.9, rate(qkdkem_handshake_wait_seconds_bucket[10m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One handshake in ten waits over half a second for the KME.
+
+      - alert: QkdkemCredentialExpiring
+        expr: qkdkem_credential_expiry_timestamp_seconds - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate of the KME link expires within 14 days. Replace it and reload the agent.
+
+      - alert: QkdkemReloadRefused
+        expr: qkdkem_last_reload_successful == 0
+        labels: {severity: warning}
+        annotations:
+          summary: The agent refused its new settings and runs on the old ones. See its log.
