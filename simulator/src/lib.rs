@@ -1,1 +1,53 @@
-//! A simulated network of QKD key managers.
+//! A simulated network of QKD key managers (KMEs), for tests, demonstrations and benchmarks.
+//!
+//! Each site has a KME on loopback that speaks ETSI GS QKD 014 and 004 over mutual TLS, and one
+//! SAE that it knows by its certificate. The keys are ordinary random bytes: nothing here is
+//! quantum, and nothing here is fit to protect data.
+//!
+//! ```no_run
+//! use qkdkem_simulator::{Api, Fault, Profile, Simulator, Spec};
+//!
+//! let spec = Spec::default().profile(Profile::CerberisXgr).without_delays();
+//! let network = Simulator::start(spec, "network".as_ref())?;
+//! let alice = network.site("alice");
+//! println!("{} with {}", alice.url(Api::Etsi014), alice.cert().display());
+//!
+//! network.site("bob").inject(Fault::DifferentKeys);
+//! assert_eq!(alice.counts().keys.drawn, 0);
+//! # Ok::<(), qkdkem_simulator::Error>(())
+//! ```
+
+pub mod control;
+mod counts;
+mod error;
+mod etsi004;
+mod etsi014;
+mod fault;
+mod files;
+mod ledger;
+mod network;
+mod pki;
+mod port;
+mod profile;
+mod simulator;
+mod site;
+mod spec;
+mod tls;
+
+pub use crate::{
+    counts::{Counts, KeyCounts, KmeCounts, LinkCounts, Requests},
+    error::Error,
+    fault::Fault,
+    profile::Profile,
+    simulator::Simulator,
+    site::Site,
+    spec::{Api, SiteSpec, Spec},
+};
+
+/// The size of a reply under [`Fault::Oversized`].
+const OVERSIZED_BYTES: usize = 16 << 20;
+
+/// The ID of the KME that serves an SAE.
+fn kme_id(sae_id: &str) -> String {
+    format!("kme-{sae_id}")
+}

@@ -1,0 +1,147 @@
+//! ETSI GS QKD 004: a KME's stream server.
+
+mod frame;
+mod streams;
+
+use std::{io, time::Duration};
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use uuid::Uuid;
+
+use self::frame::{Open, Request, Response, Status};
+pub(crate) use self::streams::Streams;
+use crate::{
+    Fault, OVERSIZED_BYTES,
+    ledger::SiteIndex,
+    network::{Network, State},
+    port::Caller,
+};
+
+/// Serves one connection until either end closes it. The format has no error message, so a
+/// request that cannot be read ends the connection.
+pub(crate) async fn serve(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    network: &Network,
+    site: SiteIndex,
+    caller: Caller,
+) -> io::Result<()> {
+    let strikes = |fault| network.strikes(site, fault);
+    let mut kept = false;
+    loop {
+        let (kind, payload) = read_frame(&mut stream).await?;
+        if kept && strikes(Fault::DropsKeptConnections) {
+            return Ok(());
+        }
+        kept = true;
+        count(network, site, kind);
+        let request = Request::parse(kind, &payload).ok_or(io::ErrorKind::InvalidData)?;
+        tokio::select! {
+            biased;
+            () = network.hold_request(site) => {}
+            // Calls do not overlap, so anything now means that the caller has given up.
+            _ = stream.read_u8() => return Ok(()),
+        }
+
+        let reply = if strikes(Fault::Rubbish) {
+            b"\xff\x00\x1b[2J%s%n this is no frame".to_vec()
+        } else if strikes(Fault::Oversized) {
+            frame::reply(kind, &vec![0; OVERSIZED_BYTES])
+        } else if caller != Caller::Local || strikes(Fault::Unavailable) {
+            frame::reply(kind, &Response::Status(Status::NoQkdConnection).payload())
+        } else {
+            frame::reply(kind, &answer(network, site, request).await.payload())
+        };
+        if kind != frame::CLOSE && strikes(Fault::LostReply) {
+            return Ok(());
+        }
+        stream.write_all(&reply).await?;
+        stream.flush().await?;
+        if strikes(Fault::ClosesConnections) {
+            return Ok(());
+        }
+    }
+}
+
+async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<(u8, Vec<u8>)> {
+    let mut header = [0; frame::HEADER_BYTES];
+    stream.read_exact(&mut header).await?;
+    let (kind, len) = frame::parse_header(header);
+    if len > frame::MAX_PAYLOAD_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut payload = vec![0; len];
+    stream.read_exact(&mut payload).await?;
+    Ok((kind, payload))
+}
+
+fn count(network: &Network, site: SiteIndex, kind: u8) {
+    let requests = &mut network.state().ledger.kmes[site].counts.requests;
+    *match kind {
+        frame::OPEN_CONNECT => &mut requests.open_connect,
+        frame::GET_KEY => &mut requests.get_key,
+        frame::CLOSE => &mut requests.close,
+        _ => &mut requests.other,
+    } += 1;
+}
+
+async fn answer(network: &Network, site: SiteIndex, request: Request) -> Response {
+    match request {
+        Request::Open(open) => open_connect(network, site, open).await,
+        Request::GetKey {
+            ksid,
+            index,
+            metadata_capacity,
+        } => {
+            let State {
+                ledger, streams, ..
+            } = &mut *network.state();
+            streams.get_key(ledger, site, ksid, index, metadata_capacity as usize)
+        }
+        Request::Close(ksid) => Response::Status(close(network, site, ksid)),
+    }
+}
+
+async fn open_connect(network: &Network, site: SiteIndex, open: Open) -> Response {
+    let response = {
+        let State {
+            ledger, streams, ..
+        } = &mut *network.state();
+        streams.open(ledger, site, open)
+    };
+    network.stream_joined.notify_waiters();
+    if let Response::Stream {
+        status: Status::Success,
+        qos,
+        ksid,
+    } = &response
+        && !network.state().streams.is_joined(*ksid)
+        && network.strikes(site, Fault::BlocksFirstCaller)
+    {
+        let timeout = Duration::from_millis(qos.timeout_ms.into());
+        if tokio::time::timeout(timeout, joined(network, *ksid))
+            .await
+            .is_err()
+        {
+            close(network, site, *ksid);
+            return Response::Status(Status::Timeout);
+        }
+    }
+    response
+}
+
+async fn joined(network: &Network, ksid: Uuid) {
+    loop {
+        let news = network.stream_joined.notified();
+        if network.state().streams.is_joined(ksid) {
+            return;
+        }
+        news.await;
+    }
+}
+
+fn close(network: &Network, site: SiteIndex, ksid: Uuid) -> Status {
+    let State {
+        ledger, streams, ..
+    } = &mut *network.state();
+    streams.close(ledger, site, ksid)
+}

@@ -1,0 +1,176 @@
+//! ETSI GS QKD 014: a KME's HTTP server.
+
+mod keys;
+mod refusal;
+mod request;
+mod routes;
+
+use std::{
+    future::poll_fn,
+    io,
+    pin::pin,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    task::Poll,
+};
+
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    Request, Response, StatusCode,
+    body::{Bytes, Incoming},
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, LOCATION},
+    http::request::Parts,
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub(crate) use self::keys::Keys;
+use self::{
+    refusal::Refusal,
+    request::{Route, Target},
+};
+use crate::{Fault, OVERSIZED_BYTES, ledger::SiteIndex, network::Network, port::Caller};
+
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+type Reply = Response<Full<Bytes>>;
+
+/// Serves one connection until either end closes it.
+pub(crate) async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    network: &Network,
+    site: SiteIndex,
+    caller: Caller,
+) -> io::Result<()> {
+    let connection = Connection {
+        network,
+        site,
+        caller,
+        requests: AtomicU64::new(0),
+        closing: AtomicBool::new(false),
+    };
+    let service = service_fn(|request| connection.handle(request));
+    let mut served = pin!(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    poll_fn(|context| match served.as_mut().poll(context) {
+        // hyper has written the reply by the time it waits again. Its own ways to close would
+        // announce it in a header.
+        Poll::Pending if connection.closing.load(Ordering::Relaxed) => Poll::Ready(Ok(())),
+        progress => progress.map_err(io::Error::other),
+    })
+    .await
+}
+
+struct Connection<'a> {
+    network: &'a Network,
+    site: SiteIndex,
+    caller: Caller,
+    requests: AtomicU64,
+    closing: AtomicBool,
+}
+
+impl Connection<'_> {
+    /// An error closes the connection without a reply.
+    async fn handle(&self, request: Request<Incoming>) -> io::Result<Reply> {
+        let kept = self.requests.fetch_add(1, Ordering::Relaxed) > 0;
+        if kept && self.strikes(Fault::DropsKeptConnections) {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        let (head, body) = request.into_parts();
+        let target = Target::parse(head.uri.path(), &self.network.spec.url_prefix);
+        let route = target.as_ref().map(|target| target.route);
+        self.count(route);
+        let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
+        self.network.hold_request(self.site).await;
+
+        let reply = self.faulty_reply(&head).unwrap_or_else(|| {
+            let answer = self.admit(&head).and_then(|()| {
+                let body = body.map_err(|_| Refusal::bad_request("a request may be at most 1 MiB"));
+                let target = target.ok_or(Refusal::NoSuchRoute)?;
+                routes::answer(
+                    &mut self.network.state(),
+                    self.site,
+                    &target,
+                    &head,
+                    &body?.to_bytes(),
+                )
+            });
+            match answer {
+                Ok(json) => reply(StatusCode::OK, "application/json", json),
+                Err(refusal) => refusal.into_reply(self.network.spec.profile),
+            }
+        });
+        // A limited number of lost replies is kept for the calls where a loss costs a key.
+        if route != Some(Route::Status) && self.strikes(Fault::LostReply) {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        self.closing
+            .store(self.strikes(Fault::ClosesConnections), Ordering::Relaxed);
+        Ok(reply)
+    }
+
+    fn count(&self, route: Option<Route>) {
+        let requests = &mut self.network.state().ledger.kmes[self.site].counts.requests;
+        *match route {
+            Some(Route::Status) => &mut requests.status,
+            Some(Route::EncKeys) => &mut requests.enc_keys,
+            Some(Route::DecKeys) => &mut requests.dec_keys,
+            None => &mut requests.other,
+        } += 1;
+    }
+
+    fn faulty_reply(&self, head: &Parts) -> Option<Reply> {
+        if self.strikes(Fault::Rubbish) {
+            Some(reply(
+                StatusCode::OK,
+                "application/json",
+                &b"{\"keys\":[{\xff\x00\x1b[2J%s%n"[..],
+            ))
+        } else if self.strikes(Fault::Oversized) {
+            Some(reply(
+                StatusCode::OK,
+                "application/json",
+                vec![b' '; OVERSIZED_BYTES],
+            ))
+        } else if self.strikes(Fault::Redirect) {
+            let mut moved = reply(StatusCode::TEMPORARY_REDIRECT, "text/plain", "moved");
+            let location = format!("/moved{}", head.uri.path());
+            moved.headers_mut().insert(LOCATION, location.parse().ok()?);
+            Some(moved)
+        } else {
+            None
+        }
+    }
+
+    fn admit(&self, head: &Parts) -> Result<(), Refusal> {
+        if self.caller == Caller::Untrusted || self.strikes(Fault::RefusesClients) {
+            return Err(Refusal::Certificate);
+        }
+        let bearer = head
+            .headers
+            .get(AUTHORIZATION)
+            .and_then(|value| value.to_str().ok());
+        let bearer = bearer.and_then(|value| value.strip_prefix("Bearer "));
+        let token = self.network.spec.token.as_deref();
+        if self.caller == Caller::Foreign || (token.is_some() && bearer != token) {
+            return Err(Refusal::Unauthorized);
+        }
+        match self.strikes(Fault::Unavailable) {
+            true => Err(Refusal::Unavailable),
+            false => Ok(()),
+        }
+    }
+
+    fn strikes(&self, fault: Fault) -> bool {
+        self.network.strikes(self.site, fault)
+    }
+}
+
+fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(Full::new(body.into()));
+    *reply.status_mut() = status;
+    reply
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply
+}

@@ -1,0 +1,111 @@
+//! The files that a network leaves for its users.
+
+use std::{
+    fs::{self, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::json;
+
+use crate::{Api, Error, Site, control, pki::Authority};
+
+/// Lists the sites for other programs, and marks a directory as ours to overwrite.
+const INDEX: &str = "network.json";
+const PUBLIC: u32 = 0o644;
+const PRIVATE: u32 = 0o600;
+
+/// Creates `dir` if need be, and makes sure that nothing of value in it would be overwritten.
+pub(crate) fn claim(dir: &Path) -> Result<PathBuf, Error> {
+    let name = dir.display();
+    let (absolute, mut entries) = fs::create_dir_all(dir)
+        .and_then(|()| Ok((dir.canonicalize()?, dir.read_dir()?)))
+        .map_err(Error::io(format!("use the directory {name}")))?;
+    if entries.next().is_some() && !dir.join(INDEX).exists() {
+        let why =
+            format!("{name} holds files that are not the simulator's; name an empty directory");
+        return Err(Error::Invalid(why));
+    }
+    if control::is_served(dir) {
+        let why = format!("a simulator is running in {name}; stop it or name another directory");
+        return Err(Error::Invalid(why));
+    }
+    write_index(&absolute, &[])?;
+    Ok(absolute)
+}
+
+/// A directory named after an SAE, whatever characters its ID has.
+pub(crate) fn site_dir(dir: &Path, sae_id: &str) -> PathBuf {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+    dir.join(utf8_percent_encode(sae_id, ESCAPED).to_string())
+}
+
+pub(crate) fn write_authority(dir: &Path, ca: &Authority) -> Result<(), Error> {
+    write(&dir.join("ca.pem"), &ca.certificate().pem(), PUBLIC)?;
+    write(&dir.join("ca.key"), &ca.key().serialize_pem(), PRIVATE)
+}
+
+pub(crate) fn write_site(site: &Site, ca: &Authority) -> Result<(), Error> {
+    let spec = &site.network.spec;
+    fs::create_dir_all(site.dir())
+        .map_err(Error::io(format!("create {}", site.dir().display())))?;
+    write(&site.ca(), &ca.certificate().pem(), PUBLIC)?;
+    for (identity, cert, key) in [
+        (ca.client(site.sae_id())?, site.cert(), site.key()),
+        (
+            ca.server("localhost")?,
+            site.server_cert(),
+            site.server_key(),
+        ),
+    ] {
+        write(&cert, &identity.certificate.pem(), PUBLIC)?;
+        write(&key, &identity.key.serialize_pem(), PRIVATE)?;
+    }
+    if let Some(token) = &spec.token {
+        write(
+            &site.dir().join("token.txt"),
+            &format!("{token}\n"),
+            PRIVATE,
+        )?;
+    }
+    write(&site.settings_file(), &site.settings(spec.api), PUBLIC)
+}
+
+pub(crate) fn write_index(dir: &Path, sites: &[Site]) -> Result<(), Error> {
+    let sites = sites.iter().map(|site| {
+        json!({
+            "sae_id": site.sae_id(),
+            "dir": site.dir().to_string_lossy(),
+            "pin": site.pin(),
+            "014": site.urls(Api::Etsi014),
+            "004": site.url(Api::Etsi004),
+            "004-tcp": site.url(Api::Etsi004Tcp),
+        })
+    });
+    let index = json!({ "sites": sites.collect::<Vec<_>>() });
+    write(&dir.join(INDEX), &format!("{index:#}\n"), PUBLIC)
+}
+
+/// Replaces the file rather than write into it, so that it has `mode` whatever was there.
+fn write(path: &Path, text: &str, mode: u32) -> Result<(), Error> {
+    remove(path)
+        .and_then(|()| {
+            OpenOptions::new()
+                .write(true)
+                .create_new(true)
+                .mode(mode)
+                .open(path)
+        })
+        .and_then(|mut file| file.write_all(text.as_bytes()))
+        .map_err(Error::io(format!("write {}", path.display())))
+}
+
+/// Removes a file if it exists.
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,81 @@
+//! The state that all listeners and handles share.
+
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tokio::sync::Notify;
+
+use crate::{
+    Fault, Spec,
+    etsi004::Streams,
+    etsi014::Keys,
+    ledger::{Ledger, SiteIndex},
+};
+
+pub(crate) struct Network {
+    pub(crate) spec: Spec,
+    state: Mutex<State>,
+    /// Per site: wakes the requests that [`Fault::Hang`] holds.
+    pub(crate) released: Vec<Notify>,
+    /// Wakes the callers that [`Fault::BlocksFirstCaller`] holds.
+    pub(crate) stream_joined: Notify,
+}
+
+pub(crate) struct State {
+    pub(crate) ledger: Ledger,
+    pub(crate) keys: Keys,
+    pub(crate) streams: Streams,
+}
+
+impl Network {
+    pub(crate) fn new(spec: Spec) -> Self {
+        let state = State {
+            ledger: Ledger::new(&spec),
+            keys: Keys::default(),
+            streams: Streams::default(),
+        };
+        Self {
+            state: Mutex::new(state),
+            released: spec.sites.iter().map(|_| Notify::new()).collect(),
+            stream_joined: Notify::new(),
+            spec,
+        }
+    }
+
+    /// Locks the state and brings it up to the present, so that expiry needs no timer.
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        let mut guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let State {
+            ledger,
+            keys,
+            streams,
+        } = &mut *guard;
+        keys.expire(ledger);
+        streams.expire(ledger);
+        guard
+    }
+
+    pub(crate) fn strikes(&self, site: SiteIndex, fault: Fault) -> bool {
+        self.state().ledger.strikes(site, fault)
+    }
+
+    /// Keeps a request waiting for as long as the KME's delay and faults say.
+    pub(crate) async fn hold_request(&self, site: SiteIndex) {
+        // Made before the fault is read, so that a release in between is not missed.
+        let released = self.released[site].notified();
+        if self.strikes(site, Fault::Hang) {
+            released.await;
+        }
+        let delay = self.state().ledger.kmes[site].request_delay;
+        pause(delay).await;
+    }
+}
+
+/// Sleeps, but not for a timer's tick when there is nothing to wait for.
+pub(crate) async fn pause(delay: Duration) {
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
+    }
+}

@@ -1,0 +1,169 @@
+//! Starting and stopping a network.
+
+use std::{
+    iter,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use tokio::sync::oneshot;
+
+use crate::{
+    Api, Counts, Error, Site, Spec, control, files, kme_id, ledger::SiteIndex, network::Network,
+    pki::Authority, port::Port, tls::Tls,
+};
+
+/// A running network of KMEs. It has a thread of its own, and stops when dropped.
+pub struct Simulator {
+    network: Arc<Network>,
+    sites: Arc<[Site]>,
+    dir: PathBuf,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Simulator {
+    /// Starts the KMEs on loopback ports and writes each site's files under `dir`, which must be
+    /// new, empty, or left by an earlier simulator. They accept connections when this returns.
+    pub fn start(spec: Spec, dir: &Path) -> Result<Self, Error> {
+        spec.check().map_err(Error::Invalid)?;
+        let dir = files::claim(dir)?;
+        let ca = Authority::new()?;
+        files::write_authority(&dir, &ca)?;
+        let network = Arc::new(Network::new(spec));
+        let sites =
+            (0..network.spec.sites.len()).map(|index| prepare_site(&network, index, &dir, &ca));
+        let (sites, tls): (Vec<_>, Vec<_>) = sites.collect::<Result<_, _>>()?;
+        files::write_index(&dir, &sites)?;
+        let sites: Arc<[Site]> = sites.into();
+
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(Error::io("start the simulator's runtime"))?;
+        for (site, tls) in sites.iter().zip(tls) {
+            for port in &site.ports {
+                runtime.spawn(port.clone().serve(network.clone(), site.index, tls.clone()));
+            }
+        }
+        let listener = {
+            let _inside = runtime.enter();
+            control::bind(&dir).map_err(Error::io("create the control socket"))?
+        };
+        runtime.spawn(control::serve(listener, sites.clone()));
+
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::Builder::new()
+            .name("qkdkem-sim".into())
+            .spawn(move || drop(runtime.block_on(stopped)))
+            .map_err(Error::io("start the simulator's thread"))?;
+        Ok(Self {
+            network,
+            sites,
+            dir,
+            running: Some((stop, thread)),
+        })
+    }
+
+    /// The network as it was described.
+    pub fn spec(&self) -> &Spec {
+        &self.network.spec
+    }
+
+    /// The directory of its files. `ca.pem` and `ca.key` there can issue more certificates.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// All sites, in the order described.
+    pub fn sites(&self) -> &[Site] {
+        &self.sites
+    }
+
+    /// The site of an SAE.
+    ///
+    /// # Panics
+    ///
+    /// If the network has no such SAE.
+    #[track_caller]
+    pub fn site(&self, sae_id: &str) -> &Site {
+        let site = self.sites.iter().find(|site| site.sae_id() == sae_id);
+        site.unwrap_or_else(|| panic!("the simulated network has no site {sae_id:?}"))
+    }
+
+    /// The counts of every KME and link now.
+    pub fn counts(&self) -> Counts {
+        self.network.state().ledger.counts()
+    }
+
+    /// The true bytes of one of the last 8,192 keys drawn. An ETSI 004 key's ID is its stream's,
+    /// followed by `/INDEX` unless the index is 0.
+    pub fn key(&self, id: &str) -> Option<Vec<u8>> {
+        let state = self.network.state();
+        let found = state
+            .ledger
+            .history()
+            .find(|(known, _)| known.eq_ignore_ascii_case(id));
+        found.map(|(_, key)| key.clone())
+    }
+
+    /// The IDs of the last 8,192 keys drawn, oldest first.
+    pub fn key_ids(&self) -> Vec<String> {
+        self.network
+            .state()
+            .ledger
+            .history()
+            .map(|(id, _)| id.clone())
+            .collect()
+    }
+}
+
+impl Drop for Simulator {
+    fn drop(&mut self) {
+        // A `Site` may outlive us and keep its sockets, so stop them listening.
+        for port in self.sites.iter().flat_map(|site| &site.ports) {
+            let _ = port.set_up(false);
+        }
+        if let Some((stop, thread)) = self.running.take() {
+            let _ = stop.send(());
+            let _ = thread.join();
+        }
+        let _ = files::remove(&self.dir.join(control::SOCKET));
+    }
+}
+
+fn prepare_site(
+    network: &Arc<Network>,
+    index: SiteIndex,
+    dir: &Path,
+    ca: &Authority,
+) -> Result<(Site, Arc<Tls>), Error> {
+    let spec = &network.spec;
+    let described = &spec.sites[index];
+    let kme = match spec.profile.certificate_name() {
+        Some(name) => ca.server_without_alt_names(name)?,
+        None => ca.server(&kme_id(&described.sae_id))?,
+    };
+    let ports = iter::once((Api::Etsi014, described.port))
+        .chain(iter::repeat_n((Api::Etsi014, 0), spec.addresses - 1))
+        .chain([(Api::Etsi004, 0), (Api::Etsi004Tcp, 0)])
+        .map(|(api, port)| {
+            let action = format!("listen on 127.0.0.1:{port} for {:?}", described.sae_id);
+            Port::bind(api, port)
+                .map(Arc::new)
+                .map_err(Error::io(action))
+        });
+    let site = Site {
+        network: network.clone(),
+        index,
+        ports: ports.collect::<Result<_, _>>()?,
+        dir: files::site_dir(dir, &described.sae_id),
+        pin: kme.pin(),
+    };
+    described
+        .faults
+        .iter()
+        .for_each(|&fault| site.inject(fault));
+    files::write_site(&site, ca)?;
+    Ok((site, Arc::new(Tls::new(ca, &kme, spec.profile)?)))
+}
