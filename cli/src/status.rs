@@ -1,0 +1,166 @@
+//! `qkdkem status`: the agent's metrics, for a person.
+
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use qkdkem_supply::Settings;
+use qkdkem_supply::agent::{self, Sample, Status};
+
+use crate::table;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The settings file [default: $QKDKEM_CONFIG, or /etc/qkdkem/qkdkem.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let status = agent::status(&Settings::find(args.config.as_deref())?)?;
+    let text = match args.json {
+        true => serde_json::to_string_pretty(&status)? + "\n",
+        false => [summary(&status), keys(&status), exchanges(&status)].join("\n"),
+    };
+    Ok(table::print(&text)?)
+}
+
+fn summary(status: &Status) -> String {
+    let mean_ms = |name: &str| {
+        let [sum, count] = ["sum", "count"].map(|part| status.sum(&format!("{name}_{part}"), &[]));
+        (count, 1000.0 * sum / count.max(1.0))
+    };
+    let health = status.kme_error.as_deref().unwrap_or("up");
+    let (calls, latency) = mean_ms("kme_request_seconds");
+    let (exchanges, wait) = mean_ms("handshake_wait_seconds");
+    let waited = status.sum("key_exchanges_waited_total", &[]);
+    let list = |name, item: fn(&Sample) -> String| {
+        let items: Vec<_> = status.select(name, &[]).map(item).collect();
+        if items.is_empty() {
+            "none".into()
+        } else {
+            items.join(", ")
+        }
+    };
+    let mut rows = vec![
+        ["SAE".into(), status.sae_id.clone()],
+        ["KME".into(), format!("{}: {health}", status.kme.join(", "))],
+        [
+            "KME latency".into(),
+            format!("{latency:.1} ms on average over {calls} calls"),
+        ],
+        [
+            "KME errors".into(),
+            list("kme_errors_total", |it| {
+                format!("{} {}", it.value, label(it, "cause"))
+            }),
+        ],
+        [
+            "Waiting".into(),
+            format!(
+                "{waited} of {exchanges} key exchanges waited for the KME; {wait:.1} ms on average over all"
+            ),
+        ],
+        [
+            "Expiry".into(),
+            list("credential_expiry_timestamp_seconds", expiry),
+        ],
+    ];
+    if status.sum("last_reload_successful", &[]) == 0.0 {
+        rows.push([
+            "Reload".into(),
+            "the last was refused; see the agent's log".into(),
+        ]);
+    }
+    table::render(rows)
+}
+
+fn expiry(sample: &Sample) -> String {
+    // The formatter stops at the year 9999, and so do certificates.
+    let time = UNIX_EPOCH + Duration::from_secs((sample.value as u64).min(253_402_300_799));
+    format!(
+        "{} on {:.10}",
+        label(sample, "credential"),
+        humantime::format_rfc3339(time).to_string()
+    )
+}
+
+fn keys(status: &Status) -> String {
+    let heading = [
+        "PEER",
+        "DRAWN",
+        "COLLECTED",
+        "USED",
+        "EXPIRED",
+        "LOST",
+        "HELD",
+        "READY",
+        "SET ASIDE",
+        "AHEAD",
+        "KME STOCK",
+    ];
+    let rows = status.select("keys_held", &[]).map(|held| {
+        let peer = label(held, "peer");
+        let of_peer = [("peer", peer)];
+        let total = |name| {
+            status
+                .sum(&format!("keys_{name}_total"), &of_peer)
+                .to_string()
+        };
+        let pool = |kind| {
+            status
+                .sum("pool_keys", &[("peer", peer), ("kind", kind)])
+                .to_string()
+        };
+        let gauge = |name| {
+            status
+                .select(name, &of_peer)
+                .next()
+                .map_or("?".into(), |it| it.value.to_string())
+        };
+        [
+            peer.to_owned(),
+            total("drawn"),
+            total("collected"),
+            total("used"),
+            total("expired"),
+            total("lost"),
+            held.value.to_string(),
+            pool("ready"),
+            pool("set_aside"),
+            pool("collected_ahead"),
+            format!("{} of {}", gauge("kme_stored_keys"), gauge("kme_max_keys")),
+        ]
+    });
+    table::render([heading.map(String::from)].into_iter().chain(rows))
+}
+
+fn exchanges(status: &Status) -> String {
+    let columns = ["group", "flow", "role", "peer", "result", "count"];
+    let rows: Vec<_> = status
+        .select("key_exchanges_total", &[])
+        .map(|sample| {
+            columns.map(|name| {
+                if name == "count" {
+                    sample.value.to_string()
+                } else {
+                    label(sample, name).into()
+                }
+            })
+        })
+        .collect();
+    match rows.is_empty() {
+        true => "No key exchanges yet.\n".into(),
+        false => table::render([columns.map(str::to_uppercase)].into_iter().chain(rows)),
+    }
+}
+
+fn label<'a>(sample: &'a Sample, name: &str) -> &'a str {
+    sample
+        .labels
+        .get(name)
+        .filter(|value| !value.is_empty())
+        .map_or("-", String::as_str)
+}
