@@ -1,3 +1,63 @@
 //! The `qkdkem` command.
 
-fn main() {}
+mod admission_key;
+mod agent;
+mod doctor;
+mod groups;
+mod init;
+mod libssl;
+mod manuals;
+mod module;
+mod probe;
+mod status;
+mod table;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Keys from quantum key distribution (QKD) in TLS 1.3, for programs that use OpenSSL
+#[derive(Parser)]
+#[command(name = "qkdkem", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Init(init::Args),
+    Probe(probe::Args),
+    /// Check the settings, the credentials, the KME and the module, and say what to fix
+    Doctor(doctor::Args),
+    /// Serve this host's QKD keys on a Unix socket
+    Agent(agent::Args),
+    /// Show the agent's keys, pools and KME
+    Status(status::Args),
+    /// List the TLS groups
+    Groups(groups::Args),
+    /// Make the key pair that signs this host's hellos
+    AdmissionKey(admission_key::Args),
+    Completions(manuals::Completions),
+    #[command(hide = true)]
+    ManPages(manuals::ManPages),
+}
+
+fn main() -> ExitCode {
+    let succeeded = |()| ExitCode::SUCCESS;
+    let outcome = match Cli::parse().command {
+        Command::Init(args) => init::run(args),
+        Command::Probe(args) => probe::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Agent(args) => agent::run(args).map(succeeded),
+        Command::Status(args) => status::run(args).map(succeeded),
+        Command::Groups(args) => groups::run(args).map(succeeded),
+        Command::AdmissionKey(args) => admission_key::run(args).map(succeeded),
+        Command::Completions(args) => manuals::completions(args, Cli::command()),
+        Command::ManPages(args) => manuals::man_pages(args, Cli::command()),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("qkdkem: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -17,7 +17,8 @@ use std::time::Duration;
 use qkdkem_hybrid::Group;
 
 pub use self::kme::{Api, KmeSettings, sae_uri};
-pub(crate) use self::read::{read_bytes, read_text};
+pub use self::read::read_bytes;
+pub(crate) use self::read::read_text;
 use crate::admission::PublicKey;
 use crate::{Error, Origin, Reason};
 

@@ -10,7 +10,8 @@ use zeroize::Zeroizing;
 /// The most bytes in a settings or credentials file.
 const MAX_LEN: u64 = 1 << 20;
 
-pub(crate) fn read_bytes(path: &Path) -> Result<Zeroizing<Vec<u8>>, String> {
+/// Reads a regular file of up to 1 MiB.
+pub fn read_bytes(path: &Path) -> Result<Zeroizing<Vec<u8>>, String> {
     read_limited(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
 }
 

@@ -1,0 +1,61 @@
+//! Writing files without losing any.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use tempfile::NamedTempFile;
+
+/// Writes every file, or none if one is in the way. All are in `dir`.
+pub(super) fn write_all(dir: &Path, files: &[(&Path, Vec<u8>)], force: bool) -> anyhow::Result<()> {
+    for (path, _) in files {
+        let name = path.display();
+        ensure!(
+            !path.is_dir(),
+            "{name} is a directory; choose another --dir"
+        );
+        ensure!(
+            force || path.symlink_metadata().is_err(),
+            "{name} exists, and nothing was written; add --force to replace it, or choose another --dir \
+             (with --config FILE to keep a site's settings)",
+        );
+    }
+    let unwritable = || {
+        format!(
+            "cannot write in {}; choose another --dir, or use sudo",
+            dir.display()
+        )
+    };
+    fs::create_dir_all(dir).with_context(unwritable)?;
+    let drafts: io::Result<Vec<_>> = files
+        .iter()
+        .map(|(path, text)| draft(dir, path, text))
+        .collect();
+    for (draft, (path, _)) in drafts.with_context(unwritable)?.into_iter().zip(files) {
+        let placed = match force {
+            true => draft.persist(path),
+            false => draft.persist_noclobber(path),
+        };
+        placed.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+/// Whoever could read the old file can read the new one. Neither holds a secret.
+fn draft(dir: &Path, path: &Path, text: &[u8]) -> io::Result<NamedTempFile> {
+    let mut draft = NamedTempFile::new_in(dir)?;
+    draft.write_all(text)?;
+    let file = draft.as_file();
+    match path.metadata() {
+        Ok(old) => {
+            // Only root may give a file away.
+            let _ = fchown(file, Some(old.uid()), Some(old.gid()));
+            file.set_permissions(old.permissions())?;
+        }
+        Err(_) => file.set_permissions(Permissions::from_mode(0o644))?,
+    }
+    file.sync_all()?;
+    Ok(draft)
+}

@@ -1,0 +1,130 @@
+//! `qkdkem init`: a site's settings, a service's `openssl.cnf`, and the lines for its program.
+
+mod cnf;
+mod files;
+mod policy;
+mod program;
+mod site;
+
+use std::io::{self, Write};
+use std::path::{self, Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, bail, ensure};
+use qkdkem_hybrid::Group;
+use qkdkem_supply::Settings;
+use qkdkem_supply::settings::Flow;
+
+use self::policy::{Choice, Policy, Release};
+use self::program::Program;
+use crate::module;
+
+/// Write qkdkem.toml and an openssl.cnf for one service, and print the program's own lines.
+///
+/// Changes nothing system-wide, and replaces no file without --force.
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The program to print a configuration for
+    #[arg(long, value_enum, default_value_t)]
+    program: Program,
+    /// What happens to a peer without QKD
+    #[arg(long, value_enum, default_value_t)]
+    policy: Policy,
+    /// The QKD group
+    #[arg(long, value_name = "NAME", default_value = program::RECIPE_GROUP, value_parser = group)]
+    group: &'static Group,
+    /// Where to write the files
+    #[arg(long, default_value = ".")]
+    dir: PathBuf,
+    /// Use these settings as they are, and write only openssl.cnf
+    #[arg(long, value_name = "FILE", conflicts_with = "site")]
+    config: Option<PathBuf>,
+    /// The provider module [default: beside this program, or where it is installed]
+    #[arg(long, value_name = "FILE")]
+    module: Option<PathBuf>,
+    /// Name no module, for a program that has the provider linked in
+    #[arg(long, conflicts_with = "module")]
+    linked_in: bool,
+    /// The program's OpenSSL, which matters to the policy "prefer" [default: this command's]
+    #[arg(long, value_name = "X.Y")]
+    openssl_version: Option<Release>,
+    /// Replace files that exist
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    site: site::Args,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let dir = path::absolute(&args.dir).context("--dir")?;
+    let choice = Choice {
+        policy: args.policy,
+        group: args.group,
+        release: args.openssl_version.unwrap_or_else(Release::linked),
+    };
+    let (settings_path, cnf_path) = (
+        path::absolute(args.config.clone().unwrap_or(dir.join("qkdkem.toml")))?,
+        dir.join("openssl.cnf"),
+    );
+    let mut outputs = Vec::new();
+    let settings = if args.config.is_some() {
+        Settings::load(&settings_path)?
+    } else {
+        let text = args.site.toml(&dir, args.policy)?;
+        let settings = site::check(&text, &settings_path)?;
+        outputs.push((settings_path.as_path(), text.into_bytes()));
+        settings
+    };
+    ensure!(
+        args.policy == Policy::Require || settings.flow == Flow::Server,
+        "the policy \"prefer\" needs the server flow, and so ETSI 014: in the client flow each \
+         connection to a classical server would waste a key. Use that flow, or --policy require",
+    );
+    let module = (!args.linked_in)
+        .then(|| find_module(args.module.as_deref()))
+        .transpose()?;
+    outputs.push((
+        &cnf_path,
+        cnf::text(&choice, module.as_deref(), &settings_path)?,
+    ));
+    files::write_all(&dir, &outputs, args.force)?;
+
+    // Standard output holds the program's file alone, so that it can be redirected.
+    io::stdout().write_all(args.program.lines(&choice, &cnf_path).as_bytes())?;
+    for (path, _) in &outputs {
+        eprintln!("Wrote {}", path.display());
+    }
+    for note in site::notes(&settings)
+        .into_iter()
+        .chain(choice.notes(args.program))
+    {
+        eprintln!("Note: {note}.");
+    }
+    let config = program::shell_word(&settings_path);
+    eprintln!("Check the site:    qkdkem doctor --config {config}");
+    eprintln!(
+        "Check the service: qkdkem probe HOST:PORT{}, from a peer",
+        choice.probe_flags()
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+fn find_module(named: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let places = named.map_or_else(module::usual_places, |path| vec![path.to_owned()]);
+    match places.iter().find(|path| path.is_file()) {
+        Some(found) => Ok(path::absolute(found)?),
+        None => bail!(
+            "there is no module at {}; install it (the package, or `make install`), name it with \
+             --module, or say --linked-in",
+            Vec::from_iter(places.iter().map(|path| path.display().to_string())).join(" or "),
+        ),
+    }
+}
+
+fn group(name: &str) -> Result<&'static Group, &'static str> {
+    match Group::named(name.trim()) {
+        Some(group) if group.is_built_in() => Ok(group),
+        Some(_) => Err("this build lacks the research groups; rebuild with `--features research`"),
+        None => Err("not a QKD group; `qkdkem groups` lists them"),
+    }
+}

@@ -1,0 +1,96 @@
+//! The two policies, as lists of groups.
+
+use std::str::FromStr;
+
+use qkdkem_hybrid::Group;
+
+use super::program::{Program, RECIPE_GROUP};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Policy {
+    /// It is refused
+    #[default]
+    Require,
+    /// It gets X25519MLKEM768 or X25519
+    Prefer,
+}
+
+/// An OpenSSL version, major and minor.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Release(u8, u8);
+
+impl Release {
+    /// The first with ML-KEM, and with a way to rank groups above the client's key shares.
+    const RANKS_GROUPS: Self = Self(3, 5);
+
+    pub(super) fn linked() -> Self {
+        let number = openssl::version::number();
+        Self((number >> 28 & 0xf) as u8, (number >> 20 & 0xff) as u8)
+    }
+}
+
+impl FromStr for Release {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut numbers = text.trim().split('.').map(str::parse);
+        match (numbers.next(), numbers.next().unwrap_or(Ok(0))) {
+            (Some(Ok(major @ 3..)), Ok(minor)) => Ok(Self(major, minor)),
+            _ => Err("write a version from 3.0 on, like 3.5"),
+        }
+    }
+}
+
+pub(super) struct Choice {
+    pub(super) policy: Policy,
+    pub(super) group: &'static Group,
+    pub(super) release: Release,
+}
+
+impl Choice {
+    /// The list for `Groups`, `ssl_ecdh_curve` and their like.
+    pub(super) fn groups(&self) -> String {
+        let name = self.group.name;
+        match self.policy {
+            Policy::Require => name.to_owned(),
+            Policy::Prefer if self.release < Release::RANKS_GROUPS => format!("{name}:X25519"),
+            Policy::Prefer => format!("{name}/X25519MLKEM768:X25519"),
+        }
+    }
+
+    /// What this choice cannot promise.
+    pub(super) fn notes(&self, program: Program) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.policy == Policy::Require {
+            return notes;
+        }
+        let Release(major, minor) = self.release;
+        if self.release < Release::RANKS_GROUPS {
+            notes.push(format!(
+                "OpenSSL {major}.{minor} cannot promise QKD whenever both ends have it: a server takes the \
+                 client's first share, so a client that lists X25519 first gets X25519. It also lacks \
+                 X25519MLKEM768. OpenSSL 3.5 mends both (see --openssl-version)"
+            ));
+        }
+        if program != Program::Nginx {
+            notes.push(
+                "this recipe cannot log the group of each connection. With `level = \"info\"` under [log], \
+                 qkdkem logs each QKD key; a connection without such a line had none"
+                    .to_owned(),
+            );
+        }
+        notes
+    }
+
+    /// The flags with which `probe` checks this choice.
+    pub(super) fn probe_flags(&self) -> String {
+        let mut flags = String::new();
+        if self.group.name != RECIPE_GROUP {
+            flags += &format!(" --group {}", self.group.name);
+        }
+        if self.policy == Policy::Require {
+            flags += " --strict";
+        }
+        flags
+    }
+}
