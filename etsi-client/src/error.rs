@@ -40,7 +40,8 @@ pub enum ErrorKind {
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
-    message: Arc<str>,
+    problem: Arc<str>,
+    fix: Arc<str>,
     spent: bool,
     status: Option<u32>,
     certificate: Option<Arc<CertificateInfo>>,
@@ -50,7 +51,8 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display, fix: impl fmt::Display) -> Self {
         Self {
             kind,
-            message: format!("{cause}; {fix}").into(),
+            problem: cause.to_string().into(),
+            fix: fix.to_string().into(),
             spent: false,
             status: None,
             certificate: None,
@@ -91,6 +93,16 @@ impl Error {
         self.kind
     }
 
+    /// The first half of the message: what happened.
+    pub fn problem(&self) -> &str {
+        &self.problem
+    }
+
+    /// The second half of the message: what to do about it.
+    pub fn fix(&self) -> &str {
+        &self.fix
+    }
+
     /// Whether the request may have reached the KME although no usable reply came.
     pub fn may_have_spent_keys(&self) -> bool {
         self.spent
@@ -109,7 +121,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        write!(f, "{}; {}", self.problem, self.fix)
     }
 }
 

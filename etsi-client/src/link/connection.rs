@@ -198,7 +198,7 @@ async fn connect(
 pub(super) fn timed_out(target: &Target, step: &str) -> Error {
     Error::new(
         ErrorKind::Timeout,
-        format_args!("timed out: the KME at {target} did not {step} in time"),
+        format_args!("the KME at {target} did not {step} in time"),
         "check the KME and the network to it, or allow a longer timeout",
     )
 }

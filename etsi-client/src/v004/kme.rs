@@ -81,7 +81,7 @@ impl Kme {
         receiver.try_recv().unwrap_or_else(|_| {
             Err(Error::new(
                 ErrorKind::Timeout,
-                "timed out: the KME did not answer OPEN_CONNECT in time",
+                "the KME did not answer OPEN_CONNECT in time",
                 "check the KME, and that it does not block the first caller until the peer joins, \
                  since the peer learns the stream ID only afterwards",
             )

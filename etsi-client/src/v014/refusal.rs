@@ -53,6 +53,7 @@ const EMPTY: &[&str] = &[
     "keys are not available",
     "key material",
 ];
+const ROUTE: &[&str] = &["route", "url", "path", "endpoint"];
 const BROKEN: &[&str] = &[
     "internal",
     "maintenance",
@@ -124,6 +125,7 @@ fn by_wording(call: Call, code: u16, said: &Said) -> Option<ErrorKind> {
         _ if !(400..600).contains(&code) || matches!(code, 405 | 429) => return None,
         _ if code < 500 && has(CREDENTIALS) => ErrorKind::Refused,
         _ if said.html || has(&["extension"]) => return None,
+        _ if code == 404 && has(ROUTE) => ErrorKind::Rejected,
         Call::Draw if has(EMPTY) => ErrorKind::OutOfKeys,
         _ if about_sae && has(MISSING) && !(call == Call::Collect && key_first) => match code {
             401 | 403 if call != Call::Collect => ErrorKind::Refused,

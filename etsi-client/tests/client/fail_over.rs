@@ -125,7 +125,7 @@ async fn keys_are_reported_spent_only_if_the_request_left() {
 
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap().to_string().parse().unwrap();
-    assert!(!fails(draw(address, within(200)).await, Timeout, "timed out").may_have_spent_keys());
+    assert!(!fails(draw(address, within(200)).await, Timeout, "in time").may_have_spent_keys());
 
     let hanging = Mock::start(Some(&pki), |_: &Http| Act::Hang);
     assert!(

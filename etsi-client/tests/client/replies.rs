@@ -34,6 +34,7 @@ fn each_spelling_of_a_refusal_is_understood() {
         (Status, 400, "slave SAE is unknown", UnknownSae),
         (Collect, 400, "unknown master SAE", UnknownSae),
         (Status, 404, "<html>Not Found</html>", Rejected),
+        (Collect, 404, "no such route", Rejected),
         (Draw, 400, page, Refused),
         (Collect, 400, page, Refused),
         (Draw, 400, "Client certificate not trusted", Refused),
