@@ -1,0 +1,207 @@
+//! Each address of a KME: reaching it, TLS both ways, its distance and its latency.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use etsi_client::v004::StreamId;
+use etsi_client::{Error, ErrorKind, LinkInfo, v004, v014};
+
+use super::report::{Problem, Report, Verdict, millis};
+use super::site::{Access, deadline};
+
+/// A round trip beyond this does not stay in one building.
+const FAR_ROUND_TRIP: Duration = Duration::from_millis(5);
+/// Behind a local proxy or tunnel, only the TLS handshake shows the distance.
+const FAR_CONNECTION: Duration = Duration::from_millis(200);
+/// A slow connection is timed up to this often, so that one hiccup raises no alarm.
+const SAMPLES: usize = 3;
+
+/// What the checks need of either API's address.
+pub(super) trait Address: Clone + Display {
+    type Client;
+    /// How many KME calls one end of a handshake waits for.
+    const CALLS: u32;
+
+    fn client(&self, access: &Access<'_>) -> Result<Self::Client, Error>;
+    async fn connect(client: &Self::Client, deadline: Instant) -> Result<LinkInfo, Error>;
+    /// A call that costs no key, and succeeds if the KME accepts us.
+    async fn greet(client: &Self::Client, access: &Access<'_>) -> Result<(), Error>;
+}
+
+impl Address for v014::Address {
+    type Client = v014::Client;
+    const CALLS: u32 = 1;
+
+    fn client(&self, access: &Access<'_>) -> Result<Self::Client, Error> {
+        let credentials = access
+            .credentials
+            .expect("settings for ETSI 014 have credentials");
+        v014::Client::new(self, credentials, access.token)
+    }
+
+    async fn connect(client: &Self::Client, deadline: Instant) -> Result<LinkInfo, Error> {
+        client.connect(deadline).await
+    }
+
+    async fn greet(client: &Self::Client, access: &Access<'_>) -> Result<(), Error> {
+        match client
+            .status(&access.settings.peers[0].sae_id, deadline(access.settings))
+            .await
+        {
+            // What it says of the route or the peer is reported with the peers.
+            Err(error) if error.kind() == ErrorKind::Refused || error.status().is_none() => {
+                Err(error)
+            }
+            Err(error) if matches!(error.status(), Some(502 | 504)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Address for v004::Address {
+    type Client = v004::Client;
+    const CALLS: u32 = 2;
+
+    fn client(&self, access: &Access<'_>) -> Result<Self::Client, Error> {
+        v004::Client::new(self, access.credentials)
+    }
+
+    async fn connect(client: &Self::Client, deadline: Instant) -> Result<LinkInfo, Error> {
+        client.connect(deadline).await
+    }
+
+    async fn greet(client: &Self::Client, access: &Access<'_>) -> Result<(), Error> {
+        client
+            .close(StreamId([0; 16]), deadline(access.settings))
+            .await
+            .map(drop)
+    }
+}
+
+/// The addresses that work, unless none does. One that fails is a warning while another works.
+pub(super) async fn working<A: Address>(
+    addresses: &[A],
+    access: &Access<'_>,
+    report: &mut Report,
+) -> Option<Vec<A>> {
+    let (mut working, mut failures) = (Vec::new(), Vec::new());
+    for address in addresses {
+        match examine(address, access, report).await {
+            Ok(()) => working.push(address.clone()),
+            Err(error) => failures.push((address, error)),
+        }
+    }
+    let verdict = if working.is_empty() {
+        Verdict::Failed
+    } else {
+        Verdict::Warning
+    };
+    for (address, error) in failures {
+        let check = match error.kind() {
+            ErrorKind::Config | ErrorKind::Refused => "credentials",
+            ErrorKind::Untrusted => "tls",
+            _ => "reach",
+        };
+        let mut problem = Problem::from(error);
+        if addresses.len() > 1 {
+            problem.0 = format!("{address}: {}", problem.0);
+        }
+        report.problem(check, verdict, problem);
+    }
+    Some(working).filter(|working| !working.is_empty())
+}
+
+async fn examine<A: Address>(
+    address: &A,
+    access: &Access<'_>,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let client = address.client(access)?;
+    let connect = async || timed(A::connect(&client, deadline(access.settings))).await;
+    let (link, mut connecting) = connect().await?;
+    report.ok("reach", format!("{address} answers from {}", link.remote));
+    describe_tls(&link, report);
+
+    let ((), calling) = timed(A::greet(&client, access)).await?;
+    if link.protocol.is_some() {
+        report.ok("tls", "the KME accepts our certificate");
+    }
+
+    let mut round_trip = link.round_trip;
+    let is_far =
+        |round_trip, connecting| round_trip > FAR_ROUND_TRIP || connecting > FAR_CONNECTION;
+    for _ in 1..SAMPLES {
+        if is_far(round_trip, connecting) {
+            let (again, took) = connect().await?;
+            (round_trip, connecting) = (round_trip.min(again.round_trip), connecting.min(took));
+        }
+    }
+    let distance = format!(
+        "a round trip takes {} and a connection {}",
+        millis(round_trip),
+        millis(connecting)
+    );
+    match is_far(round_trip, connecting) {
+        false => report.ok("distance", distance),
+        true => report.warn("distance", Problem::new(
+            format!("the KME seems far away ({distance}), so keys cross a classical network and are only as safe as that link"),
+            "outside a test, keep this host and its KME in one secure site",
+        )),
+    }
+    check_latency(
+        calling,
+        connecting + A::CALLS * calling,
+        access.settings.timeout,
+        report,
+    );
+    Ok(())
+}
+
+fn describe_tls(link: &LinkInfo, report: &mut Report) {
+    let Some(certificate) = &link.certificate else {
+        let cause = "there is no TLS, so keys travel in clear and the KME is not verified";
+        return report.warn(
+            "tls",
+            Problem::new(cause, "use tls:// anywhere but in a lab"),
+        );
+    };
+    let protocol = link.protocol.unwrap_or("TLS").replace("v1_", " 1.");
+    let group = link.group.unwrap_or("an unknown group");
+    report.ok(
+        "tls",
+        format!(
+            "verified \"{}\" over {protocol} with {group}; its pin is {}",
+            certificate.subject, certificate.pin
+        ),
+    );
+    // It passed, so if it has expired, it is known by a pin alone.
+    report.expiry(
+        "the KME's certificate",
+        certificate.not_after,
+        Verdict::Warning,
+    );
+}
+
+/// `first` is what a process's first handshake waits for.
+fn check_latency(call: Duration, first: Duration, timeout: Duration, report: &mut Report) {
+    let message = format!(
+        "a call takes {}, so a first handshake waits about {} of its {} timeout",
+        millis(call),
+        millis(first),
+        humantime::format_duration(timeout)
+    );
+    let fix = format!(
+        "set timeout = \"{}s\" under [kme]",
+        3 * first.as_millis() / 1000 + 1
+    );
+    match first {
+        _ if first > timeout => report.fail("latency", Problem::new(message, fix)),
+        _ if first > timeout / 2 => report.warn("latency", Problem::new(message, fix)),
+        _ => report.ok("latency", message),
+    }
+}
+
+async fn timed<T>(call: impl Future<Output = Result<T, Error>>) -> Result<(T, Duration), Error> {
+    let started = Instant::now();
+    Ok((call.await?, started.elapsed()))
+}

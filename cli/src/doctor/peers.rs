@@ -1,0 +1,135 @@
+//! What an ETSI 014 KME says of each peer.
+
+use etsi_client::v014::{Kme, Status};
+use etsi_client::{Error, ErrorKind, KeyId};
+use qkdkem_supply::Settings;
+
+use super::keys::KEY_BITS;
+use super::report::{Problem, Report, counted};
+use super::site::deadline;
+
+/// Well formed, and the ID of no key.
+const NO_KEY: &str = "00000000-0000-4000-8000-000000000000";
+
+/// Returns whether any peer can be served.
+pub(super) async fn examine(kme: &Kme, settings: &Settings, report: &mut Report) -> bool {
+    let mut any = false;
+    for peer in settings.peers.iter().map(|peer| peer.sae_id.as_str()) {
+        let outcome = match kme.status(peer, deadline(settings)).await {
+            Ok(status) => {
+                describe(&status, peer, settings, report);
+                Ok(())
+            }
+            Err(error) if error.kind() == ErrorKind::Rejected || error.status() == Some(501) => {
+                do_without(kme, error, peer, settings, report).await
+            }
+            Err(error) => Err(error),
+        };
+        any |= outcome.is_ok();
+        if let Err(error) = outcome {
+            report.fail(
+                "status",
+                Problem::new(format!("{peer:?}: {}", error.problem()), error.fix()),
+            );
+            if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) {
+                return false;
+            }
+        }
+    }
+    any
+}
+
+/// Tells a KME without a status route from a wrong address, by a lookup that costs no key.
+async fn do_without(
+    kme: &Kme,
+    refusal: Error,
+    peer: &str,
+    settings: &Settings,
+    report: &mut Report,
+) -> Result<(), Error> {
+    let lookup = kme
+        .collect(peer, &[KeyId::new(NO_KEY)?], KEY_BITS, deadline(settings))
+        .await
+        .pop();
+    match lookup {
+        Some(Err(error)) if error.kind() == ErrorKind::Rejected => Err(refusal),
+        Some(Err(error)) if error.kind() != ErrorKind::KeyNotFound => Err(error),
+        _ => {
+            let cause = format!(
+                "{peer:?}: there is no status, so the stock is unknown: {}",
+                refusal.problem()
+            );
+            report.warn(
+                "status",
+                Problem::new(
+                    cause,
+                    "handshakes need none; try a real key with --spend-keys",
+                ),
+            );
+            Ok(())
+        }
+    }
+}
+
+fn describe(status: &Status, peer: &str, settings: &Settings, report: &mut Report) {
+    // Some KMEs report every limit as 0.
+    let stated = |limit: Option<u64>| limit.filter(|&limit| limit > 0);
+    let mut line = format!("{peer:?} is known");
+    if let Some(far) = &status.target_kme_id {
+        line += &format!(" at {far:?}");
+    }
+    if let Some(batch) = stated(status.max_key_per_request) {
+        line += &format!("; up to {} a request", counted(batch, "key"));
+    }
+    report.ok("status", line);
+
+    // The reference's variables name roles, not this host.
+    if let Some(ours) = status
+        .master_sae_id
+        .as_ref()
+        .filter(|ours| **ours != settings.sae_id && settings.path.is_some())
+    {
+        let cause = format!(
+            "the KME knows our certificate as {ours:?}, not {:?}",
+            settings.sae_id
+        );
+        report.warn(
+            "status",
+            Problem::new(
+                cause,
+                format!("set sae_id = {ours:?}, here and in the peers' settings"),
+            ),
+        );
+    }
+    let bits = u64::from(KEY_BITS);
+    if stated(status.max_key_size).is_some_and(|max| max < bits)
+        || status.min_key_size.is_some_and(|min| min > bits)
+    {
+        let cause = format!("{peer:?}: by its status the KME has no keys of {bits} bits");
+        report.warn(
+            "status",
+            Problem::new(
+                cause,
+                "allow that size at the KME, and confirm with --spend-keys",
+            ),
+        );
+    }
+
+    match (status.stored_key_count, stated(status.max_key_count)) {
+        (None, _) | (Some(0), None) => {
+            report.skip("stock", &format!("{peer:?}: the KME does not report it"))
+        }
+        (Some(0), Some(_)) => report.warn(
+            "stock",
+            Problem::new(
+                format!("{peer:?}: the KME is out of keys, so handshakes fail for now"),
+                "wait for it to refill, or check its QKD link and who else draws from it",
+            ),
+        ),
+        (Some(stock), Some(capacity)) => report.ok(
+            "stock",
+            format!("{peer:?}: {stock} of {}", counted(capacity, "key")),
+        ),
+        (Some(stock), None) => report.ok("stock", format!("{peer:?}: {}", counted(stock, "key"))),
+    }
+}

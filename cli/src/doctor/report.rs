@@ -1,0 +1,226 @@
+//! What the doctor found, for people and for programs.
+
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+/// How long before its expiry a certificate earns a warning.
+const EXPIRY_NOTICE: Duration = Duration::from_secs(30 * DAY);
+const DAY: u64 = 24 * 60 * 60;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Verdict {
+    Ok,
+    Skipped,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    section: String,
+    check: &'static str,
+    verdict: Verdict,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fix: Option<String>,
+}
+
+/// A cause and its fix.
+pub(super) struct Problem(pub(super) String, pub(super) String);
+
+impl Problem {
+    pub(super) fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self(cause.into(), fix.into())
+    }
+
+    /// Splits a message of the form "cause; fix".
+    pub(super) fn from_line(line: &str) -> Self {
+        let (cause, fix) = line
+            .rsplit_once("; ")
+            .unwrap_or((line, "correct that, and run this again"));
+        Self::new(cause, fix)
+    }
+}
+
+impl From<etsi_client::Error> for Problem {
+    fn from(error: etsi_client::Error) -> Self {
+        Self::new(error.problem(), error.fix())
+    }
+}
+
+impl From<qkdkem_supply::Error> for Problem {
+    fn from(error: qkdkem_supply::Error) -> Self {
+        Self::from_line(error.detail())
+    }
+}
+
+/// Collects findings. As text, each is printed at once, since the next may take seconds.
+#[derive(Default)]
+pub(super) struct Report {
+    json: bool,
+    section: String,
+    findings: Vec<Finding>,
+    /// Counts keys that may have been lost with a reply, too.
+    pub(super) keys_spent: usize,
+}
+
+impl Report {
+    pub(super) fn new(json: bool) -> Self {
+        Self {
+            json,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn section(&mut self, title: &str) {
+        self.section = printable(title);
+        let gap = if self.findings.is_empty() { "" } else { "\n" };
+        self.say(&format!("{gap}{}", self.section));
+    }
+
+    pub(super) fn ok(&mut self, check: &'static str, message: impl AsRef<str>) {
+        self.add(check, Verdict::Ok, message.as_ref(), None);
+    }
+
+    pub(super) fn skip(&mut self, check: &'static str, why: &str) {
+        self.add(check, Verdict::Skipped, why, None);
+    }
+
+    pub(super) fn warn(&mut self, check: &'static str, problem: impl Into<Problem>) {
+        self.problem(check, Verdict::Warning, problem);
+    }
+
+    pub(super) fn fail(&mut self, check: &'static str, problem: impl Into<Problem>) {
+        self.problem(check, Verdict::Failed, problem);
+    }
+
+    pub(super) fn problem(
+        &mut self,
+        check: &'static str,
+        verdict: Verdict,
+        problem: impl Into<Problem>,
+    ) {
+        let Problem(cause, fix) = problem.into();
+        self.add(check, verdict, &cause, Some(&fix));
+    }
+
+    /// The value, or `None` once the failure is reported.
+    pub(super) fn require<T>(
+        &mut self,
+        check: &'static str,
+        result: Result<T, impl Into<Problem>>,
+    ) -> Option<T> {
+        result.map_err(|problem| self.fail(check, problem)).ok()
+    }
+
+    /// Reports when `what` expires. `if_expired` is how bad it is if it has.
+    pub(super) fn expiry(&mut self, what: &str, not_after: SystemTime, if_expired: Verdict) {
+        let date = date(not_after);
+        let problem =
+            |cause| Problem::new(cause, "have it renewed, or correct this machine's clock");
+        match not_after.duration_since(SystemTime::now()) {
+            Err(_) => self.problem(
+                "expiry",
+                if_expired,
+                problem(format!("{what} expired on {date}")),
+            ),
+            Ok(left) if left < EXPIRY_NOTICE => {
+                let days = counted(left.as_secs() / DAY, "day");
+                self.warn(
+                    "expiry",
+                    Problem::new(
+                        format!("{what} expires on {date}, in {days}"),
+                        "have it renewed",
+                    ),
+                );
+            }
+            Ok(_) => self.ok("expiry", format!("{what} is valid until {date}")),
+        }
+    }
+
+    /// Prints the summary, or the whole JSON document. Returns whether nothing failed.
+    pub(super) fn finish(self) -> bool {
+        let count = |verdict| {
+            self.findings
+                .iter()
+                .filter(|it| it.verdict == verdict)
+                .count() as u64
+        };
+        let (failures, warnings) = (count(Verdict::Failed), count(Verdict::Warning));
+        if self.json {
+            let document = serde_json::json!({
+                "ok": failures == 0,
+                "failures": failures,
+                "warnings": warnings,
+                "keys_spent": self.keys_spent,
+                "checks": self.findings,
+            });
+            print(&format!("{document:#}"));
+        } else {
+            let spent = counted(self.keys_spent as u64, "key");
+            print(&format!(
+                "\n{}, {}, {spent} spent",
+                counted(failures, "failure"),
+                counted(warnings, "warning")
+            ));
+        }
+        failures == 0
+    }
+
+    fn add(&mut self, check: &'static str, verdict: Verdict, message: &str, fix: Option<&str>) {
+        let (message, fix) = (printable(message), fix.map(printable));
+        let label = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Skipped => "skip",
+            Verdict::Warning => "warn",
+            Verdict::Failed => "FAIL",
+        };
+        self.say(&format!("  {label:<4}  {check:<11}  {message}"));
+        if let Some(fix) = &fix {
+            self.say(&format!("{:21}fix: {fix}", ""));
+        }
+        self.findings.push(Finding {
+            section: self.section.clone(),
+            check,
+            verdict,
+            message,
+            fix,
+        });
+    }
+
+    fn say(&self, line: &str) {
+        if !self.json {
+            print(line);
+        }
+    }
+}
+
+pub(super) fn counted(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub(super) fn millis(time: Duration) -> String {
+    format!("{:.1} ms", time.as_secs_f64() * 1e3)
+}
+
+pub(super) fn date(time: SystemTime) -> String {
+    let text = humantime::format_rfc3339_seconds(time).to_string();
+    text.split('T').next().unwrap_or_default().to_owned()
+}
+
+fn print(line: &str) {
+    // A reader that has gone, such as `head`, must not stop us with a key stream open.
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+/// Certificates and KMEs supply some of the text, so it is escaped and bounded.
+fn printable(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    text.chars().take(1000).map(escape).collect()
+}
