@@ -1,11 +1,11 @@
 //! Whether the module loads in this machine's OpenSSL.
 
-use std::env;
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use super::report::{Problem, Report, counted};
+use crate::module::usual_places;
 
 pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     report.section("OpenSSL");
@@ -44,13 +44,15 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
             .map(|path| path.display().to_string())
             .collect();
         let cause = format!("there is no module at {}", places.join(" or "));
-        report.fail(
-            "module",
-            Problem::new(
-                cause,
-                "build it with `cargo build --release --workspace`, or name it with --module",
-            ),
-        );
+        if named.is_some() {
+            let fix = "build it with `cargo build --release --workspace`, or name it with --module";
+            report.fail("module", Problem::new(cause, fix));
+        } else {
+            // As after `cargo install`.
+            let fix = "this command has the provider linked in; for other programs, install the \
+                       package or run `make install`, or name the module with --module";
+            report.warn("module", Problem::new(cause, fix));
+        }
     }
     for module in found {
         if let Some(groups) = report.require("module", load(&module)) {
@@ -71,22 +73,6 @@ fn has_providers(version: &str) -> bool {
         .strip_prefix("OpenSSL ")
         .and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
     major.is_some_and(|major| major >= 3)
-}
-
-/// Beside this program, and in OpenSSL's directory of modules.
-fn usual_places() -> Vec<PathBuf> {
-    let program = env::current_exe().unwrap_or_default();
-    let beside = ["libqkdkem.so", "qkdkem.so"].map(|name| program.with_file_name(name));
-    let directory = env::var_os("OPENSSL_MODULES")
-        .map(PathBuf::from)
-        .or_else(|| {
-            // It prints `MODULESDIR: "/path"`.
-            Some(openssl(["version", "-m"]).ok()?.split('"').nth(1)?.into())
-        });
-    beside
-        .into_iter()
-        .chain(directory.map(|directory| directory.join("qkdkem.so")))
-        .collect()
 }
 
 /// Loads it in another process, where a wrong file can do us no harm, and counts its groups.
