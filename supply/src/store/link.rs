@@ -214,3 +214,40 @@ pub(super) fn before(deadline: Instant) -> Instant {
     deadline
         - (deadline.saturating_duration_since(Instant::now()) / 20).min(Duration::from_millis(25))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+
+    #[tokio::test]
+    async fn three_silences_trip_it_and_those_from_a_past_outage_do_not() {
+        let text = "sae_id = 'a'\npeer.sae_id = 'b'\nlog.level = 'off'\n\
+                    kme = { api = '004', url = 'tcp://127.0.0.1:1' }";
+        let settings = Settings::parse(text, "qkdkem.toml".as_ref()).unwrap();
+        let access = Access {
+            kme: settings.kme.unwrap(),
+            credentials: None,
+            token: None,
+        };
+        let (metrics, log) = (Metrics::new().unwrap(), Log::open(&settings.log));
+        let link = Link::new(&access, &metrics.into(), &log.into(), None).unwrap();
+        let Kme::V004(kme, _) = &link.kme else {
+            unreachable!()
+        };
+        // With no time left, it does not connect.
+        let early = Instant::now();
+        let timeout = kme.ping(early).await.unwrap_err();
+
+        for _ in 0..3 {
+            assert!(link.check().is_ok());
+            link.observe(Call::Stream, early, Some(&timeout));
+        }
+        assert_eq!(link.check().unwrap_err().reason(), Reason::KmeDown);
+        link.observe(Call::Status, Instant::now(), None);
+        link.observe(Call::Status, early, Some(&timeout));
+        assert!(link.check().is_ok());
+        link.observe(Call::Stream, Instant::now(), Some(&timeout));
+        assert!(link.check().is_err());
+    }
+}
