@@ -1,0 +1,123 @@
+#!/usr/bin/env bash
+# Installs what a task needs and the machine lacks, or names it if it cannot be installed.
+#
+#   scripts/setup.sh GROUP...
+#
+#   build     a C compiler and OpenSSL
+#   research  cmake and libclang, for the research groups
+#   test      the programs that the tests drive; and `versions`, if micromamba is there
+#   lint      the linters and bindgen
+#   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
+#
+# Debian packages go into the system. All else goes into $QKDKEM_CACHE.
+set -euo pipefail
+cache=${QKDKEM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/qkdkem}
+PATH=$PATH:/usr/sbin
+
+fail() {
+  echo "setup: $*" >&2
+  exit 1
+}
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+debian() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "setup: this is not Debian. If a step fails, install the equivalents of: $*" >&2
+    return
+  fi
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+  echo "setup: installing ${missing[*]}"
+  as_root apt-get update -qq
+
+  # Debian starts the servers that it installs, on public ports, unless this file forbids it.
+  local policy=/usr/sbin/policy-rc.d ours='' status=0
+  if [[ ! -e $policy ]]; then
+    printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
+    ours=yes
+  fi
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+    "${missing[@]}" >/dev/null || status=$?
+  [[ -z $ours ]] || as_root rm "$policy"
+  ((status == 0)) || fail "could not install ${missing[*]}"
+
+  # Nor should they start at the next boot.
+  for package in "${missing[@]}"; do
+    if [[ $package =~ ^(nginx|haproxy|prometheus)$ ]] && command -v systemctl >/dev/null; then
+      as_root systemctl disable "$package" >/dev/null 2>&1 || true
+    fi
+  done
+}
+
+pypi() {
+  local requirement missing=()
+  for requirement; do
+    grep -qxF "$requirement" "$cache/venv/installed" 2>/dev/null || missing+=("$requirement")
+  done
+  ((${#missing[@]})) || return 0
+  echo "setup: installing ${missing[*]} into $cache/venv"
+  if [[ ! -x $cache/venv/bin/pip ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || debian python3-venv
+    python3 -m venv "$cache/venv"
+  fi
+  "$cache/venv/bin/pip" install --quiet "${missing[@]}"
+  printf '%s\n' "${missing[@]}" >>"$cache/venv/installed"
+}
+
+# conda NAME PACKAGE... makes the environment $cache/NAME.
+conda() {
+  local prefix=$cache/$1
+  shift
+  [[ $(cat "$prefix/installed" 2>/dev/null) != "$*" ]] || return 0
+  command -v micromamba >/dev/null || fail "$* come from conda-forge; install micromamba first"
+  echo "setup: installing $* into $prefix"
+  rm -rf "$prefix"
+  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+  echo "$*" >"$prefix/installed"
+}
+
+setup() {
+  case $1 in
+  build)
+    command -v cargo >/dev/null || fail "Rust is missing; install it with rustup"
+    debian gcc libc6-dev pkg-config libssl-dev openssl
+    ;;
+  research)
+    debian cmake libclang-dev
+    ;;
+  test)
+    debian nginx curl haproxy prometheus python3 binutils
+    pypi etsi-qkd-014-client
+    if command -v micromamba >/dev/null; then
+      setup versions
+    else
+      echo "setup: without micromamba, tests on OpenSSL 3.5 and 4 are skipped" >&2
+    fi
+    ;;
+  lint)
+    debian git shellcheck bindgen
+    pypi ruff mypy
+    if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
+      rustup component add rustfmt clippy
+    fi
+    ;;
+  versions)
+    conda openssl-3.5 'openssl=3.5' nginx curl
+    conda openssl-4 'openssl=4'
+    ;;
+  *)
+    fail "there is no group $1; the top of this file lists them"
+    ;;
+  esac
+}
+
+for group; do
+  setup "$group"
+done

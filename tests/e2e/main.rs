@@ -1,0 +1,3 @@
+//! End to end: real programs, real mutual TLS, and keys counted at the KMEs.
+
+mod handshake;

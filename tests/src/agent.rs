@@ -1,0 +1,69 @@
+//! `qkdkem agent`.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use nix::sys::signal::Signal;
+
+use crate::{Host, Output, Process, qkdkem, until};
+
+/// A running agent. Dropping it kills it. It derefs to its [`Process`].
+pub struct Agent {
+    process: Process,
+    metrics: String,
+}
+
+impl Agent {
+    /// Starts the agent of a host made [`with_agent`](Host::with_agent).
+    #[track_caller]
+    pub fn start(host: &Host) -> Self {
+        let process = Process::spawn(qkdkem().args(["agent", "--config"]).arg(host.settings()));
+        let metrics = process
+            .wait_for("metrics at http://")
+            .replace("/metrics", "");
+        Self { process, metrics }
+    }
+
+    /// The page at `/metrics`.
+    pub fn metrics(&self) -> String {
+        let (mut stream, mut reply) = (TcpStream::connect(&self.metrics).unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        reply.split_once("\r\n\r\n").unwrap().1.to_owned()
+    }
+
+    /// The sum of the samples of `qkdkem_{name}` whose line contains `label`, which may be empty.
+    pub fn metric(&self, name: &str, label: &str) -> u64 {
+        let (page, name) = (self.metrics(), format!("qkdkem_{name}"));
+        let lines = page
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(&name) && line.contains(label));
+        lines
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as u64)
+            .sum()
+    }
+
+    /// Sends SIGHUP, and waits until the log says how the reload went. The log allows five in 10 s.
+    #[track_caller]
+    pub fn reload(&self) {
+        let reloads = || self.text().matches("reload").count();
+        let before = reloads();
+        self.signal(Signal::SIGHUP);
+        until("the agent reloads", || reloads() > before);
+    }
+
+    /// Sends SIGTERM, and waits for its end.
+    #[track_caller]
+    pub fn stop(self) -> Output {
+        self.signal(Signal::SIGTERM);
+        self.process.wait()
+    }
+}
+
+impl std::ops::Deref for Agent {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}

@@ -1,0 +1,89 @@
+//! What the end-to-end tests share: a simulated network, and real programs at its sites.
+//!
+//! The tests use the module and the command that `cargo build --workspace` has left in the target
+//! directory. `make test` builds them first.
+
+mod agent;
+mod hello;
+mod lab;
+mod nginx;
+mod openssl;
+mod process;
+
+use std::env;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+pub use qkdkem_simulator::{Api, Fault, Profile, Simulator, Spec};
+
+pub use crate::agent::Agent;
+pub use crate::hello::{Reply, client_base, send_hello};
+pub use crate::lab::{Host, Lab};
+pub use crate::nginx::Nginx;
+pub use crate::openssl::{OpenSsl, Server};
+pub use crate::process::{Output, Process, free_port, run, until};
+
+/// The paper's main group.
+pub const PAPER: &str = "qkd_mlkem768";
+/// The recommended triple hybrid.
+pub const TRIPLE: &str = "qkd_x25519mlkem768";
+
+/// The root of the checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// The provider module under test.
+pub fn module() -> PathBuf {
+    built("libqkdkem.so")
+}
+
+/// The `qkdkem` command under test.
+pub fn qkdkem() -> Command {
+    process::command(built("qkdkem"))
+}
+
+fn built(name: &str) -> PathBuf {
+    let path = env::current_exe()
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join(name);
+    assert!(
+        path.exists(),
+        "{} is missing; run `make test`, which builds it",
+        path.display()
+    );
+    path
+}
+
+/// Where `scripts/setup.sh` installs what is not from the system.
+pub fn cache() -> PathBuf {
+    let var = |name| env::var_os(name).map(PathBuf::from);
+    let user = || var("XDG_CACHE_HOME").unwrap_or_else(|| var("HOME").unwrap().join(".cache"));
+    var("QKDKEM_CACHE").unwrap_or_else(|| user().join("qkdkem"))
+}
+
+/// Returns `holds`. If it is false, says that the test lacks `what`, and in CI fails.
+#[track_caller]
+pub fn have(holds: bool, what: &str) -> bool {
+    if !holds {
+        assert!(env::var_os("CI").is_none(), "this test needs {what}");
+        // Written directly, since the test runner would hide `eprintln!`.
+        let test = std::thread::current();
+        writeln!(
+            io::stderr(),
+            "SKIPPED for want of {what}: {}",
+            test.name().unwrap_or("a test")
+        )
+        .unwrap();
+    }
+    holds
+}
+
+/// Whether the tests run as root, and so can run programs as other users.
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
