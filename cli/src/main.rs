@@ -2,6 +2,7 @@
 
 mod admission_key;
 mod agent;
+mod demo;
 mod doctor;
 mod groups;
 mod init;
@@ -9,6 +10,7 @@ mod libssl;
 mod manuals;
 mod module;
 mod probe;
+mod sim;
 mod status;
 mod table;
 
@@ -26,6 +28,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make a QKD handshake between two simulated sites, and show what happened
+    Demo(demo::Args),
+    /// Run a simulated network of KMEs, or control one that is running
+    Sim(sim::Args),
     Init(init::Args),
     Probe(probe::Args),
     /// Check the settings, the credentials, the KME and the module, and say what to fix
@@ -46,6 +52,8 @@ enum Command {
 fn main() -> ExitCode {
     let succeeded = |()| ExitCode::SUCCESS;
     let outcome = match Cli::parse().command {
+        Command::Demo(args) => demo::run(args),
+        Command::Sim(args) => sim::run(args),
         Command::Init(args) => init::run(args),
         Command::Probe(args) => probe::run(args),
         Command::Doctor(args) => doctor::run(args),

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use super::policy::Choice;
 use crate::libssl::cnf_value;
 
 const HEAD: &str = "\
@@ -39,8 +38,8 @@ Protocol = -ALL,TLSv1.3
 0.Groups = brainpoolP256r1
 1.Groups = ";
 
-pub(super) fn text(
-    choice: &Choice,
+pub(crate) fn text(
+    groups: &str,
     module: Option<&Path>,
     settings: &Path,
 ) -> anyhow::Result<Vec<u8>> {
@@ -50,6 +49,6 @@ pub(super) fn text(
             text.extend([name.as_bytes(), b" = ", &cnf_value(path)?, b"\n"].concat());
         }
     }
-    text.extend(format!("{TAIL}{}\n", choice.groups()).bytes());
+    text.extend(format!("{TAIL}{groups}\n").bytes());
     Ok(text)
 }

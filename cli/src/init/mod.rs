@@ -1,6 +1,6 @@
 //! `qkdkem init`: a site's settings, a service's `openssl.cnf`, and the lines for its program.
 
-mod cnf;
+pub(crate) mod cnf;
 mod files;
 mod policy;
 mod program;
@@ -85,7 +85,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         .transpose()?;
     outputs.push((
         &cnf_path,
-        cnf::text(&choice, module.as_deref(), &settings_path)?,
+        cnf::text(&choice.groups(), module.as_deref(), &settings_path)?,
     ));
     files::write_all(&dir, &outputs, args.force)?;
 
@@ -121,7 +121,7 @@ fn find_module(named: Option<&Path>) -> anyhow::Result<PathBuf> {
     }
 }
 
-fn group(name: &str) -> Result<&'static Group, &'static str> {
+pub(crate) fn group(name: &str) -> Result<&'static Group, &'static str> {
     match Group::named(name.trim()) {
         Some(group) if group.is_built_in() => Ok(group),
         Some(_) => Err("this build lacks the research groups; rebuild with `--features research`"),

@@ -1,0 +1,137 @@
+//! Handshakes between an unmodified `openssl s_client` and `openssl s_server`.
+
+use std::{
+    io::{BufRead, BufReader, Read},
+    path::PathBuf,
+    process::{Child, Command, Stdio},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, bail};
+use qkdkem_hybrid::Group;
+use qkdkem_simulator::Site;
+
+use super::{Outcome, Runner};
+use crate::sim;
+
+pub(super) struct Programs {
+    openssl: PathBuf,
+    version: String,
+    module: PathBuf,
+    group: &'static Group,
+}
+
+/// A child that does not outlive us.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Programs {
+    pub(super) fn new(openssl: PathBuf, module: PathBuf, group: &'static Group) -> Result<Self> {
+        let output = Command::new(&openssl)
+            .arg("version")
+            .env("OPENSSL_CONF", "/dev/null")
+            .output();
+        let output = output.with_context(|| {
+            format!(
+                "cannot run {}; install it, or name it with --openssl",
+                openssl.display()
+            )
+        })?;
+        let version = match Vec::from_iter(String::from_utf8_lossy(&output.stdout).split(' '))[..] {
+            ["OpenSSL", number, ..] if !number.starts_with(['0', '1']) => number.to_owned(),
+            _ => bail!(
+                "{} is not OpenSSL 3.0 or later; name one with --openssl",
+                openssl.display()
+            ),
+        };
+        Ok(Self {
+            openssl,
+            version,
+            module,
+            group,
+        })
+    }
+
+    fn command(&self, site: &Site, subcommand: &str) -> Result<Command> {
+        let cnf = sim::write_openssl_cnf(site, Some(&self.module), self.group.name)?;
+        let mut command = Command::new(&self.openssl);
+        command
+            .arg(subcommand)
+            .env("OPENSSL_CONF", cnf)
+            .current_dir(site.dir());
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        Ok(command)
+    }
+}
+
+impl Runner for Programs {
+    fn describe(&self) -> String {
+        format!(
+            "unmodified openssl {} s_client and s_server, through openssl.cnf",
+            self.version
+        )
+    }
+
+    fn handshake(&self, client: &Site, server: &Site) -> Result<Outcome> {
+        let mut command = self.command(server, "s_server")?;
+        command.args(["-www", "-accept", "127.0.0.1:0"]);
+        command
+            .arg("-cert")
+            .arg(server.server_cert())
+            .arg("-key")
+            .arg(server.server_key());
+        let mut running = Running(command.spawn().context("cannot start s_server")?);
+        let mut output = BufReader::new(running.0.stdout.as_mut().context("no pipe")?).lines();
+        let address = output.find_map(|line| Some(line.ok()?.strip_prefix("ACCEPT ")?.to_owned()));
+        let Some(address) = address else {
+            let mut errors = String::new();
+            running
+                .0
+                .stderr
+                .take()
+                .context("no pipe")?
+                .read_to_string(&mut errors)?;
+            bail!(
+                "s_server did not start; does {} load? {}",
+                self.module.display(),
+                reason(&errors)
+            );
+        };
+
+        let mut command = self.command(client, "s_client")?;
+        command.args(["-brief", "-verify_return_error", "-verify_ip", "127.0.0.1"]);
+        command
+            .args(["-connect", &address, "-CAfile"])
+            .arg(client.ca());
+        let started = Instant::now();
+        let mut running = Running(command.spawn().context("cannot start s_client")?);
+        let mut errors = String::new();
+        for line in BufReader::new(running.0.stderr.take().context("no pipe")?).lines() {
+            // What follows is its shutdown, which is no part of the time.
+            match line? {
+                line if line == "CONNECTION ESTABLISHED" => {
+                    return Ok(Outcome::Completed(started.elapsed()));
+                }
+                line => errors += &(line + "\n"),
+            }
+        }
+        Ok(Outcome::Failed(reason(&errors).to_owned()))
+    }
+}
+
+/// The first reason in a printed error queue: `thread:error:code:library:function:reason:...`.
+fn reason(errors: &str) -> &str {
+    let first = errors
+        .lines()
+        .find_map(|line| line.split_once(":error:")?.1.split(':').nth(3));
+    first.unwrap_or(errors.trim())
+}

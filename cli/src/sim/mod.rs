@@ -1,0 +1,158 @@
+//! `qkdkem sim`: run a simulated network, or read and change one that is running.
+
+mod control;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use qkdkem_simulator::{Api, Profile, Simulator, Site, Spec};
+
+use crate::{init::cnf, module};
+
+/// The groups that the written `openssl.cnf` files allow, unless told otherwise.
+const DEFAULT_GROUPS: &str = "qkd_x25519mlkem768:qkd_mlkem768";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Where each site's certificates and settings go, and where a running network is found
+    #[arg(long, global = true, default_value = "qkdkem-sim")]
+    dir: PathBuf,
+    #[command(flatten)]
+    start: Start,
+    #[command(subcommand)]
+    control: Option<control::Command>,
+}
+
+#[derive(clap::Args)]
+struct Start {
+    /// A TOML file that describes the network [default: the sites alice and bob]
+    #[arg(long, value_name = "FILE")]
+    network: Option<PathBuf>,
+    /// The kind of KME: standard, or a model of cerberis-xgr or qukaydee
+    #[arg(long)]
+    profile: Option<Profile>,
+    /// The API that the written settings use: 014, 004 or 004-tcp
+    #[arg(long)]
+    api: Option<Api>,
+    /// The wait before each TLS handshake, such as 50ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    connection_delay: Option<Duration>,
+    /// The wait before each reply
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    request_delay: Option<Duration>,
+    /// How many keys a link holds
+    #[arg(long, value_name = "KEYS")]
+    store: Option<u64>,
+    /// How fast a link refills
+    #[arg(long, value_name = "RATE")]
+    keys_per_second: Option<f64>,
+    /// The groups that the written openssl.cnf files allow
+    #[arg(long, value_name = "LIST", default_value = DEFAULT_GROUPS)]
+    groups: String,
+    /// The module that they load [default: beside this program, or as installed]
+    #[arg(long, value_name = "FILE")]
+    module: Option<PathBuf>,
+}
+
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
+    match args.control {
+        Some(command) => control::run(&args.dir, command)?,
+        None => serve(&args.dir, &args.start)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Writes a site's `openssl.cnf` and returns its path.
+pub(crate) fn write_openssl_cnf(
+    site: &Site,
+    module: Option<&Path>,
+    groups: &str,
+) -> Result<PathBuf> {
+    let path = site.dir().join("openssl.cnf");
+    fs::write(&path, cnf::text(groups, module, &site.settings_file())?)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
+}
+
+/// The module that was named, or else the first in the usual places, if there is one.
+pub(crate) fn find_module(named: Option<&Path>) -> Result<Option<PathBuf>> {
+    let usual = || {
+        module::usual_places()
+            .into_iter()
+            .find(|path| path.is_file())
+    };
+    let Some(path) = named.map(Path::to_owned).or_else(usual) else {
+        return Ok(None);
+    };
+    let found = path.canonicalize().map(Some);
+    found.with_context(|| format!("there is no module at {}; check --module", path.display()))
+}
+
+fn serve(dir: &Path, start: &Start) -> Result<()> {
+    let spec = start.spec()?;
+    let module = find_module(start.module.as_deref())?;
+    if module.is_none() {
+        // The KMEs are of use without it, and OpenSSL finds it by name once it is installed.
+        eprintln!("warning: found no qkdkem module; the openssl.cnf files expect it installed");
+    }
+
+    // Blocked before the simulator's thread starts, so that it inherits the mask.
+    let stop = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+    stop.thread_block()?;
+    let simulator = Simulator::start(spec, dir)?;
+    for site in simulator.sites() {
+        write_openssl_cnf(site, module.as_deref(), &start.groups)?;
+    }
+    describe(&simulator);
+    stop.wait()?;
+    Ok(())
+}
+
+fn describe(simulator: &Simulator) {
+    let Spec { profile, api, .. } = *simulator.spec();
+    let kind = match profile {
+        Profile::Standard => String::new(),
+        _ => format!(", a model of {profile} from public reports"),
+    };
+    println!("Simulated KMEs{kind}. Their keys are random bytes, not QKD keys.");
+    for site in simulator.sites() {
+        println!(
+            "\n{}\n  KME           {}",
+            site.sae_id(),
+            site.urls(api).join(" ")
+        );
+        println!("  settings      {}", site.settings_file().display());
+        println!(
+            "  OPENSSL_CONF  {}",
+            site.dir().join("openssl.cnf").display()
+        );
+    }
+    println!("\nReady. `qkdkem sim counts` shows its keys; Ctrl-C stops it.");
+}
+
+impl Start {
+    /// The network in the file, with the flags laid over it.
+    fn spec(&self) -> Result<Spec> {
+        let file = self
+            .network
+            .as_deref()
+            .map(Spec::from_file)
+            .transpose()?
+            .unwrap_or_default();
+        Ok(Spec {
+            profile: self.profile.unwrap_or(file.profile),
+            api: self.api.unwrap_or(file.api),
+            connection_delay: self.connection_delay.or(file.connection_delay),
+            request_delay: self.request_delay.or(file.request_delay),
+            store: self.store.or(file.store),
+            keys_per_second: self.keys_per_second.or(file.keys_per_second),
+            ..file
+        })
+    }
+}
