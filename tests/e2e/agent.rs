@@ -1,0 +1,372 @@
+//! `qkdkem agent`, with nginx and one-shot curl in front of it, and what an operator sees of it.
+
+use std::collections::HashSet;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use nix::sys::signal::Signal;
+use qkdkem_tests::*;
+
+const NOBODY: u32 = 65534;
+
+/// curl at alice and nginx at bob, each behind an agent.
+struct Sites {
+    nginx: Nginx,
+    alice_agent: Agent,
+    bob_agent: Agent,
+    alice: Host,
+    bob: Host,
+    lab: Lab,
+}
+
+impl Sites {
+    fn start() -> Self {
+        let lab = Lab::default();
+        let [alice, bob] = ["alice", "bob"].map(|name| {
+            lab.host(name)
+                .groups(TRIPLE)
+                .with_agent("users = [\"nobody\"]")
+        });
+        let [alice_agent, bob_agent] = [&alice, &bob].map(Agent::start);
+        Self {
+            nginx: Nginx::start(&bob, 4),
+            alice_agent,
+            bob_agent,
+            alice,
+            bob,
+            lab,
+        }
+    }
+
+    fn curl(&self) -> Output {
+        run(&mut self.alice.curl(self.nginx.port))
+    }
+
+    /// Until five one-shot clients in a row have found their key waiting.
+    fn warm_up(&self) {
+        let waited = |host: &Host| {
+            host.audit()
+                .iter()
+                .rfind(|line| line["result"] == "used")
+                .unwrap()["waited_us"]
+                != 0
+        };
+        let is_warm = || {
+            self.curl().succeeded();
+            !waited(&self.alice) && !waited(&self.bob)
+        };
+        until("lookahead is warm", || (0..5).all(|_| is_warm()));
+    }
+
+    fn assert_both_ends_used_the_same_keys_once(&self) {
+        let keys = self.bob.used_keys();
+        assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
+        assert_eq!(self.alice.used_keys(), keys);
+    }
+}
+
+#[test]
+fn workers_and_one_shot_clients_share_one_pool_whose_keys_add_up() {
+    let sites = Sites::start();
+    sites.warm_up();
+    sites.assert_both_ends_used_the_same_keys_once();
+    for (agent, host) in [
+        (&sites.alice_agent, &sites.alice),
+        (&sites.bob_agent, &sites.bob),
+    ] {
+        let sum = |names: &[&str]| names.iter().map(|name| agent.metric(name, "")).sum::<u64>();
+        until("the agent's counts match the KME's", || {
+            let keys = host.site.counts().keys;
+            [sum(&["keys_drawn_total"]), sum(&["keys_collected_total"])]
+                == [keys.drawn, keys.collected]
+                && sum(&[
+                    "keys_used_total",
+                    "keys_expired_total",
+                    "keys_lost_total",
+                    "keys_held",
+                ]) == keys.drawn + keys.collected
+                && sum(&["keys_held"]) == sum(&["pool_keys"])
+        });
+        assert_eq!(
+            agent.metric("key_exchanges_total", "result=\"derived\""),
+            host.used_keys().len() as u64
+        );
+    }
+
+    // Keys that were still pooled get their line too.
+    sites.bob_agent.stop().succeeded();
+    assert_eq!(
+        sites.bob.audit().len() as u64,
+        sites.bob.site.counts().keys.drawn
+    );
+    assert!(!sites.bob.file("sock").exists());
+}
+
+#[test]
+fn providers_read_no_credential() {
+    let sites = Sites::start();
+    for site in sites.lab.sites() {
+        [site.key(), site.cert()]
+            .iter()
+            .for_each(|path| fs::remove_file(path).unwrap());
+    }
+    let only_the_socket = format!("[agent]\nsocket = {:?}\n", sites.alice.file("sock"));
+    let client = sites
+        .lab
+        .host("alice")
+        .groups(TRIPLE)
+        .edit(|_| only_the_socket);
+    run(&mut client.curl(Nginx::start(&sites.bob, 1).port)).succeeded();
+    assert_eq!(sites.lab.keys(), (1, 1));
+}
+
+#[test]
+fn both_flows_and_both_apis_work_through_agents() {
+    for (api, flow, group) in [
+        (Api::Etsi014, "server", PAPER),
+        (Api::Etsi014, "client", TRIPLE),
+        (Api::Etsi004, "client", PAPER),
+    ] {
+        let (lab, openssl) = (Lab::new(Spec::default().api(api)), OpenSsl::system());
+        let [alice, bob] =
+            ["alice", "bob"].map(|name| lab.host(name).flow(flow).groups(group).with_agent(""));
+        let _agents = [&alice, &bob].map(Agent::start);
+        openssl
+            .fetch(&alice, openssl.server(&bob, &[]).port, &[])
+            .succeeded();
+        assert_eq!(lab.keys(), (1, 1));
+    }
+}
+
+#[test]
+fn differing_keys_fail_through_warm_agents() {
+    let sites = Sites::start();
+    sites.warm_up();
+    sites.lab.site("alice").inject(Fault::DifferentKeys);
+    until("the good keys are used up", || {
+        !sites.curl().status.success()
+    });
+    sites
+        .curl()
+        .failed()
+        .says("the two KMEs gave different keys");
+    assert_eq!(
+        sites
+            .alice_agent
+            .metric("key_exchanges_total", "key_mismatch"),
+        2
+    );
+}
+
+#[test]
+fn reloads_of_agents_and_nginx_drop_no_handshake_and_no_key() {
+    let (sites, reloading) = (Sites::start(), AtomicBool::new(true));
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                until("the reloads are done", || {
+                    sites.curl().succeeded();
+                    !reloading.load(Ordering::Relaxed)
+                })
+            });
+        }
+        for _ in 0..3 {
+            let done = sites.alice.used_keys().len();
+            until("more handshakes are made", || {
+                sites.alice.used_keys().len() > done + 8
+            });
+            sites.alice_agent.reload();
+            sites.bob_agent.reload();
+        }
+        reloading.store(false, Ordering::Relaxed);
+    });
+    // nginx itself may close a connection that has not sent its request yet, so this comes after.
+    sites.nginx.reload();
+    sites.curl().succeeded();
+    sites.assert_both_ends_used_the_same_keys_once();
+    assert_eq!(
+        [&sites.alice_agent, &sites.bob_agent].map(|agent| agent.metric("keys_lost_total", "")),
+        [0, 0]
+    );
+}
+
+#[test]
+fn a_reload_takes_new_credentials_and_keeps_the_old_ones_if_it_cannot() {
+    let (lab, other, openssl) = (Lab::default(), Lab::default(), OpenSsl::system());
+    let bob = lab.host("bob").with_agent("");
+    let files = |site: &qkdkem_simulator::Site| [site.cert(), site.key()];
+    let install = |contents: [Vec<u8>; 2]| {
+        files(&bob.site)
+            .iter()
+            .zip(contents)
+            .for_each(|(path, it)| fs::write(path, it).unwrap())
+    };
+    let [good, foreign] =
+        [&lab, &other].map(|lab| files(lab.site("bob")).map(|path| fs::read(path).unwrap()));
+    install(foreign);
+    let (agent, server) = (Agent::start(&bob), openssl.server(&bob, &[]));
+    let fetch = || openssl.fetch(&lab.host("alice"), server.port, &[]);
+    fetch().failed();
+    server.wait_for("KME refused our credentials");
+
+    install(good);
+    agent.reload();
+    fetch().succeeded();
+
+    let _ = bob.clone().with("[oops]");
+    agent.reload();
+    assert!(
+        agent.text().contains("the old settings stay")
+            && agent.text().contains("unknown key `oops`")
+    );
+    assert_eq!(agent.metric("last_reload_successful", ""), 0);
+    fetch().succeeded();
+}
+
+#[test]
+fn while_an_agent_is_down_handshakes_say_so_and_then_providers_reconnect() {
+    let mut sites = Sites::start();
+    sites.warm_up();
+    sites.bob_agent.signal(Signal::SIGKILL);
+    until("the agent is gone", || !sites.bob_agent.is_running());
+    sites.curl().failed();
+    sites.nginx.wait_for("the qkdkem agent is not answering");
+    sites.bob_agent = Agent::start(&sites.bob);
+    sites.warm_up();
+
+    sites.alice_agent.signal(Signal::SIGKILL);
+    until("the agent is gone", || !sites.alice_agent.is_running());
+    sites
+        .curl()
+        .failed()
+        .says("the qkdkem agent is not answering");
+    sites.alice_agent = Agent::start(&sites.alice);
+    sites.warm_up();
+    sites.assert_both_ends_used_the_same_keys_once();
+}
+
+#[test]
+fn a_second_agent_leaves_the_first_alone() {
+    let sites = Sites::start();
+    run(qkdkem()
+        .args(["agent", "--config"])
+        .arg(sites.bob.settings()))
+    .failed()
+    .says("another agent is there");
+    sites.curl().succeeded();
+}
+
+#[test]
+fn each_end_of_the_socket_checks_the_other() {
+    if !have(is_root(), "root, to run programs as another user") {
+        return;
+    }
+    let (lab, openssl) = (Lab::default(), OpenSsl::system());
+    let alice = lab.host("alice");
+    let bob = lab.host("bob").with_agent("users = []");
+    let (agent, nginx) = (Agent::start(&bob), Nginx::start(&bob, 1));
+    openssl.fetch(&alice, nginx.port, &[]).failed();
+    nginx.wait_for("uid 65534 may not use the agent");
+    let bob = bob.edit(|settings| settings.replace("users = []", "users = [\"65534\"]"));
+    agent.reload();
+    openssl.fetch(&alice, nginx.port, &[]).succeeded();
+    agent.stop();
+
+    // Now the agent is `nobody`, and the provider root.
+    let program = bob.file("bin");
+    fs::copy(qkdkem().get_program(), &program).unwrap();
+    for (path, mode) in [
+        (bob.site.dir().into(), 0o777),
+        (bob.site.key(), 0o644),
+        (bob.file("jsonl"), 0o666),
+    ] {
+        fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+    }
+    let _agent = {
+        // A shell, since another test's fork may still hold the new file open for writing.
+        let mut command = Command::new("sh");
+        command.args([
+            "-c",
+            "until \"$0\" --version; do sleep 0.1; done; exec \"$0\" agent --config \"$1\"",
+        ]);
+        let agent = Process::spawn(command.arg(&program).arg(bob.settings()).uid(NOBODY));
+        agent.wait_for("listening on");
+        agent
+    };
+    let server = openssl.server(&bob, &[]);
+    openssl.fetch(&alice, server.port, &[]).failed();
+    server.wait_for("belongs to uid 65534, which is not trusted");
+    let server = openssl.server(&bob.with("user = \"nobody\""), &[]);
+    openssl.fetch(&alice, server.port, &[]).succeeded();
+    assert_eq!(lab.keys(), (2, 2));
+}
+
+#[test]
+fn metrics_alerts_status_and_the_docs_agree() {
+    let sites = Sites::start();
+    sites.lab.site("bob").inject(Fault::Empty);
+    sites.curl().failed();
+    sites.lab.site("bob").clear_all();
+    until("the KME serves again", || sites.curl().status.success());
+    until("the stock is known", || {
+        sites.bob_agent.metric("kme_max_keys", "") > 0
+    });
+
+    let page = sites.bob_agent.metrics();
+    Process::spawn_with_input(
+        Command::new("promtool").args(["check", "metrics"]),
+        page.as_bytes(),
+    )
+    .wait()
+    .succeeded();
+    let names = |text: &str| -> HashSet<String> {
+        let words = text
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .filter(|word| word.starts_with("qkdkem_"));
+        words
+            .map(|name| {
+                ["_bucket", "_sum", "_count"]
+                    .iter()
+                    .fold(name, |name, end| name.trim_end_matches(end))
+                    .into()
+            })
+            .collect()
+    };
+    let file = |path| fs::read_to_string(root().join(path)).unwrap();
+    assert_eq!(names(&page), names(&file("docs/monitoring.md")));
+    assert!(names(&file("packaging/prometheus/alerts.yml")).is_subset(&names(&page)));
+    run(Command::new("promtool")
+        .args(["test", "rules"])
+        .arg(root().join("packaging/prometheus/alerts.test.yml")))
+    .succeeded();
+
+    let status = run(qkdkem()
+        .args(["status", "--config"])
+        .arg(sites.bob.settings()));
+    status
+        .succeeded()
+        .says(": up")
+        .says("cert on ")
+        .says("kme_empty")
+        .says(" of 1000000");
+    let row = [
+        TRIPLE,
+        "server",
+        "server",
+        "alice",
+        "derived",
+        &sites.bob.used_keys().len().to_string(),
+    ];
+    assert!(
+        status
+            .text
+            .lines()
+            .any(|line| line.split_whitespace().eq(row)),
+        "{}",
+        status.text
+    );
+}
