@@ -6,8 +6,6 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nix::time::{ClockId, clock_gettime};
-
 use crate::settings::Rate;
 
 pub(crate) struct Bucket<'a> {
@@ -21,10 +19,7 @@ pub(crate) struct Bucket<'a> {
 impl<'a> Bucket<'a> {
     /// The bucket in `full_at`, as it stands now.
     pub(crate) fn new(full_at: &'a AtomicU64, rate: Rate) -> Self {
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC)
-            .map(std::time::Duration::from)
-            .unwrap_or_default();
-        Self::at(full_at, rate, now.as_micros() as u64)
+        Self::at(full_at, rate, crate::monotonic_micros())
     }
 
     fn at(full_at: &'a AtomicU64, rate: Rate, now: u64) -> Self {

@@ -18,6 +18,7 @@ mod recent;
 pub mod settings;
 mod site;
 mod store;
+mod streak;
 mod suffix;
 mod sync;
 
@@ -33,6 +34,12 @@ pub enum Origin {
     Drawn,
     /// By the ID that the peer named.
     Collected,
+}
+
+/// A clock that, unlike `Instant`, fits in a word of shared memory.
+fn monotonic_micros() -> u64 {
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    now.map_or(0, |now| std::time::Duration::from(now).as_micros() as u64)
 }
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {

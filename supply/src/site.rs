@@ -15,6 +15,7 @@ use crate::error::os_error;
 use crate::log::{self, Log};
 use crate::recent::Recent;
 use crate::settings::KmeSettings;
+use crate::streak::Streak;
 use crate::{Error, Host, Origin, Reason, Settings, Words};
 
 pub(crate) struct Site {
@@ -41,7 +42,7 @@ impl Site {
         host: Arc<dyn Host>,
         previous: Option<&Self>,
     ) -> Result<Self, Error> {
-        let access = |origin| Access::load(settings.kme_for(origin)?);
+        let access = |origin| Access::load(settings.kme_for(origin)?, &*host);
         let collecting = settings.names_roles().then(|| access(Origin::Collected));
         let drawing = match access(Origin::Drawn) {
             Err(error) if collecting.is_none() => return Err(error),
@@ -131,14 +132,16 @@ pub(crate) struct Access {
     pub(crate) kme: KmeSettings,
     pub(crate) credentials: Option<Credentials>,
     pub(crate) token: Option<Zeroizing<String>>,
+    pub(crate) failures: Arc<Streak>,
 }
 
 impl Access {
-    fn load(kme: &KmeSettings) -> Result<Self, Error> {
+    fn load(kme: &KmeSettings, host: &dyn Host) -> Result<Self, Error> {
         Ok(Self {
             kme: kme.clone(),
             credentials: kme.credentials()?,
             token: kme.token()?,
+            failures: Arc::new(Streak::new(host)?),
         })
     }
 }

@@ -3,3 +3,4 @@
 mod agent;
 mod event_loop;
 mod handshake;
+mod workers;

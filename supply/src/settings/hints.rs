@@ -71,6 +71,7 @@ fn syntax(message: &str, line: &str) -> String {
         _ if line.contains(invisible) => {
             "the line has an invisible or non-breaking space: retype it".into()
         }
+        _ if line.starts_with("```") => "remove the ``` lines that came with the example".into(),
         _ if line.starts_with(';') || line.starts_with("//") => "a comment starts with #".into(),
         _ if message.contains("duplicate") && line.starts_with("[peer") => {
             "start each peer with [[peer]]".into()

@@ -10,17 +10,21 @@ use crate::log::Log;
 use crate::metrics::Metrics;
 use crate::settings::Api;
 use crate::site::Access;
+use crate::streak::Streak;
 use crate::sync::lock;
 use crate::{Error, Reason};
 
 /// After this many calls in a row get no answer, calls fail at once until a probe gets one.
-const FAILURES_TO_TRIP: u32 = 3;
+const FAILURES_TO_TRIP: u64 = 3;
+/// How long another worker's failures are believed. Its probes renew them, unless it has ended.
+const HEARSAY: Duration = Duration::from_secs(4);
 
 pub(super) struct Link {
     pub(super) kme: Kme,
     pub(super) allows_repeated_keys: bool,
     /// Whether the last UUID that the KME found was in upper case. Unset until it found one.
     pub(super) upper_case_ids: OnceLock<AtomicBool>,
+    failures: Arc<Streak>,
     health: Arc<Mutex<Health>>,
     metrics: Arc<Metrics>,
     log: Arc<Log>,
@@ -33,7 +37,6 @@ pub(super) enum Kme {
 
 #[derive(Default)]
 struct Health {
-    failures: u32,
     /// The cause of an outage that has not been seen to end.
     outage: Option<Error>,
     /// How many outages have ended. The KME may have forgotten keys from before the last.
@@ -78,6 +81,9 @@ impl Link {
             kme,
             allows_repeated_keys: access.kme.danger_allow_repeated_keys,
             upper_case_ids: OnceLock::new(),
+            failures: previous
+                .map_or(&access.failures, |link| &link.failures)
+                .clone(),
             health: previous.map(|link| link.health.clone()).unwrap_or_default(),
             metrics: metrics.clone(),
             log: log.clone(),
@@ -96,17 +102,18 @@ impl Link {
 
     /// Fails if the KME is known to be down, so that nobody waits for it.
     pub(super) fn check(&self) -> Result<(), Error> {
-        let health = lock(&self.health);
-        match &health.outage {
-            Some(cause) if health.failures >= FAILURES_TO_TRIP => Err(Error::new(
-                Reason::KmeDown,
-                format!(
-                    "{FAILURES_TO_TRIP} calls in a row failed, and it is probed every second. The last: {}",
-                    cause.detail()
-                ),
-            )),
-            _ => Ok(()),
+        if self.failures.count() < FAILURES_TO_TRIP {
+            return Ok(());
         }
+        let last = match &lock(&self.health).outage {
+            Some(cause) => cause.detail().to_owned(),
+            None if self.failures.since_last() < HEARSAY => "see the log of another worker".into(),
+            None => return Ok(()),
+        };
+        let detail = format!(
+            "{FAILURES_TO_TRIP} calls in a row failed, and it is probed every second. The last: {last}"
+        );
+        Err(Error::new(Reason::KmeDown, detail))
     }
 
     pub(super) fn epoch(&self) -> u64 {
@@ -162,12 +169,12 @@ impl Link {
         if health.recovered.is_some_and(|time| started < time) {
             return;
         }
-        health.failures = health.failures.saturating_add(1);
+        let failures = self.failures.extend();
         // One late reply is no outage, but one refused connection may be a restart.
-        if health.failures >= FAILURES_TO_TRIP || error.kind() == ErrorKind::Unreachable {
+        if failures >= FAILURES_TO_TRIP || error.kind() == ErrorKind::Unreachable {
             health.outage = Some(error.clone().into());
         }
-        if health.failures == FAILURES_TO_TRIP {
+        if failures == FAILURES_TO_TRIP {
             self.log.warn(format_args!(
                 "the KME is down; only pooled keys serve until it answers: {error}"
             ));
@@ -195,9 +202,9 @@ impl Link {
         }
         if call == Call::Status {
             // A KME can answer this and still hang on keys: then the next failure trips again.
-            health.failures = health.failures.min(FAILURES_TO_TRIP - 1);
+            self.failures.cut_to(FAILURES_TO_TRIP - 1);
         } else {
-            health.failures = 0;
+            self.failures.cut_to(0);
             // Quick to rise and slow to fall, since too small a pool makes handshakes wait.
             health.latency = match took > health.latency {
                 true if health.latency.is_zero() => took,

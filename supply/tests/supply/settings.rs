@@ -149,6 +149,7 @@ fn a_mistake_is_named_with_its_line_and_fix() {
         ),
         ("\"alice\"", "“alice”", "replace the curly quotes"),
         ("flow =", "flow\u{a0}=", "non-breaking space"),
+        ("sae_id", "```toml\nsae_id", "remove the ``` lines"),
         ("flow =", "; flow =", "a comment starts with #"),
         (
             "[kme]",
