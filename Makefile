@@ -8,7 +8,7 @@ EVERYTHING := --locked --workspace --features research
 export QKDKEM_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/qkdkem
 export PATH := $(PATH):$(QKDKEM_CACHE)/venv/bin:$(QKDKEM_CACHE)/tools/bin:/usr/sbin
 
-.PHONY: build demo test lint
+.PHONY: build demo test test-hardware lint bench bench-quick
 
 build:
 	scripts/setup.sh build $(FEATURES)
@@ -23,6 +23,14 @@ test:
 	$(CARGO) build $(EVERYTHING)
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --no-fail-fast
 
+# Tests two real KMEs with at most 10 keys, and writes a report. See docs/kme.md.
+REPORT ?= hardware-report-$(shell date -u +%Y%m%d-%H%M%S).md
+test-hardware:
+	$(if $(and $(A),$(B)),,$(error name both sites' settings: make test-hardware A=alice.toml B=bob.toml))
+	scripts/setup.sh build $(FEATURES)
+	$(CARGO) build --locked --workspace --features "$(FEATURES)" --lib --bins --examples
+	$(TARGET_DIR)/debug/examples/hardware "$(A)" "$(B)" "$(REPORT)"
+
 lint:
 	scripts/setup.sh build research lint
 	$(CARGO) fmt --all --check
@@ -33,3 +41,49 @@ lint:
 	git ls-files -z '*.py' | xargs -0 ruff check
 	git ls-files -z '*.py' | xargs -0 ruff format --check
 	git ls-files -z '*.py' ':!tests' | xargs -0 mypy --strict
+
+# BENCH holds suites and options of `qkdkem bench`, as in: make bench BENCH="local --cert ecdsa"
+BENCH_OUT ?= bench-results
+bench:
+	scripts/setup.sh build research bench
+	$(CARGO) build --release $(EVERYTHING)
+	scripts/bench.sh $(TARGET_DIR)/release/qkdkem $(BENCH_OUT) $(BENCH)
+
+bench-quick:
+	scripts/setup.sh build research bench
+	$(CARGO) build $(EVERYTHING)
+	scripts/bench.sh $(TARGET_DIR)/debug/qkdkem $(TARGET_DIR)/bench-quick --quick $(BENCH)
+
+.PHONY: deny fuzz soak
+
+deny:
+	scripts/setup.sh deny
+	scripts/deny.sh
+
+# FUZZ_TARGETS picks some of the files in fuzz/, and FUZZ_SECONDS is the time for each.
+fuzz:
+	scripts/setup.sh build fuzz
+	scripts/fuzz.sh $(FUZZ_TARGETS)
+
+soak: export SOAK_HANDSHAKES ?= 200000
+soak: build
+	scripts/setup.sh test
+	$(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test soak -- --nocapture
+
+# PREFIX, DESTDIR, LIBDIR and MODULESDIR are described in docs/install.md.
+.PHONY: install uninstall package test-packaging
+
+# Under sudo it installs what `make build` has left, since root may have no Rust.
+install: $(if $(SUDO_USER),,build)
+	packaging/install.sh install $(TARGET_DIR)/release
+
+uninstall:
+	packaging/install.sh uninstall
+
+package: build
+	scripts/setup.sh package
+	packaging/package.sh $(TARGET_DIR)/release $(TARGET_DIR)/package
+
+test-packaging:
+	scripts/setup.sh build test package test-packaging
+	tests/packaging/run.sh

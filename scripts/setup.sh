@@ -6,7 +6,9 @@
 #   build     a C compiler and OpenSSL
 #   research  cmake and libclang, for the research groups
 #   test      the programs that the tests drive; and `versions`, if micromamba is there
+#   bench     matplotlib, nginx and curl; and `versions`, if micromamba is there
 #   lint      the linters and bindgen
+#   package   the tools that make a .deb; test-packaging, those that check it
 #   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
 #
 # Debian packages go into the system. All else goes into $QKDKEM_CACHE.
@@ -101,12 +103,28 @@ setup() {
       echo "setup: without micromamba, tests on OpenSSL 3.5 and 4 are skipped" >&2
     fi
     ;;
+  bench)
+    debian python3
+    pypi matplotlib
+    if command -v micromamba >/dev/null; then
+      setup versions
+    else
+      debian nginx curl
+      echo "setup: without micromamba, the benchmarks run on the system's OpenSSL" >&2
+    fi
+    ;;
   lint)
     debian git shellcheck bindgen
-    pypi ruff mypy
+    pypi ruff mypy matplotlib
     if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
       rustup component add rustfmt clippy
     fi
+    ;;
+  package)
+    debian dpkg-dev binutils
+    ;;
+  test-packaging)
+    debian git make man-db systemd procps
     ;;
   versions)
     conda openssl-3.5 'openssl=3.5' nginx curl

@@ -2,6 +2,7 @@
 
 mod admission_key;
 mod agent;
+mod bench;
 mod demo;
 mod doctor;
 mod groups;
@@ -40,6 +41,8 @@ enum Command {
     Agent(agent::Args),
     /// Show the agent's keys, pools and KME
     Status(status::Args),
+    /// Measure what QKD costs, on simulated KMEs or on your own
+    Bench(bench::Args),
     /// List the TLS groups
     Groups(groups::Args),
     /// Make the key pair that signs this host's hellos
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Agent(args) => agent::run(args).map(succeeded),
         Command::Status(args) => status::run(args).map(succeeded),
+        Command::Bench(args) => bench::run(args),
         Command::Groups(args) => groups::run(args).map(succeeded),
         Command::AdmissionKey(args) => admission_key::run(args).map(succeeded),
         Command::Completions(args) => manuals::completions(args, Cli::command()),
