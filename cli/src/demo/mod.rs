@@ -1,5 +1,6 @@
 //! `qkdkem demo`: a handshake between two simulated sites, then one that must fail.
 
+mod linked;
 mod programs;
 
 use std::{
@@ -28,6 +29,9 @@ pub(crate) struct Args {
     /// The openssl program to run
     #[arg(long, value_name = "PROGRAM", default_value = "openssl")]
     openssl: PathBuf,
+    /// Use the provider in this command, as when there is no module file
+    #[arg(long, conflicts_with_all = ["module", "openssl"])]
+    linked_in: bool,
 }
 
 /// A way to make handshakes between two sites whose `qkdkem.toml` files are ready.
@@ -46,10 +50,10 @@ enum Outcome {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let module = sim::find_module(args.module.as_deref())?
-        .context("found no qkdkem module; build it with `make build`, or name it with --module")?;
-    let runner = programs::Programs::new(args.openssl, module, args.group)?;
-    show(&runner)?;
+    match sim::find_module(args.module.as_deref())?.filter(|_| !args.linked_in) {
+        Some(module) => show(&programs::Programs::new(args.openssl, module, args.group)?)?,
+        None => show(&linked::Linked(args.group))?,
+    }
     Ok(ExitCode::SUCCESS)
 }
 
