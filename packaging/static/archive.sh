@@ -1,0 +1,21 @@
+#!/bin/sh
+# Usage: archive.sh CARGO_ARCHIVE OUTPUT
+# Makes the static library. It exports only what qkdkem.h declares and qkdkem_autoload, so that it
+# links beside another provider or another Rust library.
+set -eu
+here=$(dirname "$0")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+for name in register autoload; do
+    # shellcheck disable=SC2046,SC2086 # these are lists of flags
+    "${CC:-cc}" -O2 -fPIC -Wall ${CFLAGS:-} $(pkg-config --cflags libcrypto) \
+        -c "$here/$name.c" -o "$work/$name.o"
+done
+"${LD:-ld}" --relocatable --gc-sections --force-group-allocation --strip-debug \
+    --undefined=OSSL_provider_init "$1" -o "$work/provider.o"
+"${OBJCOPY:-objcopy}" --redefine-sym OSSL_provider_init=qkdkem_provider_init \
+    --keep-global-symbol=qkdkem_provider_init \
+    --remove-section=.llvmbc --remove-section=.llvmcmd "$work/provider.o"
+rm -f "$2"
+"${AR:-ar}" rcsD "$2" "$work/autoload.o" "$work/register.o" "$work/provider.o"

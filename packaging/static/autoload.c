@@ -1,0 +1,19 @@
+/* Linked only if something asks for qkdkem_autoload, as the flags in qkdkem.pc do. */
+
+#include <openssl/provider.h>
+
+#include "qkdkem.h"
+
+void qkdkem_autoload(void);
+
+/*
+ * Loading reads openssl.cnf first, so a section there can still name the settings. If this fails,
+ * the program does not find the groups that it was told to use, and says so.
+ */
+__attribute__((constructor)) void qkdkem_autoload(void)
+{
+    const int keep_default_provider = 1;
+
+    if (qkdkem_register(NULL))
+        OSSL_PROVIDER_try_load(NULL, "qkdkem", keep_default_provider);
+}

@@ -1,0 +1,8 @@
+#include <openssl/provider.h>
+
+#include "qkdkem.h"
+
+int qkdkem_register(OSSL_LIB_CTX *libctx)
+{
+    return OSSL_PROVIDER_add_builtin(libctx, "qkdkem", qkdkem_provider_init);
+}

@@ -1,0 +1,178 @@
+#!/usr/bin/env bash
+# Tries each way to install, in a scratch directory, and makes a handshake with each.
+# All share one release build. `cargo install --git` builds the last commit, not the working tree.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+checkout=$PWD
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+work=$(mktemp -d)
+chmod 755 "$work"
+unset QKDKEM_CONFIG OPENSSL_MODULES SUDO_USER DESTDIR PREFIX
+export OPENSSL_CONF=/dev/null
+PATH=$PATH:/usr/sbin
+
+finish() {
+  local status=$?
+  jobs -p | xargs -r kill 2>/dev/null || true
+  wait
+  ((status == 0)) || tail -n 20 "$work"/*.log "$work"/*/error.log || true
+  rm -rf "$work"
+}
+trap finish EXIT
+trap 'echo "FAILED at line $LINENO: $BASH_COMMAND" >&2' ERR
+set -o errtrace
+
+step() { echo "[${SECONDS}s] $*"; }
+in_checkout() { make --silent -C "$checkout" "$@"; }
+free_port() { python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'; }
+listens() { (: <"/dev/tcp/127.0.0.1/$1") 2>/dev/null; }
+
+await() {
+  local deadline=$((SECONDS + 90))
+  until "$@"; do
+    ((SECONDS < deadline))
+    sleep 0.05
+  done
+}
+
+# service NAME QKDKEM [INIT FLAGS...]: writes nginx's files with `init`, and enters their directory.
+service() {
+  mkdir "$work/$1"
+  cd "$work/$1"
+  cp "$work"/net/bob/{server.pem,server.key,ca.pem,sae.pem,sae.key} .
+  port=$(free_port)
+  "$2" init --sae-id bob --peer alice --kme "$kme" --ca ca.pem --cert sae.pem --key sae.key "${@:3}" 2>init.log |
+    sed "s/:8443/:$port/; s/:8080/:$origin/" >nginx.conf
+  sed -i 's/^\[kme\]/&\ntimeout = "30s"/' qkdkem.toml
+}
+
+# serve NGINX: starts it in the current directory.
+serve() {
+  local user=
+  ((EUID != 0)) || user='user nobody nogroup;'
+  "$1" -p "$PWD" -c nginx.conf -e error.log -g "daemon off; $user" &
+  await listens "$port"
+}
+
+probe() { "$1" probe "localhost:$port" --config "$alice" --cafile ca.pem --timeout 60s --strict; }
+
+step "make install"
+prefix=$work/prefix
+in_checkout install PREFIX="$prefix"
+cd "$work"
+"$prefix/bin/qkdkem" sim --dir net >sim.log &
+await grep -q Ready sim.log
+alice=$work/net/alice/qkdkem.toml
+sed -i 's/^\[kme\]/&\ntimeout = "30s"/' "$alice"
+kme=$(sed -n 's/^url = "\(.*\)"/\1/p' net/bob/qkdkem.toml)
+mkdir www
+echo "from the origin" >www/index.html
+origin=$(free_port)
+python3 -m http.server --bind 127.0.0.1 --directory www "$origin" &>origin.log &
+await listens "$origin"
+
+service installed "$prefix/bin/qkdkem"
+grep -qxF "module = $prefix/lib/ossl-modules/qkdkem.so" openssl.cnf
+OPENSSL_CONF=$PWD/openssl.cnf serve nginx
+probe "$prefix/bin/qkdkem"
+[[ $(OPENSSL_CONF=$work/net/alice/openssl.cnf curl -qsS --cacert ca.pem "https://localhost:$port/") == "from the origin" ]]
+[[ $(man -M "$prefix/share/man" qkdkem-probe) == *--cafile* ]]
+# shellcheck disable=SC2016 # for the inner shell
+offered=$(bash -c '. "$1"; COMP_WORDS=(qkdkem pro) COMP_CWORD=1; _qkdkem qkdkem pro qkdkem; echo "$COMPREPLY"' \
+  - "$prefix/share/bash-completion/completions/qkdkem")
+[[ $offered == probe ]]
+promtool check rules "$prefix/share/qkdkem/prometheus/alerts.yml" >/dev/null
+unit=$prefix/lib/systemd/system/qkdkem-agent.service
+[[ -z $(systemd-analyze verify --man=no "$unit" 2>&1 | grep qkdkem || true) ]]
+systemd-analyze security --offline=true --threshold=20 "$unit" | tail -n 1
+
+step "DESTDIR and make uninstall"
+mkdir -p "$work/stage/usr/local/bin"
+touch "$work/stage/usr/local/bin/other"
+in_checkout install DESTDIR="$work/stage"
+modules=$(openssl version -m | cut -d'"' -f2)
+[[ $(OPENSSL_MODULES=$work/stage$modules openssl list -provider qkdkem -kem-algorithms) == *qkd_mlkem768* ]]
+in_checkout uninstall DESTDIR="$work/stage"
+[[ $(find "$work/stage" -type f) == "$work/stage/usr/local/bin/other" ]]
+
+step "the tarball"
+rm -rf "$target/package"
+in_checkout package
+tar -C "$work" -xf "$target"/package/qkdkem-*.tar.gz
+unpacked=$(echo "$work"/qkdkem-*-linux)
+service tarball "$unpacked/bin/qkdkem"
+grep -qF "module = $unpacked/" openssl.cnf
+OPENSSL_CONF=$PWD/openssl.cnf serve nginx
+probe "$unpacked/bin/qkdkem"
+
+step "the .deb, and its agent"
+root=$work/root
+mkdir -p "$root"/var/lib/dpkg/{info,updates}
+# The scratch root has none of the dependencies, so dpkg is told of them, and of nothing that it could remove.
+dpkg-query --show --showformat='Package: ${Package}\nStatus: ${Status}\nVersion: ${Version}\nArchitecture: ${Architecture}\n\n' \
+  libc6 libgcc-s1 'libssl3*' openssl procps systemd >"$root/var/lib/dpkg/status"
+in_root() { dpkg --root="$root" --log=/dev/null --force-script-chrootless --force-not-root "$@" &>>"$work/dpkg.log"; }
+in_root --install "$target"/package/qkdkem_*.deb
+grep -q '^qkdkem:' "$root/etc/passwd"
+[[ -f $root$modules/qkdkem.so && -z $(find "$root" -name '*.cnf' -o -path '*/etc/ssl*' -o -name '*.wants') ]]
+service deb "$root/usr/bin/qkdkem" --agent --agent-socket agent.sock --agent-user "$(id -un)" --agent-allow nobody
+grep -qF "module = $root/" openssl.cnf
+from_unit() { sed -n "s|^$1=||p" "$root/usr/lib/systemd/system/qkdkem-agent.service"; }
+read -ra start < <(from_unit ExecStart | sed "s|^|$root|; s| /etc/qkdkem| $PWD|")
+"${start[@]}" 2>"$work/agent.log" &
+agent=$!
+await grep -q listening "$work/agent.log"
+OPENSSL_CONF=$PWD/openssl.cnf serve nginx
+MAINPID=$agent sh -c "$(from_unit ExecReload)"
+await grep -q reloaded "$work/agent.log"
+probe "$root/usr/bin/qkdkem"
+in_root --purge qkdkem
+[[ -z $(find "$root" -path "$root/var" -prune -o -name '*qkdkem*' -print) ]]
+
+step "the static library, in nginx from Debian's source package"
+mkdir -p "$work/source/lists/partial" "$work/source/parts"
+cd "$work/source"
+# The machine's own sources, as deb-src, in lists of our own.
+# shellcheck disable=SC2016 # apt's own variables
+apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Origin: Debian' 'Component: main' |
+  sort -u >sources.list
+apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::SourceParts=$PWD/parts"
+  -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
+{
+  "${apt[@]}" update
+  "${apt[@]}" source nginx
+  cd nginx-*/
+  export PKG_CONFIG_PATH=$unpacked/lib/pkgconfig
+  ./configure --with-http_ssl_module --with-ld-opt="$(pkg-config --libs qkdkem)" \
+    --with-cc-opt='-O0 -g0' --without-http_rewrite_module --without-http_gzip_module
+  make -j"$(nproc)"
+} &>"$work/nginx-build.log"
+nginx=$PWD/objs/nginx
+service static "$unpacked/bin/qkdkem" --linked-in
+[[ $(<openssl.cnf) != *"module ="* ]]
+OPENSSL_CONF=$PWD/openssl.cnf serve "$nginx"
+probe "$unpacked/bin/qkdkem"
+service static-without-cnf "$unpacked/bin/qkdkem" --linked-in
+QKDKEM_CONFIG=$PWD/qkdkem.toml serve "$nginx"
+probe "$unpacked/bin/qkdkem"
+
+step "the header"
+cc -Wall -Werror -o explicit "$checkout/tests/packaging/explicit.c" \
+  -I"$unpacked/include" -L"$unpacked/lib" -lqkdkem -lssl -lcrypto -lm
+QKDKEM_CONFIG=$alice ./explicit "127.0.0.1:$port" ca.pem
+exported=$(nm --extern-only --defined-only --just-symbols "$unpacked/lib/libqkdkem.a" | sort | xargs)
+[[ $exported == "qkdkem_autoload qkdkem_provider_init qkdkem_register" ]]
+
+step "cargo install --git"
+AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --quiet --locked --git "file://$checkout" \
+  --root "$work/cargo" --target-dir "$target"
+alone=$work/cargo/bin/qkdkem
+# As on a machine where the module is not installed.
+export OPENSSL_MODULES=$work/nowhere
+[[ $("$alone" demo) == *"linked into this command"*"failed, as it must"* ]]
+"$alone" sim --dir "$work/net-alone" &>"$work/sim-alone.log" &
+await grep -q Ready "$work/sim-alone.log"
+"$alone" doctor --config "$work/net-alone/alice/qkdkem.toml" >"$work/doctor.log"
+probe "$alone"
+
+step "all passed"
