@@ -4,11 +4,13 @@
 //! directory. `make test` builds them first.
 
 mod agent;
+pub mod hardware;
 mod hello;
 mod lab;
 mod nginx;
 mod openssl;
 mod process;
+mod service;
 
 use std::env;
 use std::io::{self, Write};
@@ -23,6 +25,7 @@ pub use crate::lab::{Host, Lab};
 pub use crate::nginx::Nginx;
 pub use crate::openssl::{OpenSsl, Server};
 pub use crate::process::{Output, Process, free_port, run, until};
+pub use crate::service::{ORIGIN_PAGE, Service, listen, recipe};
 
 /// The paper's main group.
 pub const PAPER: &str = "qkd_mlkem768";

@@ -55,7 +55,7 @@ impl Program {
 
     /// The file, and the command that runs it unless it is a shell script.
     fn recipe(self) -> (&'static str, Option<&'static str>) {
-        const NGINX: Option<&str> = Some(r#"nginx -p "$PWD" -c nginx.conf"#);
+        const NGINX: Option<&str> = Some(r#"nginx -p "$PWD" -c nginx.conf -e error.log"#);
         match self {
             Self::Nginx => (include_str!("../../../recipes/nginx.conf"), NGINX),
             Self::NginxClient => (include_str!("../../../recipes/nginx-client.conf"), NGINX),

@@ -1,0 +1,172 @@
+//! `qkdkem init`. Its policies are tested in `recipes.rs` and `downgrades.rs`.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use qkdkem_supply::Settings;
+use qkdkem_tests::*;
+
+const SITE: &str = "--sae-id a --peer b --ca ca.pem --cert sae.pem";
+const KME: &str = "--kme https://kme.invalid";
+
+fn init(dir: &Path, flags: &str) -> Output {
+    run(qkdkem()
+        .current_dir(dir)
+        .arg("init")
+        .args(flags.split_whitespace()))
+}
+
+#[test]
+fn two_sites_from_flags_alone_make_a_handshake() {
+    for (api, with_agent) in [
+        (Api::Etsi014, false),
+        (Api::Etsi004, false),
+        (Api::Etsi014, true),
+    ] {
+        let lab = Lab::default();
+        let [alice, bob] = [("alice", "bob"), ("bob", "alice")].map(|(own, peer)| {
+            let (mut service, site) = (Service::new(&lab, own, &OpenSsl::system()), lab.site(own));
+            // Each of these means something to OpenSSL, TOML or a shell.
+            let awkward = site.dir().join(r#"$a #b "c' \é"#);
+            fs::rename(&service.dir, &awkward).unwrap();
+            service.dir = awkward;
+            let agent = if with_agent && own == "bob" {
+                "--agent --agent-socket ../agent.sock"
+            } else {
+                ""
+            };
+            let url = site.url(api);
+            let files = "--ca ca.pem --cert ../sae.pem --key ../sae.key";
+            let output = init(
+                &service.dir,
+                &format!("--force --sae-id {own} --peer {peer} --kme {url} {files} {agent}"),
+            );
+            output.succeeded().says("Wrote");
+            let path = service.dir.join("qkdkem.toml");
+            fs::write(
+                &path,
+                service
+                    .read("qkdkem.toml")
+                    .replace("[kme]", "[kme]\ntimeout = \"30s\""),
+            )
+            .unwrap();
+            service
+        });
+        let _agent = with_agent.then(|| {
+            let agent = Process::spawn(
+                qkdkem()
+                    .args(["agent", "--config"])
+                    .arg(bob.dir.join("qkdkem.toml")),
+            );
+            agent.wait_for("listening on");
+            agent
+        });
+        let server = bob.serve("s_server.sh");
+        let script = qkdkem()
+            .current_dir(&alice.dir)
+            .args("init --force --config qkdkem.toml --program curl".split(' '))
+            .output();
+        let script = String::from_utf8(script.unwrap().stdout).unwrap();
+        run(alice
+            .prepare("curl.sh", &script, server.port, 0)
+            .env_remove("OPENSSL_CONF"))
+        .succeeded();
+        assert_eq!(lab.keys().1, 1);
+    }
+}
+
+#[test]
+fn it_writes_a_budget_unless_told_not_to() {
+    for (flags, budget) in [
+        ("", Some((4.0, 20))),
+        ("--keys-per-second 0.5 --burst 2", Some((0.5, 2))),
+        ("--no-budget", None),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        init(dir.path(), &format!("{SITE} {KME} --peer c {flags}"))
+            .succeeded()
+            .says("Note: kme.cert: cannot read");
+        let settings = Settings::load(&dir.path().join("qkdkem.toml")).unwrap();
+        assert_eq!(
+            settings.key_budget.map(|it| (it.per_second, it.burst)),
+            budget
+        );
+        assert_eq!(settings.peers.len(), 2);
+    }
+}
+
+#[test]
+fn it_replaces_nothing_unless_told_to() {
+    for (there, other) in [
+        ("qkdkem.toml", "openssl.cnf"),
+        ("openssl.cnf", "qkdkem.toml"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join(there);
+        fs::write(&path, "mine").unwrap();
+        fs::set_permissions(&path, PermissionsExt::from_mode(0o640)).unwrap();
+        init(dir.path(), &format!("{SITE} {KME}"))
+            .failed()
+            .says("add --force");
+        init(dir.path(), &format!("{SITE} {KME} --force --burst 0")).failed();
+        assert_eq!(fs::read_to_string(&path).unwrap(), "mine");
+        assert!(!dir.path().join(other).exists());
+
+        init(dir.path(), &format!("{SITE} {KME} --force")).succeeded();
+        assert_ne!(fs::read_to_string(&path).unwrap(), "mine");
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+    }
+}
+
+#[test]
+fn a_mistake_is_named_and_nothing_is_written() {
+    for (flags, message) in [
+        (
+            format!("{KME} --policy prefer --flow client"),
+            "needs the server flow",
+        ),
+        (
+            "--kme tls://kme.invalid:25575 --policy prefer".to_owned(),
+            "needs the server flow",
+        ),
+        (
+            "--kme tls://kme.invalid:25575 --flow server".to_owned(),
+            "ETSI 004 cannot run the server flow",
+        ),
+        (
+            "--kme http://kme.invalid".to_owned(),
+            "the flags give `url = \"http://kme.invalid\"`",
+        ),
+        (format!("{KME} --peer a"), "this host's own SAE ID"),
+        (format!("{KME} --group X25519"), "not a QKD group"),
+        (format!("{KME} --keys-per-second nan"), "out of range"),
+        (format!("{KME} --module missing.so"), "missing.so"),
+        (format!("{KME} --openssl-version 1.1.1"), "from 3.0 on"),
+        (format!("{KME} --config other.toml"), "cannot be used with"),
+        (String::new(), "--kme <URL>"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        init(dir.path(), &format!("{SITE} {flags}"))
+            .failed()
+            .says(message);
+        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn another_group_reaches_every_line() {
+    let lab = Lab::default();
+    let [alice, bob] = ["alice", "bob"].map(|site| Service::new(&lab, site, &OpenSsl::system()));
+    let (conf, notes) = bob.init(&["--group", PAPER]);
+    assert!(
+        notes.contains(&format!("--group {PAPER} --strict")),
+        "{notes}"
+    );
+    let nginx = bob.serve_text("nginx.conf", &conf);
+    alice.init(&["--group", PAPER]);
+    alice.fetch("client.py", nginx.port).succeeded();
+    until("the group is logged", || {
+        bob.read("access.log").contains(&format!("group={PAPER} "))
+    });
+}
