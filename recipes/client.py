@@ -11,5 +11,6 @@ if not os.path.isfile(os.environ.get("OPENSSL_CONF", "")):
 
 context = ssl.create_default_context(cafile="ca.pem")
 context.minimum_version = ssl.TLSVersion.TLSv1_3
-with urllib.request.urlopen("https://localhost:8443/", context=context, timeout=30) as reply:
+url = "https://localhost:8443/"
+with urllib.request.urlopen(url, context=context, timeout=30) as reply:
     print(reply.read().decode())
