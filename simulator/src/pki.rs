@@ -29,7 +29,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Self(CertifiedIssuer::self_signed(
             params,
-            KeyPair::generate()?,
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
         )?))
     }
 
@@ -66,7 +66,7 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![purpose];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok(Identity {
             certificate: params.signed_by(&key, &self.0)?,
             key,
