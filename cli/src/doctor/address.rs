@@ -45,7 +45,7 @@ impl Address for v014::Address {
 
     async fn greet(client: &Self::Client, access: &Access<'_>) -> Result<(), Error> {
         match client
-            .status(&access.settings.peers[0].sae_id, deadline(access.settings))
+            .status(access.peers[0], deadline(access.settings))
             .await
         {
             // What it says of the route or the peer is reported with the peers.

@@ -12,9 +12,14 @@ use super::site::deadline;
 const NO_KEY: &str = "00000000-0000-4000-8000-000000000000";
 
 /// Returns whether any peer can be served.
-pub(super) async fn examine(kme: &Kme, settings: &Settings, report: &mut Report) -> bool {
+pub(super) async fn examine(
+    kme: &Kme,
+    peers: &[&str],
+    settings: &Settings,
+    report: &mut Report,
+) -> bool {
     let mut any = false;
-    for peer in settings.peers.iter().map(|peer| peer.sae_id.as_str()) {
+    for &peer in peers {
         let outcome = match kme.status(peer, deadline(settings)).await {
             Ok(status) => {
                 describe(&status, peer, settings, report);
@@ -122,7 +127,7 @@ fn describe(status: &Status, peer: &str, settings: &Settings, report: &mut Repor
         (Some(0), Some(_)) => report.warn(
             "stock",
             Problem::new(
-                format!("{peer:?}: the KME is out of keys, so handshakes fail for now"),
+                format!("{peer:?}: the KME reports that it is out of keys"),
                 "wait for it to refill, or check its QKD link and who else draws from it",
             ),
         ),

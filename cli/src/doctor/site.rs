@@ -32,6 +32,8 @@ pub(super) enum Kme {
 /// What it takes to call a KME.
 pub(super) struct Access<'a> {
     pub(super) settings: &'a Settings,
+    /// The SAE IDs to ask it about. Never empty.
+    pub(super) peers: Vec<&'a str>,
     pub(super) credentials: Option<&'a Credentials>,
     pub(super) token: Option<&'a str>,
 }
@@ -62,18 +64,20 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
         return None;
     }
 
-    let connected = connect(&settings, kme, report).await?;
-    // The reference's variables may name a second KME, for collecting.
-    if let Ok(second) = settings.kme_for(Origin::Collected)
-        && second.api.addresses() != kme.api.addresses()
-    {
-        report.section("The KME for collecting");
-        connect(&settings, second, report).await?;
+    // The reference's variables name a KME for each role, and may leave one out.
+    if settings.path.is_none() && matches!(kme.api, Api::V014(_)) {
+        let mut drawing = None;
+        if let Ok(kme) = settings.kme_for(Origin::Drawn) {
+            drawing = connect(&settings, kme, Origin::Drawn, report).await;
+        }
+        if let Ok(kme) = settings.kme_for(Origin::Collected) {
+            report.section("The KME for collecting");
+            connect(&settings, kme, Origin::Collected, report).await;
+        }
+        return drawing.map(|kme| Site { settings, kme });
     }
-    Some(Site {
-        settings,
-        kme: connected,
-    })
+    let kme = connect(&settings, kme, Origin::Drawn, report).await?;
+    Some(Site { settings, kme })
 }
 
 fn describe(settings: &Settings, report: &mut Report) {
@@ -193,14 +197,24 @@ fn is_denied(path: &Path) -> bool {
     opened.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
-async fn connect(settings: &Settings, kme: &KmeSettings, report: &mut Report) -> Option<Kme> {
+async fn connect(
+    settings: &Settings,
+    kme: &KmeSettings,
+    origin: Origin,
+    report: &mut Report,
+) -> Option<Kme> {
     let credentials = report.require("credentials", kme.credentials())?;
     let token = report.require("credentials", kme.token())?;
     if let Some(credentials) = &credentials {
         report.require("credentials", credentials.check())?;
         describe_credentials(credentials, report);
     }
+    let peers = settings.peers.iter().map(|peer| match origin {
+        Origin::Drawn => peer.sae_id.as_str(),
+        Origin::Collected => settings.master_sae_id(&peer.sae_id),
+    });
     let access = Access {
+        peers: peers.collect(),
         settings,
         credentials: credentials.as_ref(),
         token: token.as_ref().map(|token| token.as_str()),
@@ -210,7 +224,7 @@ async fn connect(settings: &Settings, kme: &KmeSettings, report: &mut Report) ->
             let working = address::working(addresses, &access, report).await?;
             let client = v014::Kme::new(&working, access.credentials?, access.token);
             let client = report.require("credentials", client)?;
-            peers::examine(&client, settings, report)
+            peers::examine(&client, &access.peers, settings, report)
                 .await
                 .then_some(Kme::V014(client))
         }
