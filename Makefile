@@ -58,7 +58,7 @@ bench-quick:
 
 deny:
 	scripts/setup.sh deny
-	scripts/deny.sh
+	PATH="$$PATH:$(QKDKEM_CACHE)/deny/bin" scripts/deny.sh
 
 # FUZZ_TARGETS picks some of the files in fuzz/, and FUZZ_SECONDS is the time for each.
 fuzz:

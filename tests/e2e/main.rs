@@ -1,12 +1,22 @@
 //! End to end: real programs, real mutual TLS, and keys counted at the KMEs.
 
+mod admission;
 mod agent;
+mod bad_input;
 mod downgrades;
+mod drain;
 mod event_loop;
+mod evp;
 mod handshake;
 mod init;
 mod kme;
+mod lifecycle;
+mod limits;
+mod outages;
 mod probe;
 mod recipes;
+mod secrets;
 mod simulator;
+mod sites;
+mod valgrind;
 mod workers;

@@ -193,7 +193,7 @@ impl Host {
 }
 
 /// No more than it takes to load the provider, so that no safeguard hides a fault of ours.
-fn cnf(module: &Path, settings: &Path, groups: &str) -> String {
+pub(crate) fn cnf(module: &Path, settings: &Path, groups: &str) -> String {
     format!(
         "openssl_conf = init\n\
          [init]\nproviders = provider_section\nssl_conf = ssl_section\n\

@@ -6,6 +6,7 @@
 mod agent;
 pub mod hardware;
 mod hello;
+mod kem;
 mod lab;
 mod nginx;
 mod openssl;
@@ -21,6 +22,7 @@ pub use qkdkem_simulator::{Api, Fault, Profile, Simulator, Spec};
 
 pub use crate::agent::Agent;
 pub use crate::hello::{Reply, client_base, send_hello};
+pub use crate::kem::{Kem, Pending};
 pub use crate::lab::{Host, Lab};
 pub use crate::nginx::Nginx;
 pub use crate::openssl::{OpenSsl, Server};

@@ -1,0 +1,188 @@
+//! ETSI 014 devices' habits, each with no setting.
+
+use std::time::Duration;
+
+use super::*;
+
+#[test]
+fn harmless_habits_cost_no_handshake_and_no_key() {
+    use Fault::*;
+    let habits: [&[Fault]; _] = [
+        &[UpperCaseIds, CaseSensitiveIds],
+        &[NonV4Ids, SparseStatus, StatusExtension, Tls12Only],
+        &[NoStatus, PostOnly, NotFoundIs401],
+        &[GetOnly, ZeroLimits],
+        &[IgnoresSize, WrongLimits],
+        &[IgnoresQuery, KeepsKeys],
+    ];
+    for faults in habits {
+        let lab = lab_with(
+            Spec {
+                key_bits: Some(512),
+                ..Spec::default()
+            },
+            faults,
+        );
+        let server = serve(
+            &lab.host("bob")
+                .without_pool()
+                .groups(&format!("{TRIPLE}:{PAPER}")),
+        );
+        for (group, flow) in [
+            (PAPER, "server"),
+            (PAPER, "client"),
+            (TRIPLE, "server"),
+            (TRIPLE, "client"),
+        ] {
+            let output = fetch(&lab.host("alice").groups(group).flow(flow), &server);
+            assert!(
+                output.status.success(),
+                "{faults:?} {group} {flow}:\n{}",
+                output.text
+            );
+        }
+        assert_eq!(lab.keys(), (4, 4), "{faults:?}");
+    }
+}
+
+#[test]
+fn ids_that_are_not_uuids_need_a_triple_hybrid() {
+    let lab = lab_with(Spec::default(), &[Fault::NonUuidIds, Fault::GetOnly]);
+    let server = serve(&lab.host("bob").groups(&format!("{TRIPLE}:{PAPER}")));
+    for flow in FLOWS {
+        fetch(&lab.host("alice").groups(TRIPLE).flow(flow), &server).succeeded();
+    }
+    fetch(&lab.host("alice").flow("client"), &server)
+        .failed()
+        .says("UUID");
+}
+
+#[test]
+fn a_late_key_is_waited_for_but_not_for_long() {
+    for flow in FLOWS {
+        let lab = Lab::new(Spec {
+            lateness: Some(Duration::from_secs(3600)),
+            ..Spec::default()
+        });
+        let (alice, server) = (lab.host("alice").flow(flow), serve(&lab.host("bob")));
+        let collector = lab.site(if flow == "server" { "alice" } else { "bob" });
+
+        // Late for a number of lookups rather than a time, which a busy machine would overrun.
+        collector.inject_times(Fault::LateKeys, 1);
+        fetch(&alice, &server).succeeded();
+        assert_eq!((collector.counts().failed_lookups, lab.keys()), (1, (1, 1)));
+
+        collector.inject(Fault::LateKeys);
+        fetch(&alice, &server).failed();
+        assert!(
+            (2..=9).contains(&collector.counts().failed_lookups),
+            "{:?}",
+            collector.counts()
+        );
+    }
+}
+
+#[test]
+fn a_kept_connection_is_used_until_the_kme_closes_it() {
+    for flow in FLOWS {
+        let lab = Lab::default();
+        let (alice, bob) = (lab.host("alice").flow(flow), lab.host("bob").without_pool());
+        let server = serve(&bob);
+        for connections in [1, 2] {
+            fetch(&alice, &server).succeeded();
+            fetch(&alice, &server).succeeded();
+            let counts = bob.site.counts();
+            assert_eq!(
+                (counts.connections, counts.post_quantum_connections),
+                (connections, connections)
+            );
+            bob.site.close_connections();
+            // The simulator has one thread, so by the time it has served this, it has closed them.
+            run(qkdkem().args(["sim", "counts", "--dir"]).arg(lab.dir())).succeeded();
+        }
+        assert_eq!(lab.keys(), (4, 4));
+    }
+}
+
+#[test]
+fn a_draw_whose_reply_was_lost_is_not_repeated() {
+    let lab = Lab::new(Spec {
+        addresses: 2,
+        ..Spec::default()
+    });
+    let (alice, server) = (lab.host("alice"), serve(&lab.host("bob").without_pool()));
+    lab.site("bob").inject_times(Fault::LostReply, 1);
+    fetch(&alice, &server).failed();
+    assert_eq!(
+        (lab.keys(), lab.site("bob").counts().requests.enc_keys),
+        ((1, 0), 1)
+    );
+    fetch(&alice, &server).succeeded();
+}
+
+#[test]
+fn a_second_address_takes_over_and_the_first_comes_back() {
+    let lab = Lab::new(Spec {
+        addresses: 2,
+        ..Spec::default()
+    });
+    let bob = lab.host("bob").without_pool();
+    let (alice, server) = (lab.host("alice"), serve(&bob));
+    lab.sites()
+        .iter()
+        .for_each(|site| site.inject(Fault::FirstAddressDown));
+    fetch(&alice, &server).succeeded();
+    assert_eq!((lab.keys(), bob.site.counts().connections), ((1, 1), 1));
+
+    // The server keeps its connection to the second address, so a new one is to the first.
+    bob.site.clear(Fault::FirstAddressDown);
+    until("the first address is tried again", || {
+        fetch(&alice, &server).succeeded();
+        bob.site.counts().connections == 2
+    });
+    fetch(&alice, &server).succeeded();
+    assert_eq!(lab.keys().0, lab.keys().1);
+}
+
+#[test]
+fn an_address_that_hangs_is_passed_over() {
+    for fault in [Fault::Silent, Fault::Hang] {
+        let lab = Lab::new(Spec {
+            addresses: 2,
+            ..Spec::default()
+        });
+        let server = serve(&lab.host("bob"));
+        lab.site("alice").inject_times(fault, 1);
+        fetch(
+            &lab.host("alice").flow("client").kme("timeout = \"6s\""),
+            &server,
+        )
+        .succeeded();
+        assert_eq!(
+            (lab.keys(), lab.site("alice").counts().connections),
+            ((1, 1), 2),
+            "{fault}"
+        );
+    }
+}
+
+#[test]
+fn repeated_keys_are_refused_unless_a_danger_setting_allows_them() {
+    for (api, fault) in [
+        (Api::Etsi014, Fault::RepeatedKeys),
+        (Api::Etsi014, Fault::RepeatedIds),
+        (Api::Etsi004, Fault::RepeatedKeys),
+    ] {
+        let lab = lab_with(Spec::default().api(api), &[fault]);
+        let (alice, strict) = (lab.host("alice"), serve(&lab.host("bob")));
+        fetch(&alice, &strict).succeeded();
+        fetch(&alice, &strict).failed();
+        strict.wait_for("KME key was seen before");
+        strict.wait_for("danger_allow_repeated_keys");
+
+        let lenient = serve(&lab.host("bob").kme("danger_allow_repeated_keys = true"));
+        fetch(&alice, &lenient).succeeded();
+        fetch(&alice, &lenient).succeeded();
+        await_closed_streams(&lab);
+    }
+}
