@@ -1,12 +1,14 @@
 //! The subcommands that act on a running network.
 
-use std::{path::Path, time::Duration};
+use std::{iter, path::Path, time::Duration};
 
 use anyhow::Result;
 use qkdkem_simulator::{
     Counts, Fault, KeyCounts,
     control::{self, Change},
 };
+
+use crate::table;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -60,15 +62,14 @@ pub(super) fn run(dir: &Path, command: Command) -> Result<()> {
     match command {
         Command::Counts { json } => {
             let counts = control::send(dir, &control::Command::Counts)?;
-            match json {
-                true => println!("{}", serde_json::to_string_pretty(&counts)?),
-                false => print_counts(&counts),
-            }
+            table::print(&match json {
+                true => serde_json::to_string_pretty(&counts)? + "\n",
+                false => tables(&counts),
+            })?;
         }
         Command::Faults => {
-            for fault in Fault::ALL {
-                println!("{fault:<24}{}", fault.description());
-            }
+            let row = |fault: &Fault| [fault.name(), fault.description()].map(String::from);
+            table::print(&table::render(Fault::ALL.iter().map(row)))?;
         }
         Command::Inject { site, fault, times } => change(site, Change::Inject(fault, times))?,
         Command::Clear { site, fault } => change(site, Change::Clear(fault))?,
@@ -90,53 +91,57 @@ pub(super) fn run(dir: &Path, command: Command) -> Result<()> {
     Ok(())
 }
 
-fn print_counts(counts: &Counts) {
-    const KEYS: &str = "    drawn  collected  expired  forgotten  waiting";
-    let keys =
-        |KeyCounts {
-             drawn,
-             collected,
-             expired,
-             forgotten,
-             waiting,
-         }| { format!("{drawn:>9}{collected:>11}{expired:>9}{forgotten:>11}{waiting:>9}") };
-    let longest = counts
-        .kmes
-        .keys()
-        .map(|name| name.chars().count())
-        .max()
-        .unwrap_or_default();
-    let width = 2 * longest + 3;
-
-    println!(
-        "{:width$}{KEYS}  connections  requests  failed lookups  open streams  faults",
-        "KME"
-    );
-    for (name, kme) in &counts.kmes {
+fn tables(counts: &Counts) -> String {
+    let heads = [
+        "KME",
+        "connections",
+        "requests",
+        "failed lookups",
+        "open streams",
+        "faults",
+    ];
+    let kmes = counts.kmes.iter().map(|(name, kme)| {
         let faults: Vec<_> = kme.faults.iter().map(|fault| fault.name()).collect();
-        println!(
-            "{name:width$}{}{:>13}{:>10}{:>16}{:>14}  {}",
-            keys(kme.keys),
-            kme.connections,
-            kme.requests.total(),
-            kme.failed_lookups,
-            kme.open_streams,
-            if faults.is_empty() {
-                "none".to_owned()
-            } else {
-                faults.join(", ")
-            },
-        );
-    }
-    if !counts.links.is_empty() {
-        println!("\n{:width$}{KEYS}        stock", "link");
-    }
-    for link in &counts.links {
-        println!(
-            "{:width$}{}{:>13}",
-            link.sites.join(" - "),
-            keys(link.keys),
-            link.stock
-        );
-    }
+        [
+            name.clone(),
+            kme.connections.to_string(),
+            kme.requests.total().to_string(),
+            kme.failed_lookups.to_string(),
+            kme.open_streams.to_string(),
+            faults.join(", "),
+        ]
+    });
+    let traffic = table::render(iter::once(heads.map(String::from)).chain(kmes));
+
+    let row = |name: String, keys: KeyCounts, stock: String| {
+        let KeyCounts {
+            drawn,
+            collected,
+            expired,
+            forgotten,
+            waiting,
+        } = keys;
+        let [a, b, c, d, e] =
+            [drawn, collected, expired, forgotten, waiting].map(|n| n.to_string());
+        [name, a, b, c, d, e, stock]
+    };
+    let heads = [
+        "Keys",
+        "drawn",
+        "collected",
+        "expired",
+        "forgotten",
+        "waiting",
+        "stock",
+    ];
+    let kmes = counts
+        .kmes
+        .iter()
+        .map(|(name, kme)| row(name.clone(), kme.keys, String::new()));
+    let links = counts
+        .links
+        .iter()
+        .map(|link| row(link.sites.join(" - "), link.keys, link.stock.to_string()));
+    let keys = table::render(iter::once(heads.map(String::from)).chain(kmes).chain(links));
+    format!("{keys}\n{traffic}")
 }
