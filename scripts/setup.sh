@@ -7,6 +7,8 @@
 #   research  cmake and libclang, for the research groups
 #   test      the programs that the tests drive; and `versions`, if micromamba is there
 #   bench     matplotlib, nginx and curl; and `versions`, if micromamba is there
+#   fuzz      a C++ compiler and cargo-fuzz
+#   deny      cargo-deny
 #   lint      the linters and bindgen
 #   package   the tools that make a .deb; test-packaging, those that check it
 #   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
@@ -95,7 +97,7 @@ setup() {
     debian cmake libclang-dev
     ;;
   test)
-    debian nginx curl haproxy prometheus python3 binutils
+    debian nginx curl haproxy prometheus python3 binutils valgrind
     pypi etsi-qkd-014-client
     if command -v micromamba >/dev/null; then
       setup versions
@@ -113,6 +115,17 @@ setup() {
       echo "setup: without micromamba, the benchmarks run on the system's OpenSSL" >&2
     fi
     ;;
+  fuzz)
+    debian g++
+    command -v cargo-fuzz >/dev/null || cargo install --locked --root "$cache/tools" cargo-fuzz
+    ;;
+  deny)
+    if command -v micromamba >/dev/null; then
+      conda deny cargo-deny
+    else
+      command -v cargo-deny >/dev/null || cargo install --locked --root "$cache/tools" cargo-deny
+    fi
+    ;;
   lint)
     debian git shellcheck bindgen
     pypi ruff mypy matplotlib
@@ -125,6 +138,8 @@ setup() {
     ;;
   test-packaging)
     debian git make man-db systemd procps
+    # The mirror for nginx's source is read from apt's lists, which container images drop.
+    [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
     ;;
   versions)
     conda openssl-3.5 'openssl=3.5' nginx curl

@@ -132,13 +132,14 @@ in_root --purge qkdkem
 step "the static library, in nginx from Debian's source package"
 mkdir -p "$work/source/lists/partial" "$work/source/parts"
 cd "$work/source"
-# The machine's own sources, as deb-src, in lists of our own.
+# The machine's own mirror and release, as deb-src, in lists of our own.
+release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
 # shellcheck disable=SC2016 # apt's own variables
-apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Identifier: Packages' 'Origin: Debian' 'Component: main' |
-  sort -u >sources.list
+apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' \
+  'Identifier: Packages' "Release: $release" 'Component: main' | sort -u >sources.list
 apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::SourceParts=$PWD/parts"
   -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
-{
+(
   "${apt[@]}" update
   "${apt[@]}" source nginx
   cd nginx-*/
@@ -146,8 +147,8 @@ apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::Sourc
   ./configure --with-http_ssl_module --with-ld-opt="$(pkg-config --libs qkdkem)" \
     --with-cc-opt='-O0 -g0' --without-http_rewrite_module --without-http_gzip_module
   make -j"$(nproc)"
-} &>"$work/nginx-build.log"
-nginx=$PWD/objs/nginx
+) &>"$work/nginx-build.log"
+nginx=$(echo "$PWD"/nginx-*/objs/nginx)
 service static "$unpacked/bin/qkdkem" --linked-in
 [[ $(<openssl.cnf) != *"module ="* ]]
 OPENSSL_CONF=$PWD/openssl.cnf serve "$nginx"
