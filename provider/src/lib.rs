@@ -21,6 +21,13 @@ use std::ffi::{c_int, c_void};
 
 pub use abi::{OSSL_CORE_HANDLE, OSSL_DISPATCH};
 
+/// rustls copies each KME reply into memory that it frees unwiped. In the module this serves only
+/// our own code, not the host's.
+#[cfg(feature = "wiping-allocator")]
+#[global_allocator]
+static ALLOCATOR: zeroizing_alloc::ZeroAlloc<std::alloc::System> =
+    zeroizing_alloc::ZeroAlloc(std::alloc::System);
+
 /// The entry point that OpenSSL looks for in a module. A program that links the provider in
 /// passes it to `OSSL_PROVIDER_add_builtin` under the name `qkdkem`.
 ///

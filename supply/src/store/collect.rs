@@ -241,7 +241,8 @@ pub(super) struct Lookup<'a> {
     started: Instant,
     deadline: Instant,
     misses: usize,
-    extra_calls: usize,
+    /// Calls beside the tries themselves.
+    pub(super) extra_calls: usize,
     holds_token: bool,
 }
 

@@ -96,6 +96,8 @@ impl Peer {
             }
             lookup.retry(error.into()).await?;
         }
+        // Some KMEs open a stream under any ID, which then has to be closed too.
+        lookup.extra_calls += 2;
         Stream::new(&self.core, link, uuid)?
             .read(&mut lookup, deadline)
             .await

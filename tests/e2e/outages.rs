@@ -1,0 +1,124 @@
+//! A KME that hangs, is down or is empty. "At once" is shown by the KME not being asked.
+
+use std::time::Instant;
+
+use qkdkem_tests::*;
+
+use crate::drain::{flood, is_served};
+
+fn fails_at_once_after_three_failures_and_returns(fault: Fault, api: Api) {
+    let lab = Lab::new(Spec::default().api(api));
+    let bob = lab
+        .host("bob")
+        .groups(&format!("{TRIPLE}:X25519"))
+        .kme("timeout = \"1s\"");
+    let (nginx, kme) = (Nginx::start(&bob, 1), lab.site("bob"));
+    let id = (api != Api::Etsi014).then_some("00000000-0000-4000-8000-000000000001");
+
+    kme.inject(fault);
+    let started = Instant::now();
+    for _ in 0..30 {
+        assert!(!is_served(nginx.port, "alice", id));
+    }
+    // OpenSSL's error queue, which nginx prints, has every failure.
+    let refusals = || {
+        nginx
+            .text()
+            .matches("service resumes when it answers")
+            .count()
+    };
+    until("nginx has logged the refusals", || refusals() >= 27);
+    let counts = kme.counts();
+    assert!(
+        counts.requests.enc_keys + counts.requests.open_connect <= 3,
+        "{counts:?}"
+    );
+    if api == Api::Etsi014 {
+        assert!(
+            counts.connections <= 4 + started.elapsed().as_secs(),
+            "{counts:?}"
+        );
+    }
+    run(&mut lab.host("alice").groups("X25519").curl(nginx.port)).succeeded();
+
+    // No handshake is needed to find that it is back.
+    kme.clear(fault);
+    nginx.wait_for("the KME answers again");
+    let alice = lab.host("alice").groups(TRIPLE);
+    until("service is back", || {
+        run(&mut alice.curl(nginx.port)).status.success()
+    });
+}
+
+#[test]
+fn a_kme_that_hangs() {
+    fails_at_once_after_three_failures_and_returns(Fault::Hang, Api::Etsi014);
+}
+
+#[test]
+fn a_004_kme_that_hangs() {
+    fails_at_once_after_three_failures_and_returns(Fault::Hang, Api::Etsi004);
+}
+
+#[test]
+fn a_kme_that_never_starts_tls() {
+    fails_at_once_after_three_failures_and_returns(Fault::Silent, Api::Etsi014);
+}
+
+#[test]
+fn a_kme_that_is_down() {
+    fails_at_once_after_three_failures_and_returns(Fault::Down, Api::Etsi014);
+}
+
+#[test]
+fn pooled_keys_serve_while_the_kme_is_down() {
+    let lab = Lab::default();
+    let bob = lab
+        .host("bob")
+        .groups(TRIPLE)
+        .kme("max_key_age = \"1h\"")
+        .with_agent("");
+    let (agent, server) = (Agent::start(&bob), OpenSsl::system().server(&bob, &[]));
+    let pooled = || agent.metric("pool_keys", "ready") as usize;
+    until("there is a pool", || {
+        flood(server.port, 5) == 5 && pooled() >= 2
+    });
+
+    lab.site("bob").inject(Fault::Down);
+    until("the agent finds the KME down", || {
+        agent.metric("kme_up", "") == 0
+    });
+    let stock = pooled();
+    assert!(stock >= 2);
+    assert_eq!(
+        (flood(server.port, stock), flood(server.port, 5)),
+        (stock, 0)
+    );
+    assert_eq!(agent.metric("key_exchanges_total", "kme_down"), 5);
+}
+
+#[test]
+fn an_empty_kme_is_not_hammered_and_the_log_is_not_flooded() {
+    let lab = Lab::default();
+    let started = Instant::now();
+    let server = OpenSsl::system().server(&lab.host("bob").groups(TRIPLE), &[]);
+    lab.site("bob").inject(Fault::Empty);
+    assert_eq!(flood(server.port, 100), 0);
+
+    let (asked, log) = (lab.site("bob").counts().requests.enc_keys, server.text());
+    let logged = log
+        .lines()
+        .filter(|it| it.contains("qkdkem[") && it.contains("out of keys"));
+    let millis = started.elapsed().as_millis() as u64;
+    assert!(
+        (1..=1 + millis / 200).contains(&asked),
+        "{asked} requests in {millis} ms"
+    );
+    assert!(
+        (5..=5 * (1 + millis / 10_000)).contains(&(logged.count() as u64)),
+        "{log}"
+    );
+
+    lab.site("bob").clear(Fault::Empty);
+    until("service is back", || flood(server.port, 1) == 1);
+}

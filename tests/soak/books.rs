@@ -1,0 +1,99 @@
+//! Every key that the KMEs gave out, held against the audit logs and the wire.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::ops::Range;
+use std::time::Instant;
+
+use qkdkem_tests::{Host, Lab};
+use serde_json::Value;
+
+/// A time in which keys can vanish without a line in an audit log, and how many at most.
+pub(crate) struct Gap {
+    pub(crate) cause: &'static str,
+    pub(crate) time: Range<Instant>,
+    pub(crate) room: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Books {
+    /// When each key was first seen to be drawn.
+    drawn: HashMap<String, Instant>,
+    pub(crate) gaps: Vec<Gap>,
+}
+
+impl Books {
+    /// The simulator lists only its latest keys, so this must be called often.
+    pub(crate) fn follow(&mut self, lab: &Lab) {
+        let (ids, now) = (lab.key_ids(), Instant::now());
+        let known = ids.iter().rposition(|id| self.drawn.contains_key(id));
+        let new = ids.into_iter().skip(known.map_or(0, |last| last + 1));
+        self.drawn.extend(new.map(|id| (id, now)));
+    }
+
+    /// Checks the books, and returns how many drawn keys met each fate.
+    pub(crate) fn close(
+        mut self,
+        lab: &Lab,
+        server: &Host,
+        clients: &[Host],
+        finished: &[String],
+    ) -> BTreeMap<String, usize> {
+        self.follow(lab);
+        assert_eq!(
+            self.drawn.len() as u64,
+            lab.keys().0,
+            "the test has missed keys"
+        );
+
+        // Whether the server or a client used a key, and what became of it where it was drawn.
+        let (mut used, mut fates) = (HashSet::new(), HashMap::new());
+        for (host, is_server) in clients.iter().map(|it| (it, false)).chain([(server, true)]) {
+            for line in BufReader::new(File::open(host.file("jsonl")).unwrap()).lines() {
+                let line: Value = serde_json::from_str(&line.unwrap()).unwrap();
+                let [id, result, origin] =
+                    ["key_id", "result", "origin"].map(|it| line[it].as_str().unwrap().to_owned());
+                assert!(self.drawn.contains_key(&id), "no KME has drawn {line}");
+                assert!(
+                    result != "used" || used.insert((id.clone(), is_server)),
+                    "used twice: {line}"
+                );
+                assert!(
+                    origin != "drawn" || fates.insert(id, result).is_none(),
+                    "drawn twice: {line}"
+                );
+            }
+        }
+        for id in finished {
+            let at_both_ends = [true, false].map(|end| used.contains(&(id.clone(), end)));
+            assert_eq!(
+                at_both_ends, [true; 2],
+                "a handshake finished without its key {id}"
+            );
+            let first = fates.insert(id.clone(), "in a finished handshake".into());
+            assert_eq!(first.as_deref(), Some("used"), "{id} served two handshakes");
+        }
+
+        let mut drawn: Vec<_> = self.drawn.iter().collect();
+        drawn.sort_by_key(|(_, time)| **time);
+        let mut counts = BTreeMap::new();
+        for (id, time) in drawn {
+            let fate = match fates.remove(id) {
+                Some(fate) if fate == "used" => "in a handshake that then failed".into(),
+                Some(fate) => fate,
+                None => {
+                    let gap = self
+                        .gaps
+                        .iter_mut()
+                        .find(|gap| gap.time.contains(time) && gap.room > 0);
+                    let gap = gap.unwrap_or_else(|| panic!("the key {id} is unaccounted for"));
+                    gap.room -= 1;
+                    gap.cause.into()
+                }
+            };
+            *counts.entry(fate).or_default() += 1;
+        }
+        counts
+    }
+}
