@@ -175,8 +175,10 @@ async fn a_peer_that_has_yet_to_join_is_no_failure() {
     fails(open(&kme, None).await, BadReply, "names no stream");
 }
 
+type OpenStreams = Arc<Mutex<HashSet<[u8; 16]>>>;
+
 /// A KME that insists on a jitter of 20 and on `chunk`, with the set of its open streams.
-fn haggler(chunk: u32, opens_anyway: bool) -> (Mock<Frame>, Kme, Arc<Mutex<HashSet<[u8; 16]>>>) {
+fn haggler(chunk: u32, opens_anyway: bool) -> (Mock<Frame>, Kme, OpenStreams) {
     let streams = Arc::new(Mutex::new(HashSet::new()));
     let open = streams.clone();
     let (mock, kme) = start(move |frame| {

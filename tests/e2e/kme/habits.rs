@@ -105,6 +105,22 @@ fn a_kept_connection_is_used_until_the_kme_closes_it() {
 }
 
 #[test]
+fn a_kme_that_drops_kept_connections_fails_no_lookup_and_at_most_one_draw() {
+    for fault in [Fault::ClosesConnections, Fault::DropsKeptConnections] {
+        for (flow, may_fail) in [("client", 0), ("server", 1)] {
+            let lab = lab_with(Spec::default(), &[fault]);
+            let alice = lab.host("alice").flow(flow);
+            let server = serve(&lab.host("bob").without_pool());
+            let done = (0..4)
+                .filter(|_| fetch(&alice, &server).status.success())
+                .count() as u64;
+            assert!(done >= 4 - may_fail, "{fault} {flow}: {}", server.text());
+            assert_eq!(lab.keys(), (done, done));
+        }
+    }
+}
+
+#[test]
 fn a_draw_whose_reply_was_lost_is_not_repeated() {
     let lab = Lab::new(Spec {
         addresses: 2,
