@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 if ! command -v cargo-fuzz >/dev/null; then
-    echo "cargo-fuzz is missing; run: cargo install --locked cargo-fuzz" >&2
+    echo "cargo-fuzz is missing; 'make fuzz' installs it" >&2
     exit 1
 fi
 work=$PWD/target/fuzz
