@@ -360,3 +360,43 @@ fn a_kme_that_closes_connections_still_answers_each_request() {
         assert_eq!((lab.keys().0, lab.counts().connections()), (3, connections));
     }
 }
+
+#[test]
+fn a_version_1_certificate_is_accepted_from_our_ca_alone() {
+    let (lab, elsewhere) = (Lab::default(), Lab::default());
+    let alice = lab.site("alice");
+    let openssl = |args: &str| {
+        let mut command = Command::new("openssl");
+        command
+            .env("OPENSSL_CONF", "/dev/null")
+            .current_dir(alice.dir());
+        run(command.args(args.split(' '))).succeeded().text.clone()
+    };
+    openssl("req -new -key sae.key -subj /CN=alice -out sae.csr");
+    for (issuer, accepted) in [(&lab, true), (&elsewhere, false)] {
+        let ca = issuer.dir().display();
+        openssl(&format!(
+            "x509 -req -in sae.csr -CA {ca}/ca.pem -CAkey {ca}/ca.key -out sae.pem"
+        ));
+        let is_v1 = openssl("x509 -in sae.pem -noout -text").contains("Version: 1 ");
+        if !have(is_v1, "an OpenSSL that issues X.509 v1, such as 3.0") {
+            return;
+        }
+        for tls12_connections in [0, 1] {
+            alice.inject_times(Fault::Tls12Only, tls12_connections);
+            let output = run(curl(&lab, alice, Some(alice), "bob/status").arg("-v"));
+            output.says(
+                [
+                    "(IN), TLS handshake, Encrypted Ext",
+                    "(IN), TLS handshake, Server key",
+                ][tls12_connections as usize],
+            );
+            assert_eq!(
+                output.text.contains("source_KME_ID"),
+                accepted,
+                "{}",
+                output.text
+            );
+        }
+    }
+}
