@@ -27,9 +27,7 @@ impl Instance {
     pub(crate) fn new(core: Core) -> Self {
         let path = core.config_path();
         let host = Arc::new(OpenSslHost(AsyncJobs::find(core.libcrypto_address())));
-        let setup = stack::run(Depth::Usual, || {
-            Setup::load(path.as_deref(), &environment, host)
-        });
+        let setup = stack::run_once(|| Setup::load(path.as_deref(), &environment, host));
         Self {
             setup: Arc::new(setup),
             tables: Tables::new(),

@@ -29,8 +29,7 @@ thread_local! {
 ///
 /// If there is no memory for a stack.
 pub(crate) fn run<T>(depth: Depth, body: impl FnOnce() -> T) -> T {
-    let mut stack =
-        swap_spare(None).unwrap_or_else(|| DefaultStack::new(SIZE).expect("memory for a stack"));
+    let mut stack = swap_spare(None).unwrap_or_else(new_stack);
     let value = corosensei::on_stack(&mut stack, || {
         let value = in_its_own_frame(body);
         match depth {
@@ -41,6 +40,20 @@ pub(crate) fn run<T>(depth: Depth, body: impl FnOnce() -> T) -> T {
     });
     swap_spare(Some(stack));
     value
+}
+
+/// Runs `body` on a stack that is then unmapped. For a single call that is cheaper than wiping,
+/// which faults in pages that `body` never reached.
+///
+/// # Panics
+///
+/// If there is no memory for a stack.
+pub(crate) fn run_once<T>(body: impl FnOnce() -> T) -> T {
+    corosensei::on_stack(new_stack(), body)
+}
+
+fn new_stack() -> DefaultStack {
+    DefaultStack::new(SIZE).expect("memory for a stack")
 }
 
 #[inline(never)]

@@ -89,7 +89,8 @@ impl Fading {
 
     fn at(self, now: Instant, lifetime: Duration) -> f64 {
         self.0.map_or(0.0, |(value, then)| {
-            value * (-(now - then).div_duration_f64(lifetime)).exp()
+            // `f64::exp` would have every host load the C library's libm with us.
+            value * libm::exp(-(now - then).div_duration_f64(lifetime))
         })
     }
 }
