@@ -43,6 +43,7 @@ pub struct Error {
     problem: Arc<str>,
     fix: Arc<str>,
     spent: bool,
+    kept_connection: bool,
     status: Option<u32>,
     certificate: Option<Arc<CertificateInfo>>,
 }
@@ -54,6 +55,7 @@ impl Error {
             problem: cause.to_string().into(),
             fix: fix.to_string().into(),
             spent: false,
+            kept_connection: false,
             status: None,
             certificate: None,
         }
@@ -76,6 +78,11 @@ impl Error {
 
     pub(crate) fn spent(self, spent: bool) -> Self {
         Self { spent, ..self }
+    }
+
+    pub(crate) fn on_kept_connection(mut self) -> Self {
+        self.kept_connection = true;
+        self
     }
 
     pub(crate) fn with_status(mut self, status: impl Into<u32>) -> Self {
@@ -106,6 +113,12 @@ impl Error {
     /// Whether the request may have reached the KME although no usable reply came.
     pub fn may_have_spent_keys(&self) -> bool {
         self.spent
+    }
+
+    /// Whether a kept connection broke under a request that is not repeated by itself. Most likely
+    /// the KME had closed it and served nothing, and a second try, on a new one, will succeed.
+    pub fn broke_kept_connection(&self) -> bool {
+        self.kept_connection
     }
 
     /// The HTTP status (014) or status value (004) with which the KME turned the request down.

@@ -95,7 +95,7 @@ impl Endpoint {
                         self.state().dropped_second = Some(Instant::now());
                     }
                     if !request.is_repeatable() {
-                        return Err(error);
+                        return Err(error.on_kept_connection());
                     }
                 }
                 outcome => return outcome,

@@ -43,6 +43,10 @@ struct Health {
     epoch: u64,
     /// When the last one ended.
     recovered: Option<Instant>,
+    /// Whether only a status has been answered since it tripped.
+    on_trial: bool,
+    /// The call that then hung again. Until one for keys is answered, a status proves nothing.
+    stalled: Option<Call>,
     latency: Duration,
     last_answer: Option<Instant>,
 }
@@ -128,6 +132,11 @@ impl Link {
         lock(&self.health).outage.is_some()
     }
 
+    /// The call on which the KME hangs although it gives its status.
+    pub(super) fn stalled(&self) -> Option<Call> {
+        lock(&self.health).stalled
+    }
+
     pub(super) fn answered_within(&self, period: Duration) -> bool {
         lock(&self.health)
             .last_answer
@@ -158,18 +167,24 @@ impl Link {
                 .inc();
         }
         match silence {
-            Some(error) => self.failed(error, started),
+            Some(error) => self.failed(call, error, started),
             None => self.answered(call, started.elapsed()),
         }
     }
 
-    fn failed(&self, error: &etsi_client::Error, started: Instant) {
+    fn failed(&self, call: Call, error: &etsi_client::Error, started: Instant) {
         let mut health = lock(&self.health);
         // Calls made during an outage go on timing out after it has ended.
         if health.recovered.is_some_and(|time| started < time) {
             return;
         }
         let failures = self.failures.extend();
+        if health.on_trial
+            && error.kind() == ErrorKind::Timeout
+            && matches!(call, Call::Draw | Call::Collect)
+        {
+            health.stalled = Some(call);
+        }
         // One late reply is no outage, but one refused connection may be a restart.
         if failures >= FAILURES_TO_TRIP || error.kind() == ErrorKind::Unreachable {
             health.outage = Some(error.clone().into());
@@ -194,6 +209,11 @@ impl Link {
             .observe(took.as_secs_f64());
         let mut health = lock(&self.health);
         health.last_answer = Some(Instant::now());
+        match call {
+            Call::Status if health.stalled.is_some() => return,
+            Call::Status => health.on_trial |= self.failures.count() >= FAILURES_TO_TRIP,
+            _ => (health.on_trial, health.stalled) = (false, None),
+        }
         if health.outage.take().is_some() {
             health.epoch += 1;
             health.recovered = health.last_answer;
@@ -236,6 +256,7 @@ mod tests {
             kme: settings.kme.unwrap(),
             credentials: None,
             token: None,
+            failures: Streak::new(&crate::PlainHost).unwrap().into(),
         };
         let (metrics, log) = (Metrics::new().unwrap(), Log::open(&settings.log));
         let link = Link::new(&access, &metrics.into(), &log.into(), None).unwrap();

@@ -213,6 +213,17 @@ impl Peer {
         }
     }
 
+    /// Asks for one key for the pool, so that no handshake has to find out whether draws still hang.
+    pub(super) fn draw_as_probe(self: &Arc<Self>, active: &Arc<Active>, link: &Arc<Link>) {
+        let mut pool = lock(&self.pool);
+        if pool.calls == 0 && self.afford(active, 1, 1) == 1 {
+            pool.ordered += 1;
+            pool.calls += 1;
+            let fetch = self.clone().fetch(active.clone(), link.clone(), 1);
+            self.core.worker.spawn(fetch);
+        }
+    }
+
     /// Takes up to `wanted` keys from the budget. Its lower half is kept for the `needed` ones, so
     /// that one worker's pool cannot starve another's handshake.
     pub(super) fn afford(&self, active: &Active, wanted: usize, needed: usize) -> usize {
@@ -253,6 +264,7 @@ impl Peer {
 
     async fn fetch(self: Arc<Self>, active: Arc<Active>, link: Arc<Link>, count: usize) {
         let Ok(kme) = link.v014() else { return };
+        let is_first_try = !link.in_outage();
         let deadline = link::before(Instant::now() + active.site.settings.timeout);
         let reply = link
             .watch(
@@ -266,6 +278,11 @@ impl Peer {
             count.saturating_sub(received),
             reply.as_ref().err(),
         );
+        // A handshake that failed for this would be tried again, and draw the same extra key.
+        let worth_retrying = is_first_try
+            && reply
+                .as_ref()
+                .is_err_and(etsi_client::Error::broke_kept_connection);
         let keys = match reply {
             Ok(keys) => keys
                 .into_iter()
@@ -285,7 +302,7 @@ impl Peer {
         if failure.is_some() || received < count.min(kme.draw_limit()) {
             pool.paused_until = Some(Instant::now() + PAUSE);
         }
-        if let Some(error) = failure {
+        if let Some(error) = failure.filter(|_| !worth_retrying) {
             if pool.unserved() == 0 {
                 active.site.log.error("drawing ahead", &error);
             }

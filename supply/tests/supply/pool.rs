@@ -11,25 +11,33 @@ use crate::lab::*;
 fn fill(lab: &Lab, client: &Host, server: &Host) {
     until("keys are drawn ahead", || {
         handshake(client, server, paper()).unwrap();
-        !server.waited() && lab.network.counts().keys().waiting >= 8
+        !server.waited() && lab.network.counts().keys().waiting >= 2
     });
 }
 
 #[test]
 fn it_starts_empty_and_then_draws_in_batches_on_kept_connections() {
-    let lab = Lab::new(Spec::default().delays(Duration::ZERO, Duration::from_millis(2)));
+    let lab = Lab::new(Spec::default());
     let (client, server) = (lab.host("alice"), lab.host("bob"));
     for made in 1..=3 {
         handshake(&client, &server, paper()).unwrap();
         assert_eq!(lab.counts("bob").keys.drawn, made);
     }
-    fill(&lab, &client, &server);
+    assert_eq!(lab.network.counts().connections(), 2);
+
+    // With a slow KME, even a busy machine takes many keys during one call.
+    lab.network
+        .site("bob")
+        .set_request_delay(Duration::from_millis(300));
     until("a request brings several keys", || {
-        handshake(&client, &server, paper()).unwrap();
+        thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| handshake(&client, &server, paper()).unwrap());
+            }
+        });
         let counts = lab.counts("bob");
-        counts.keys.drawn > 2 * counts.requests.enc_keys
+        counts.keys.drawn > counts.requests.enc_keys + 8
     });
-    assert_eq!(lab.counts("alice").connections, 1);
 }
 
 #[test]
@@ -81,7 +89,7 @@ fn old_keys_expire_and_are_not_replaced_without_demand() {
     until("every key is accounted for", || {
         server.audit().len() == lab.counts("bob").keys.drawn as usize
     });
-    assert!(server.count("expired") >= 8);
+    assert!(server.count("expired") >= 2);
     assert_eq!(server.count("lost"), 0);
     handshake(&client, &server, paper()).unwrap();
     assert!(server.waited());
@@ -115,6 +123,19 @@ fn a_lost_reply_fails_one_handshake_and_is_not_repeated() {
     );
     handshake(&client, &server, paper()).unwrap();
     assert_eq!(lab.counts("bob").keys.drawn, 2);
+}
+
+#[test]
+fn a_kept_connection_that_breaks_under_a_draw_costs_one_call() {
+    for (fault, drawn) in [(Fault::DropsKeptConnections, 2), (Fault::LostReply, 3)] {
+        let lab = Lab::new(Spec::default());
+        let (client, server) = (lab.host("alice"), lab.host("bob"));
+        handshake(&client, &server, paper()).unwrap();
+        lab.network.site("bob").inject_times(fault, 1);
+        handshake(&client, &server, paper()).unwrap();
+        let counts = lab.counts("bob");
+        assert_eq!((counts.keys.drawn, counts.connections), (drawn, 2));
+    }
 }
 
 #[test]

@@ -105,34 +105,34 @@ fn a_kept_connection_is_used_until_the_kme_closes_it() {
 }
 
 #[test]
-fn a_kme_that_drops_kept_connections_fails_no_lookup_and_at_most_one_draw() {
+fn a_kme_that_drops_kept_connections_fails_no_handshake() {
     for fault in [Fault::ClosesConnections, Fault::DropsKeptConnections] {
-        for (flow, may_fail) in [("client", 0), ("server", 1)] {
+        for flow in ["client", "server"] {
             let lab = lab_with(Spec::default(), &[fault]);
             let alice = lab.host("alice").flow(flow);
             let server = serve(&lab.host("bob").without_pool());
-            let done = (0..4)
-                .filter(|_| fetch(&alice, &server).status.success())
-                .count() as u64;
-            assert!(done >= 4 - may_fail, "{fault} {flow}: {}", server.text());
-            assert_eq!(lab.keys(), (done, done));
+            for _ in 0..4 {
+                fetch(&alice, &server).succeeded();
+            }
+            assert_eq!(lab.keys(), (4, 4));
         }
     }
 }
 
 #[test]
-fn a_draw_whose_reply_was_lost_is_not_repeated() {
+fn a_draw_whose_replies_are_lost_is_tried_at_most_twice() {
     let lab = Lab::new(Spec {
         addresses: 2,
         ..Spec::default()
     });
     let (alice, server) = (lab.host("alice"), serve(&lab.host("bob").without_pool()));
-    lab.site("bob").inject_times(Fault::LostReply, 1);
+    lab.site("bob").inject(Fault::LostReply);
     fetch(&alice, &server).failed();
     assert_eq!(
         (lab.keys(), lab.site("bob").counts().requests.enc_keys),
-        ((1, 0), 1)
+        ((2, 0), 2)
     );
+    lab.site("bob").clear_all();
     fetch(&alice, &server).succeeded();
 }
 
