@@ -78,6 +78,8 @@ faults! {
     NonV4Ids = "non-v4-ids",
     /// 014: makes key IDs that are not UUIDs.
     NonUuidIds = "non-uuid-ids",
+    /// 014: gives its status, and never answers a request for keys.
+    HangsOnKeys = "hangs-on-keys",
     /// 014: has no status route.
     NoStatus = "no-status",
     /// 014: leaves required fields out of its status.

@@ -71,6 +71,37 @@ fn a_kme_that_is_down() {
 }
 
 #[test]
+fn a_kme_that_gives_its_status_and_hangs_on_keys() {
+    for id in [None, Some("an ID to look up")] {
+        let lab = Lab::default();
+        let bob = lab
+            .host("bob")
+            .groups(TRIPLE)
+            .kme("timeout = \"1s\"")
+            .without_pool()
+            .with_agent("");
+        let (agent, server) = (Agent::start(&bob), OpenSsl::system().server(&bob, &[]));
+        let kme = lab.site("bob");
+        kme.inject(Fault::HangsOnKeys);
+        let waits = || agent.metric("key_exchanges_total", "kme_timeout");
+        until("it has been probed for keys twice", || {
+            assert!(!is_served(server.port, "alice", id));
+            let requests = kme.counts().requests;
+            requests.enc_keys + requests.dec_keys >= 6
+        });
+        // Three to trip, and one after its status gave hope. On a busy machine, a wait may end
+        // just before its call does, and let the next one in.
+        assert!((4..=5).contains(&waits()), "{}", waits());
+
+        kme.clear(Fault::HangsOnKeys);
+        until("the probe finds it back", || {
+            agent.metric("kme_up", "") == 1
+        });
+        until("service is back", || flood(server.port, 1) == 1);
+    }
+}
+
+#[test]
 fn pooled_keys_serve_while_the_kme_is_down() {
     let lab = Lab::default();
     let bob = lab

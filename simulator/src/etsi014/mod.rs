@@ -82,6 +82,9 @@ impl Connection<'_> {
         self.count(route);
         let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
         self.network.hold_request(self.site).await;
+        if route != Some(Route::Status) && self.strikes(Fault::HangsOnKeys) {
+            std::future::pending::<()>().await;
+        }
 
         let reply = self.faulty_reply(&head).unwrap_or_else(|| {
             let answer = self.admit(&head).and_then(|()| {

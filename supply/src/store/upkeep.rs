@@ -3,10 +3,13 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+use uuid::Uuid;
+
 use super::link::{Call, Kme, Link};
+use super::pool::KEY_BITS;
 use super::{Active, Peer, Store};
 use crate::sync::lock;
-use crate::{Error, Origin};
+use crate::{Error, Origin, suffix};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Probes overlap, one a tick, so this bounds how many are under way.
@@ -37,7 +40,10 @@ impl Store {
             // A restart that no call happened to meet would leave a pool of forgotten keys.
             let watched = pooling && origin == Origin::Drawn && !link.answered_within(TICK);
             if !is_twin && (link.in_outage() || watched) {
-                self.core.worker.spawn(probe(active.clone(), link.clone()));
+                match (link.stalled(), self.peer(&active, active.first_peer())) {
+                    (Some(Call::Draw), Ok(peer)) => peer.draw_as_probe(&active, link),
+                    _ => self.core.worker.spawn(probe(active.clone(), link.clone())),
+                }
             }
         }
     }
@@ -176,6 +182,17 @@ impl Peer {
 async fn probe(active: Arc<Active>, link: Arc<Link>) {
     let deadline = Instant::now() + active.site.settings.timeout.min(MAX_PROBE);
     let _ = match &link.kme {
+        Kme::V014(kme) if link.stalled() == Some(Call::Collect) => {
+            let Ok(unknown) = suffix::key_id(&Uuid::nil().to_string()) else {
+                return;
+            };
+            let master = active.site.settings.master_sae_id(active.first_peer());
+            let request = async {
+                let results = kme.collect(master, &[unknown], KEY_BITS, deadline).await;
+                results.into_iter().try_for_each(|result| result.map(drop))
+            };
+            link.watch(Call::Collect, request).await
+        }
         Kme::V014(kme) => link
             .watch(Call::Status, kme.status(active.first_peer(), deadline))
             .await
