@@ -15,7 +15,7 @@ finish() {
   local status=$?
   jobs -p | xargs -r kill 2>/dev/null || true
   wait
-  ((status == 0)) || tail -n 20 "$work"/*.log "$work"/*/error.log || true
+  ((status == 0)) || tail -n 20 "$work"/*.log "$work"/*/error.log 2>/dev/null || true
   rm -rf "$work"
 }
 trap finish EXIT
@@ -165,8 +165,13 @@ exported=$(nm --extern-only --defined-only --just-symbols "$unpacked/lib/libqkdk
 [[ $exported == "qkdkem_autoload qkdkem_provider_init qkdkem_register" ]]
 
 step "cargo install --git"
+# Dependencies are built already. Our own crates are not, in cargo's clone: optimising them again is slow.
+quick=()
+for crate in etsi-client qkdkem qkdkem-{hybrid,provider,simulator,supply}; do
+  quick+=(--config "profile.release.package.$crate.opt-level=0")
+done
 AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --quiet --locked --git "file://$checkout" \
-  --root "$work/cargo" --target-dir "$target"
+  --root "$work/cargo" --target-dir "$target" "${quick[@]}"
 alone=$work/cargo/bin/qkdkem
 # As on a machine where the module is not installed.
 export OPENSSL_MODULES=$work/nowhere
@@ -176,4 +181,6 @@ await grep -q Ready "$work/sim-alone.log"
 "$alone" doctor --config "$work/net-alone/alice/qkdkem.toml" >"$work/doctor.log"
 probe "$alone"
 
+# Otherwise the unoptimised command would stay in the target directory.
+in_checkout build
 step "all passed"
