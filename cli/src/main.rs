@@ -33,7 +33,7 @@ enum Command {
     Demo(demo::Args),
     /// Run a simulated network of KMEs, or control one that is running
     Sim(sim::Args),
-    Init(init::Args),
+    Init(Box<init::Args>),
     Probe(probe::Args),
     /// Check the settings, the credentials, the KME and the module, and say what to fix
     Doctor(doctor::Args),
@@ -57,7 +57,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Demo(args) => demo::run(args),
         Command::Sim(args) => sim::run(args),
-        Command::Init(args) => init::run(args),
+        Command::Init(args) => init::run(*args),
         Command::Probe(args) => probe::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Agent(args) => agent::run(args).map(succeeded),

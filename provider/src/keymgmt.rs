@@ -76,8 +76,8 @@ impl Key {
     ///
     /// `provctx` is our provider context.
     unsafe fn empty(provctx: *mut c_void, row: usize) -> Option<Self> {
-        // SAFETY: the caller's promise.
         Some(Self {
+            // SAFETY: the caller's promise.
             instance: unsafe { Instance::from_c(provctx) },
             group: GROUPS.get(row)?,
             content: Content::Empty,
@@ -101,10 +101,8 @@ impl Key {
     unsafe fn take_share(&mut self, array: *const OSSL_PARAM) -> Option<()> {
         self.instance.report(c"set_params", self.group, || {
             // SAFETY: the caller's promise.
-            if let Some(share) = SHARE_NAMES
-                .iter()
-                .find_map(|name| unsafe { params::find(array, name) })
-            {
+            let find = |name| unsafe { params::find(array, name) };
+            if let Some(share) = SHARE_NAMES.into_iter().find_map(find) {
                 let share = share.unwrap_or_default();
                 self.group.split(Side::Client, share)?;
                 self.content = Content::Public(share.into());

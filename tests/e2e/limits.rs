@@ -99,7 +99,8 @@ fn trailers() {
         matches!(send_hello(server.port, TRIPLE, &share), Reply::Share(_))
     };
     let offer = [&[0; 25][..], &[1, b'k']].concat();
-    let fields: [(usize, &dyn Fn(usize) -> Vec<u8>); 4] = [
+    type Make<'a> = &'a dyn Fn(usize) -> Vec<u8>;
+    let fields: [(usize, Make<'_>); 4] = [
         (8192, &|len| field(200, &vec![0; len - 12])),
         (8, &|count| field(6, &offer.repeat(count))),
         (128, &|count| field(8, &[1, b'k'].repeat(count))),

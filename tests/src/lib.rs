@@ -78,12 +78,8 @@ pub fn have(holds: bool, what: &str) -> bool {
         assert!(env::var_os("CI").is_none(), "this test needs {what}");
         // Written directly, since the test runner would hide `eprintln!`.
         let test = std::thread::current();
-        writeln!(
-            io::stderr(),
-            "SKIPPED for want of {what}: {}",
-            test.name().unwrap_or("a test")
-        )
-        .unwrap();
+        let test = test.name().unwrap_or("a test");
+        let _ = writeln!(io::stderr(), "SKIPPED for want of {what}: {test}");
     }
     holds
 }
