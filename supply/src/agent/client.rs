@@ -21,7 +21,8 @@ use crate::{Error, Host, Reason};
 
 /// The agent keeps to the timeout itself. This lets its error arrive first.
 const GRACE: Duration = Duration::from_millis(100);
-const MAX_IDLE: usize = 16;
+/// Beyond this many handshakes at once in a process, some pay for a new thread in the agent.
+const MAX_IDLE: usize = 64;
 /// Enough for all but a status, or a reply that announces many keys.
 const USUAL_REPLY: usize = 1024;
 

@@ -1,7 +1,8 @@
 //! The agent's side of its socket: a thread for each connection, on one shared store.
 
 use std::fs::{self, Permissions};
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -10,6 +11,8 @@ use std::thread;
 use std::time::Duration;
 
 use etsi_client::KeyBytes;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Uid;
 use zeroize::Zeroizing;
@@ -168,13 +171,11 @@ impl Agent {
         // What the last hello has reserved. It ends with the connection, so also with its process.
         let mut ticket = None;
         loop {
-            let mut header = [0; 4];
-            while let Err(error) = reader.read_exact(&mut header[..1]) {
-                if error.kind() != ErrorKind::WouldBlock {
-                    return Err(error);
-                }
+            if reader.buffer().is_empty() {
+                wait_for_request(stream)?;
             }
-            reader.read_exact(&mut header[1..])?;
+            let mut header = [0; 4];
+            reader.read_exact(&mut header)?;
             // A reload may have taken the user off the list.
             match self
                 .check_user(uid)
@@ -227,6 +228,17 @@ impl Agent {
     fn refuse(&self, error: &Error) -> Zeroizing<Vec<u8>> {
         self.store.site().log.error("agent", error);
         Reply::Failed(error.reason(), error.detail()).encode()
+    }
+}
+
+/// A thread that blocks in `read` instead is also woken, for nothing, when its reply is taken.
+fn wait_for_request(stream: &UnixStream) -> io::Result<()> {
+    let mut socket = [PollFd::new(stream.as_fd(), PollFlags::POLLIN)];
+    loop {
+        match poll(&mut socket, PollTimeout::NONE) {
+            Err(Errno::EINTR) => {}
+            result => return Ok(result.map(drop)?),
+        }
     }
 }
 
