@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
@@ -36,7 +37,7 @@ MODES = {
 
 def _panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(width, height), layout="constrained")
-    panels = list(figure.subplots(1, count, sharey=True, squeeze=False)[0])
+    panels = list(figure.subplots(1, count, sharex=True, sharey=True, squeeze=False)[0])
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color="#e5e5e5")
@@ -52,7 +53,7 @@ def _logarithmic(axes: Axes, name: str) -> None:
 
 
 def _legend(figure: Figure, columns: int) -> None:
-    entries = {}
+    entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
@@ -112,7 +113,6 @@ def kem(suite: Suite) -> Figure:
             _series(axes, points, name, colour, style, sideways=True)
         _rows(axes, [group.removeprefix("qkd_") for group in groups])
         axes.set_title(KME_TITLES[case])
-        axes.sharex(panels[0])
     _legend(figure, 3)
     return figure
 
@@ -137,7 +137,6 @@ def paper(suite: Suite, certificate: str) -> Figure:
             _series(axes, points, name, colour, style, sideways=True)
         _rows(axes, [group.removeprefix("qkd_") for group in groups])
         axes.set_title(f"{title}, {certificate}")
-        axes.sharex(panels[0])
     rows = [row for row, group in enumerate(groups) if group in PAPER]
     theirs = [("paper: without QKD (mean)", "s"), ("paper: Cerberis XGR (mean)", "D")]
     for column, (name, style) in enumerate(theirs if certificate == "rsa2048" else []):

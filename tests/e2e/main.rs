@@ -3,6 +3,7 @@
 mod admission;
 mod agent;
 mod bad_input;
+mod bench;
 mod downgrades;
 mod drain;
 mod event_loop;

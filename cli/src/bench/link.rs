@@ -12,7 +12,7 @@ use qkdkem_supply::settings::{Api, Flow};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::Scratch;
+use super::{Run, Scratch};
 
 /// The most keys drawn ahead from a user's own KME, for each arm that draws ahead.
 pub(super) const OWN_POOL: usize = 4;
@@ -66,14 +66,17 @@ pub(super) struct Link {
     sites: [(Settings, Table); 2],
     /// It runs in this process, and what is timed runs in others.
     simulator: Option<Simulator>,
+    /// Whether to wait long for keys, so that a busy machine fails no quick run.
+    patient: bool,
 }
 
 impl Link {
-    pub(super) fn simulated(spec: Spec, scratch: &Scratch) -> Result<Self> {
-        let simulator = Simulator::start(spec, &scratch.dir()?)?;
+    pub(super) fn simulated(spec: Spec, run: &Run) -> Result<Self> {
+        let simulator = Simulator::start(spec, &run.scratch.dir()?)?;
         let [client, server] = ["alice", "bob"].map(|site| simulator.site(site).settings_file());
         Ok(Self {
             simulator: Some(simulator),
+            patient: run.args.quick,
             ..Self::between(&client, &server)?
         })
     }
@@ -91,6 +94,7 @@ impl Link {
         Ok(Self {
             sites,
             simulator: None,
+            patient: false,
         })
     }
 
@@ -129,6 +133,9 @@ impl Link {
             }
             let level = if tuning.verbose { "info" } else { "warn" };
             set("log", "level", level.into());
+            if self.patient {
+                set("kme", "timeout", "30s".into());
+            }
             if tuning.agent {
                 set("agent", "socket", "agent.sock".into());
             }

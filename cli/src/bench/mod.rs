@@ -210,7 +210,7 @@ impl Run {
     fn link(&self, delay: Duration) -> Result<Link> {
         match (&self.args.config, &self.args.peer_config) {
             (Some(client), Some(server)) => Link::between(client, server),
-            _ => Link::simulated(Spec::default().delays(Duration::ZERO, delay), &self.scratch),
+            _ => Link::simulated(Spec::default().delays(Duration::ZERO, delay), self),
         }
     }
 

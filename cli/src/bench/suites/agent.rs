@@ -1,15 +1,18 @@
 //! What the agent costs in time, and it and the provider in memory.
 
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use qkdkem_hybrid::{Group, PAPER_ID_LEN, ShareDigest};
-use qkdkem_supply::agent::protocol::{self, Hello, Reply, Request};
+use qkdkem_supply::agent::protocol::{Hello, Reply, Request};
+use qkdkem_supply::{Host, PlainHost};
 
 use crate::bench::groups::{PAPERS, TRIPLE};
 use crate::bench::link::Tuning;
+use crate::bench::programs::{Certificate, CertificateKind};
 use crate::bench::results::{Label, Results, TIME};
 use crate::bench::schedule::{Arm, Batch, Schedule, Subject, millis};
 use crate::bench::worker::Pair;
@@ -19,6 +22,7 @@ const WITH_AGENTS: Tuning = Tuning {
     agent: true,
     ..Tuning::DEFAULT
 };
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Memory counts as flat if it grows by less than this many MB.
 const FLAT: f64 = 1.0;
 
@@ -27,7 +31,7 @@ pub(super) fn round_trip(run: &Run, results: &mut Results) -> Result<()> {
     let ends = link.ends(WITH_AGENTS, &run.scratch)?;
     let _agents = programs::agents(&ends, &run.scratch)?;
     let socket = UnixStream::connect(ends.server.with_file_name("agent.sock"))?;
-    socket.set_read_timeout(Some(Duration::from_secs(30)))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     let hello = Hello {
         group: Group::named(PAPERS).context("a group is missing")?,
         digest: ShareDigest([0; 32]),
@@ -65,12 +69,12 @@ struct KeyRequest {
 
 impl KeyRequest {
     fn time(&mut self) -> Result<f64> {
-        let (started, mut header) = (Instant::now(), [0; 4]);
+        let (started, mut reply) = (Instant::now(), [0; 1024]);
+        // The system calls of a provider. The agent writes a reply at once.
         self.socket.write_all(&self.frame)?;
-        self.socket.read_exact(&mut header)?;
-        let mut payload = vec![0; protocol::payload_len(header, protocol::MAX_REPLY)?];
-        self.socket.read_exact(&mut payload)?;
-        match Reply::decode(&payload)? {
+        PlainHost.wait_readable(self.socket.as_fd(), started + TIMEOUT)?;
+        let len = self.socket.read(&mut reply)?;
+        match Reply::decode(reply.get(4..len).context("the agent gave no reply")?)? {
             Reply::Key(..) => Ok(millis(started.elapsed())),
             Reply::Failed(_, detail) => bail!("{detail}"),
             _ => bail!("the agent gave no key"),
@@ -92,9 +96,16 @@ pub(super) fn memory(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(run.slow_call())?;
     let through_agents = link.ends(WITH_AGENTS, &run.scratch)?;
     let agents = programs::agents(&through_agents, &run.scratch)?;
-    let block = run.pick(1500, 2);
+    // By then the fixed table of recent keys, whose pages come as they are touched, is all there.
+    let block = run.pick(3000, 2);
+    // No time is judged here, so the cheapest signature serves.
+    let certificate = Certificate::new(CertificateKind::Ecdsa, &run.scratch)?;
     let arm = |case, ends| -> Result<_> {
-        let arm = Arm::new(case, TRIPLE, Pair::new(TRIPLE, ends).start(run)?);
+        let arm = Arm::new(
+            case,
+            TRIPLE,
+            Pair::new(TRIPLE, ends).start_with(run, &certificate)?,
+        );
         Ok(Arm {
             block,
             ..arm.warm_up(0)

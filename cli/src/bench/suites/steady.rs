@@ -56,7 +56,7 @@ pub(super) fn lookahead(run: &Run, results: &mut Results) -> Result<()> {
 }
 
 pub(super) fn cerberis(run: &Run, results: &mut Results) -> Result<()> {
-    let link = Link::simulated(Spec::default().profile(Profile::CerberisXgr), &run.scratch)?;
+    let link = Link::simulated(Spec::default().profile(Profile::CerberisXgr), run)?;
     let ends = link.ends(AUDITED, &run.scratch)?;
     let worker = Pair::new(TRIPLE, &ends).start(run)?;
     let mut arms = [Arm::new("1 a second", TRIPLE, worker).warm_up(0)];

@@ -78,7 +78,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         let streams = Spec::default()
             .api(Api::Etsi004)
             .delays(Duration::ZERO, delay);
-        let links = [run.link(delay)?, Link::simulated(streams, &run.scratch)?];
+        let links = [run.link(delay)?, Link::simulated(streams, run)?];
         compare(run, &format!("{millis} ms"), &links, results)?;
     }
     Ok(())
