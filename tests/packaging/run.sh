@@ -165,13 +165,15 @@ exported=$(nm --extern-only --defined-only --just-symbols "$unpacked/lib/libqkdk
 [[ $exported == "qkdkem_autoload qkdkem_provider_init qkdkem_register" ]]
 
 step "cargo install --git"
-# Dependencies are built already. Our own crates are not, in cargo's clone: optimising them again is slow.
+# A copy of the build has the dependencies. Our own crates are built again, so without optimising.
+mkdir "$work/target"
+cp -a "$target/release" "$work/target"
 quick=()
 for crate in etsi-client qkdkem qkdkem-{hybrid,provider,simulator,supply}; do
   quick+=(--config "profile.release.package.$crate.opt-level=0")
 done
-AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --quiet --locked --git "file://$checkout" \
-  --root "$work/cargo" --target-dir "$target" "${quick[@]}"
+AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --locked --git "file://$checkout" \
+  --root "$work/cargo" --target-dir "$work/target" "${quick[@]}"
 alone=$work/cargo/bin/qkdkem
 # As on a machine where the module is not installed.
 export OPENSSL_MODULES=$work/nowhere
@@ -181,6 +183,4 @@ await grep -q Ready "$work/sim-alone.log"
 "$alone" doctor --config "$work/net-alone/alice/qkdkem.toml" >"$work/doctor.log"
 probe "$alone"
 
-# Otherwise the unoptimised command would stay in the target directory.
-in_checkout build
 step "all passed"
