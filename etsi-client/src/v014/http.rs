@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Body;
 use hyper::client::conn::http1;
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use zeroize::{Zeroize, Zeroizing};
@@ -58,7 +58,8 @@ impl link::Request for Request {
                     .to_str()
                     .is_ok_and(|value| value.to_ascii_lowercase().contains("close"))
             });
-        let reusable = open && !closing && head.version == Version::HTTP_11;
+        let reusable =
+            open && !closing && head.version == Version::HTTP_11 && is_framed(&head.headers);
         if head.status.is_success() {
             return Ok((Ok(body), reusable));
         }
@@ -110,10 +111,15 @@ impl Request {
                 {
                     return Err(Failure::Reply(Error::bad_reply("is larger than 1 MiB")));
                 }
-                let Some(frame) = body.frame().await else {
-                    return Ok(head);
+                let frame = match body.frame().await.transpose().map_err(Failure::from) {
+                    Ok(Some(frame)) => frame,
+                    Ok(None) => return Ok(head),
+                    // Python's servers, for one, hang up without TLS's close_notify. A body that
+                    // was cut short is still noticed, since it is then not JSON.
+                    Err(Failure::Io(_)) if len > 0 && !is_framed(&head.headers) => return Ok(head),
+                    Err(failure) => return Err(failure),
                 };
-                if let Ok(data) = frame?.into_data() {
+                if let Ok(data) = frame.into_data() {
                     // Each chunk keeps its part of hyper's buffer alive, so tiny ones count for more.
                     len += data.len().max(16);
                     chunks.0.push(data);
@@ -166,6 +172,11 @@ impl Request {
                 )
             })
     }
+}
+
+/// Whether a reply says where its body ends, other than by the end of the connection.
+fn is_framed(headers: &HeaderMap) -> bool {
+    headers.contains_key(header::CONTENT_LENGTH) || headers.contains_key(header::TRANSFER_ENCODING)
 }
 
 impl From<hyper::Error> for Failure {

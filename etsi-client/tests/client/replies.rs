@@ -236,3 +236,18 @@ async fn a_chunked_reply_is_read_and_its_connection_kept() {
     }
     assert_eq!(mock.accepted(), 1);
 }
+
+#[tokio::test]
+async fn a_reply_may_end_with_its_connection_but_not_early() {
+    let pki = Pki::new();
+    let ending_with = |body: &str| {
+        let bytes = format!("HTTP/1.0 200 OK\r\n\r\n{body}").into_bytes();
+        Mock::<Http>::start(Some(&pki), move |_| Act::SendAndClose(bytes.clone()))
+    };
+    let body = container(&["a"], 32);
+    let (whole, cut) = (ending_with(&body), ending_with(&body[..body.len() - 1]));
+    let keys = whole.kme(&pki).draw("bob", 1, 256, later()).await.unwrap();
+    assert_eq!(keys[0].bytes.expose(), key_of("a", 32));
+    let keys = cut.kme(&pki).draw("bob", 1, 256, later()).await;
+    assert!(fails(keys, BadReply, "JSON").may_have_spent_keys());
+}
