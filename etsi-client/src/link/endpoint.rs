@@ -16,6 +16,8 @@ const MAX_IDLE_CONNECTIONS: usize = 64;
 const MAX_IDLE_TIME: Duration = Duration::from_secs(50);
 /// How long a KME is remembered to close its connections without notice.
 const WARY_TIME: Duration = Duration::from_secs(600);
+/// Few servers close a connection for having been idle for less than this.
+const SHORT_IDLE_TIME: Duration = Duration::from_secs(4);
 /// How often an address that failed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -35,6 +37,27 @@ struct State {
     health: Health,
     /// When a connection last broke on its second request, unless one has answered twice since.
     dropped_second: Option<Instant>,
+    /// When the KME last closed a connection that had just been in use.
+    hung_up: Option<Instant>,
+    /// Whether that was unusual, and nothing has been answered since.
+    is_away: bool,
+    /// Whether it has answered again after that.
+    may_have_restarted: bool,
+}
+
+impl State {
+    /// A quick restart refuses no call. Its only trace is that the kept connections are closed.
+    fn look_for_restart(&mut self) {
+        let closed = self
+            .idle
+            .pop_if(|newest| newest.idle_since.elapsed() < SHORT_IDLE_TIME && !newest.is_quiet());
+        if closed.is_some() {
+            self.idle.retain(Connection::is_quiet);
+            let before = self.hung_up.replace(Instant::now());
+            let is_habit = before.is_some_and(|at| at.elapsed() < WARY_TIME);
+            self.is_away |= !is_habit;
+        }
+    }
 }
 
 pub(super) struct Endpoint {
@@ -70,6 +93,10 @@ impl Endpoint {
             }
             _ => false,
         }
+    }
+
+    pub(super) fn take_sign_of_restart(&self) -> bool {
+        std::mem::take(&mut self.state().may_have_restarted)
     }
 
     /// Opens a connection, keeps it for the next request and describes it.
@@ -129,6 +156,7 @@ impl Endpoint {
                 {
                     let mut state = self.state();
                     state.health = Health::Up;
+                    state.may_have_restarted |= std::mem::take(&mut state.is_away);
                     if connection.served > 1 {
                         state.dropped_second = None;
                     }
@@ -148,6 +176,7 @@ impl Endpoint {
 
     fn take_kept(&self, repeatable: bool) -> Option<Connection> {
         let mut state = self.state();
+        state.look_for_restart();
         // Some servers close after each reply without saying so. Do not stake a key on those.
         if !repeatable
             && state

@@ -102,6 +102,12 @@ impl Link {
         self.0[0].inspect(deadline).await
     }
 
+    /// Whether any address has shown a sign of a restart since this was last asked.
+    pub(crate) fn take_sign_of_restart(&self) -> bool {
+        let signs = self.0.iter().filter(|e| e.take_sign_of_restart());
+        signs.count() > 0
+    }
+
     /// Tries the addresses in turn, those that failed lately last.
     pub(crate) async fn call<R: Request>(
         &self,

@@ -27,7 +27,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
 /// The standard's calls to one address, one to one. Clones share their kept connections.
 #[derive(Clone, Debug)]
 pub struct Client {
-    link: Link,
+    pub(super) link: Link,
     authorization: Option<HeaderValue>,
 }
 

@@ -62,6 +62,13 @@ impl Kme {
         status
     }
 
+    /// Whether, since this was last asked, the KME has answered again after closing a connection
+    /// that had just been in use, and does not often close them. It may then have restarted and
+    /// forgotten the keys drawn.
+    pub fn take_sign_of_restart(&self) -> bool {
+        self.client.link.take_sign_of_restart()
+    }
+
     /// The best present belief of how many keys one draw can get, at most [`MAX_BATCH`].
     pub fn draw_limit(&self) -> usize {
         self.habits().draw_limit()

@@ -39,7 +39,7 @@ pub(super) enum Kme {
 struct Health {
     /// The cause of an outage that has not been seen to end.
     outage: Option<Error>,
-    /// How many outages have ended. The KME may have forgotten keys from before the last.
+    /// How many outages and restarts have ended. The KME may have forgotten keys from before the last.
     epoch: u64,
     /// When the last one ended.
     recovered: Option<Instant>,
@@ -120,8 +120,13 @@ impl Link {
         Err(Error::new(Reason::KmeDown, detail))
     }
 
+    /// Changes whenever the KME may have forgotten the keys drawn so far.
     pub(super) fn epoch(&self) -> u64 {
-        lock(&self.health).epoch
+        let mut health = lock(&self.health);
+        if matches!(&self.kme, Kme::V014(kme) if kme.take_sign_of_restart()) {
+            health.epoch += 1;
+        }
+        health.epoch
     }
 
     pub(super) fn latency(&self) -> Duration {

@@ -113,6 +113,18 @@ fn it_is_dropped_when_the_kme_returns_from_an_outage() {
 }
 
 #[test]
+fn it_is_dropped_after_a_restart_that_refuses_no_call() {
+    let lab = Lab::new(Spec::default());
+    let (client, server) = (lab.host("alice"), lab.host("bob"));
+    fill(&lab, &client, &server);
+    lab.network.site("bob").restart();
+    until("the pool is dropped", || server.count("lost") > 0);
+    for _ in 0..30 {
+        handshake(&client, &server, paper()).unwrap();
+    }
+}
+
+#[test]
 fn a_lost_reply_fails_one_handshake_and_is_not_repeated() {
     let lab = Lab::new(Spec::default());
     let (client, server) = (lab.host("alice"), lab.host("bob"));
