@@ -212,7 +212,10 @@ impl Reader<'_> {
 
     fn locked(&self) -> Error {
         match self.password {
-            None => self.error("is encrypted", "supply its password"),
+            None => self.error(
+                "is encrypted",
+                "put its password in a file, and name that as `password_file`",
+            ),
             Some(_) => self.error("does not open with this password", "correct the password"),
         }
     }

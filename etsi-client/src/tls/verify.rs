@@ -42,6 +42,43 @@ impl Leaf<'_> {
         .with_certificate(self.info.clone())
     }
 
+    /// Puts webpki's `reason` into words.
+    fn refuse_chain(&self, reason: &rustls::Error) -> Error {
+        use CertificateError::{
+            BadSignature, InvalidPurposeContext, UnknownIssuer,
+            UnsupportedSignatureAlgorithmContext,
+        };
+        use rustls::Error::InvalidCertificate;
+
+        let issuer = quote(&self.info.issuer);
+        let set_ca = "set `ca` to its issuer's certificate";
+        let untrusted = format!("is not signed by a trusted CA (its issuer is {issuer})");
+        let (flaw, fix) = match reason {
+            InvalidCertificate(UnknownIssuer) => (untrusted, set_ca),
+            _ if is_homemade(&self.parsed) => (untrusted, set_ca),
+            InvalidCertificate(BadSignature) => (
+                format!("does not verify: it was signed by another CA that is also named {issuer}"),
+                set_ca,
+            ),
+            InvalidCertificate(InvalidPurposeContext { .. }) => (
+                "does not verify: its extended key usage lacks serverAuth".into(),
+                "have it reissued for a server",
+            ),
+            InvalidCertificate(UnsupportedSignatureAlgorithmContext { .. }) => (
+                "does not verify: it is signed with an unsupported algorithm, such as SHA-1".into(),
+                "have it reissued with SHA-256",
+            ),
+            _ => (
+                format!(
+                    "from {issuer} does not verify: {}",
+                    quote(&reason.to_string())
+                ),
+                set_ca,
+            ),
+        };
+        self.refuse(&flaw, &format!("{fix} or, {}", self.pin_instead()))
+    }
+
     fn pin_instead(&self) -> String {
         format!(
             "once its operator confirms the key, replace `ca` with pin = \"{}\"",
@@ -97,23 +134,7 @@ impl Verifier {
                 self.algorithms.all,
             )
         });
-        verified.map_err(|reason| {
-            let issuer = quote(&leaf.info.issuer);
-            let unknown =
-                reason == CertificateError::UnknownIssuer.into() || is_homemade(&leaf.parsed);
-            let flaw = match unknown {
-                true => format!("is not signed by a trusted CA (its issuer is {issuer})"),
-                false => format!(
-                    "from {issuer} does not verify: {}",
-                    quote(&reason.to_string())
-                ),
-            };
-            let fix = format!(
-                "set `ca` to its issuer's certificate or, {}",
-                leaf.pin_instead()
-            );
-            leaf.refuse(&flaw, &fix)
-        })
+        verified.map_err(|reason| leaf.refuse_chain(&reason))
     }
 
     /// webpki refuses what `openssl` makes by default, so such a certificate is checked here,

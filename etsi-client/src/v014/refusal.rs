@@ -167,7 +167,7 @@ fn advice(kind: ErrorKind, code: u16) -> (&'static str, &'static str) {
         ),
         (ErrorKind::KeyNotFound, _) => (
             "has no such key: it is unknown, used or expired",
-            "check that both ends use linked KMEs and name each other's SAE ID",
+            "check that both ends use linked KMEs and name each other's SAE ID, and that the end that draws has a `max_key_age` below the KMEs' expiry",
         ),
         (ErrorKind::UnknownSae, _) => (
             "does not know the peer",

@@ -260,3 +260,23 @@ async fn a_port_without_tls_is_named() {
         "does not speak TLS",
     );
 }
+
+#[tokio::test]
+async fn a_chain_that_does_not_verify_is_explained_in_words() {
+    let (pki, namesake) = (Pki::new(), Pki::new());
+    pki.write("namesake.pem", namesake.read("ca.pem"));
+    pki.issue("client", "ca", P256, CLIENT);
+    pki.issue("old", "ca", P256, SERVER);
+    pki.openssl(
+        "x509 -req -sha1 -in old.csr -extfile extensions -CA ca.pem -CAkey ca.key -out old.pem",
+    );
+    for (name, ca, words) in [
+        ("kme", "namesake.pem", "another CA that is also named"),
+        ("client", "ca.pem", "lacks serverAuth"),
+        ("old", "ca.pem", "such as SHA-1"),
+    ] {
+        let server = pki.serve(name, "-cipher DEFAULT:@SECLEVEL=0");
+        let credentials = trusting(&pki, Some(ca), None, &[]);
+        fails(server.visit(&credentials).await, Untrusted, words);
+    }
+}

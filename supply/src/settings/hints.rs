@@ -82,6 +82,9 @@ fn syntax(message: &str, line: &str) -> String {
         Some((key @ ("timeout" | "max_key_age"), _)) => {
             format!("write it with quotes and a unit, as in {key} = \"2s\"")
         }
+        Some(("api", value)) if value.starts_with(['1', '4']) => {
+            "write api = \"014\" or api = \"004\"".into()
+        }
         Some((_, value)) if message.contains("invalid type: string") => {
             format!("write {value} without its quotes")
         }

@@ -156,6 +156,7 @@ fn a_mistake_is_named_with_its_line_and_fix() {
             "[kme]\napi = 014",
             "text needs quotes, as in api = \"014\"",
         ),
+        ("[kme]", "[kme]\napi = 14", "write api = \"014\" or"),
         ("ca.pem", r"C:\qkd\ca.pem", "write paths with /"),
         ("ca.pem", "~/ca.pem", ":6: ~ and $ are not expanded"),
         ("\"1500ms\"", "2", "write it with quotes and a unit"),
