@@ -128,8 +128,11 @@ async fn examine<A: Address>(
     }
 
     let mut round_trip = link.round_trip;
-    let is_far =
-        |round_trip, connecting| round_trip > FAR_ROUND_TRIP || connecting > FAR_CONNECTION;
+    // On loopback, a slow round trip shows only that this machine is busy.
+    let is_remote = !link.remote.ip().is_loopback();
+    let is_far = |round_trip, connecting| {
+        (is_remote && round_trip > FAR_ROUND_TRIP) || connecting > FAR_CONNECTION
+    };
     for _ in 1..SAMPLES {
         if is_far(round_trip, connecting) {
             let (again, took) = connect().await?;

@@ -56,6 +56,7 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
         return None;
     };
     check_policy(&settings, kme, report);
+    check_logs(&settings, report);
     if agent_answers && is_kept_from_us(kme) {
         report.skip(
             "credentials",
@@ -178,6 +179,26 @@ fn check_policy(settings: &Settings, kme: &KmeSettings, report: &mut Report) {
         )
     {
         report.ok("admission", format!("hellos are signed by {key}"));
+    }
+}
+
+/// Creates no file: it would belong to this user, and not to the program that is to write it.
+fn check_logs(settings: &Settings, report: &mut Report) {
+    // Without its audit log, a site refuses every handshake.
+    for (setting, path, verdict) in [
+        ("log.audit", &settings.log.audit, Verdict::Failed),
+        ("log.file", &settings.log.file, Verdict::Warning),
+    ] {
+        let Some(path) = path else { continue };
+        let directory = Path::new(".").join(path.parent().unwrap_or(path));
+        let flaw = match directory.try_exists() {
+            Ok(false) => "its directory does not exist",
+            _ if path.is_dir() => "it is a directory",
+            _ => continue,
+        };
+        let cause = format!("{setting}: {} cannot be written: {flaw}", path.display());
+        let fix = "name a file in a directory that exists";
+        report.problem("settings", verdict, Problem::new(cause, fix));
     }
 }
 

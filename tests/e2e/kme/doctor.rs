@@ -383,3 +383,16 @@ fn it_finds_an_installed_module_and_names_one_that_does_not_load() {
         "/missing.so",
     );
 }
+
+#[test]
+fn logs_that_cannot_be_written_are_named() {
+    let dir = tempfile::tempdir().unwrap();
+    let settings = dir.path().join("qkdkem.toml");
+    let text = "sae_id = 'alice'\npeer.sae_id = 'bob'\n\
+                log = { audit = 'missing/audit.jsonl', file = '.' }\n\
+                kme = { url = 'https://127.0.0.1', ca = 'none.pem', cert = 'none.pem' }";
+    fs::write(&settings, text).unwrap();
+    let findings = Findings::of(qkdkem().args(["doctor", "--config"]).arg(settings));
+    findings.has("failed", "settings", "its directory does not exist");
+    findings.has("warning", "settings", "it is a directory");
+}
