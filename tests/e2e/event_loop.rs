@@ -68,6 +68,8 @@ fn a_paused_handshake_ends_at_its_deadline_even_if_the_agent_hangs() {
     agent.signal(Signal::SIGSTOP);
     run(&mut alice.curl(port)).failed();
     haproxy.wait_for("no reply within kme.timeout");
+    run(&mut alice.curl(port)).failed();
+    haproxy.wait_for("it has hung, and has not answered since");
     agent.signal(Signal::SIGCONT);
     until("service is back", || {
         run(&mut alice.curl(port)).status.success()

@@ -78,6 +78,8 @@ impl Address {
 pub(crate) struct Client {
     address: Address,
     idle: Mutex<Vec<Connection>>,
+    /// A status request, sent after a timeout. Until it is answered, calls fail at once.
+    probe: Mutex<Option<Connection>>,
 }
 
 impl Client {
@@ -85,6 +87,7 @@ impl Client {
         Self {
             address,
             idle: Mutex::default(),
+            probe: Mutex::default(),
         }
     }
 
@@ -127,6 +130,7 @@ impl Client {
         held: Option<Connection>,
         read: impl FnOnce(Reply<'_>, &mut Option<Connection>) -> Option<T>,
     ) -> Result<T, Error> {
+        self.check_probe()?;
         let (frame, deadline) = (
             request.encode(),
             Instant::now() + self.address.timeout + GRACE,
@@ -135,7 +139,8 @@ impl Client {
         let (connection, reply) = loop {
             let is_new = kept.is_none();
             let connection = kept.take().map_or_else(|| self.address.connect(), Ok)?;
-            match connection.round_trip(&self.address, &frame, deadline)? {
+            let reply = connection.round_trip(&self.address, &frame, deadline);
+            match reply.inspect_err(|_| self.start_probe())? {
                 Some(reply) => break (connection, reply),
                 None if is_new => return Err(self.address.down("the agent closed the connection")),
                 // The agent has restarted, so the other kept connections are dead too.
@@ -154,6 +159,20 @@ impl Client {
         }
         result
     }
+
+    fn start_probe(&self) {
+        let probe = self.address.connect().ok();
+        *lock(&self.probe) = probe.inspect(|probe| probe.send(&Request::Status.encode()));
+    }
+
+    fn check_probe(&self) -> Result<(), Error> {
+        let mut probe = lock(&self.probe);
+        probe.take_if(|probe| !probe.is_silent());
+        match *probe {
+            Some(_) => Err(self.address.down("it has hung, and has not answered since")),
+            None => Ok(()),
+        }
+    }
 }
 
 fn key(reply: Reply<'_>, _: &mut Option<Connection>) -> Option<(Vec<u8>, KeyBytes)> {
@@ -167,6 +186,17 @@ fn key(reply: Reply<'_>, _: &mut Option<Connection>) -> Option<(Vec<u8>, KeyByte
 pub(crate) struct Connection(OwnedFd);
 
 impl Connection {
+    /// A request is smaller than the socket's buffer, which is empty. If the agent has closed, it
+    /// may have left its reason, so a failure is left for the read to find.
+    fn send(&self, request: &[u8]) {
+        let _ = socket::send(self.0.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
+    }
+
+    /// Whether the agent has neither replied nor gone.
+    fn is_silent(&self) -> bool {
+        socket::recv(self.0.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) == Err(Errno::EAGAIN)
+    }
+
     /// The reply's frame, or `None` if the agent has gone.
     fn round_trip(
         &self,
@@ -174,9 +204,7 @@ impl Connection {
         request: &[u8],
         deadline: Instant,
     ) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
-        // A request is smaller than the socket's buffer, which is empty. If the agent has closed,
-        // it may have left its reason, so a failure is left for the read to find.
-        let _ = socket::send(self.0.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
+        self.send(request);
         let (mut frame, mut filled) = (Zeroizing::new(vec![0; USUAL_REPLY]), 0);
         loop {
             if Instant::now() >= deadline {

@@ -27,6 +27,12 @@ const HOMES: &[(&str, &[&str])] = &[
 
 /// Rewords the parser's `message` about `line`, and adds the likely fix.
 pub(super) fn explain(message: &str, line: &str) -> String {
+    if ["openssl_conf", "config_diagnostics"]
+        .iter()
+        .any(|key| line.starts_with(key))
+    {
+        return "this is an openssl.cnf; name the qkdkem.toml in its `config =` line".into();
+    }
     if let Some(rest) = message.strip_prefix("unknown field `") {
         let mut names = rest.split('`').step_by(2).filter(|name| !name.is_empty());
         let unknown = names.next().unwrap_or_default();

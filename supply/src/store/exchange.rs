@@ -76,11 +76,22 @@ impl Exchange {
         let started = Instant::now();
         let outcome = wait(&*self.active.site.host, self.deadline);
         self.waited += started.elapsed();
-        outcome?.unwrap_or_else(|| {
+        let outcome = outcome?.map(|result| result.map_err(|error| self.name_the_peer(error)));
+        outcome.unwrap_or_else(|| {
             let timeout = humantime::format_duration(self.active.site.settings.timeout);
             let detail = format!("the KME gave no key within {timeout}; check it with `qkdkem doctor`, or raise kme.timeout");
             Err(Error::new(Reason::KmeTimeout, detail))
         })
+    }
+
+    fn name_the_peer(&self, error: Error) -> Error {
+        match error.reason() {
+            Reason::KmeUnknownSae => Error::new(
+                error.reason(),
+                format!("{:?}: {}", self.peer_label(), error.detail()),
+            ),
+            _ => error,
+        }
     }
 
     /// Ends the exchange by spending its key.

@@ -137,6 +137,21 @@ fn a_client_refuses_an_unlisted_server_and_escapes_its_name() {
 }
 
 #[test]
+fn a_peer_that_the_kme_does_not_know_is_named() {
+    let lab = Lab::new(Spec::default());
+    let server = lab.host_with("bob", |it| it.replace("\"alice\"", "\"alicia\""));
+    let error = handshake(&lab.host("alice"), &server, paper())
+        .err()
+        .unwrap();
+    assert!(
+        error
+            .to_string()
+            .starts_with("KME does not know the peer: \"alicia\""),
+        "{error}"
+    );
+}
+
+#[test]
 fn the_last_of_a_thousand_peers_is_served_with_one_call() {
     let lab = Lab::new(Spec::default());
     let others: String = (0..999)

@@ -150,6 +150,11 @@ fn a_mistake_is_named_with_its_line_and_fix() {
         ("\"alice\"", "“alice”", "replace the curly quotes"),
         ("flow =", "flow\u{a0}=", "non-breaking space"),
         ("sae_id", "```toml\nsae_id", "remove the ``` lines"),
+        (
+            "sae_id",
+            "openssl_conf = init\nsae_id",
+            "this is an openssl.cnf",
+        ),
         ("flow =", "; flow =", "a comment starts with #"),
         (
             "[kme]",
