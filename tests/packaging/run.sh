@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tries each way to install, in a scratch directory, and makes a handshake with each.
-# All share one release build. `cargo install --git` builds the last commit, not the working tree.
+# All share one release build.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 checkout=$PWD
@@ -165,15 +165,11 @@ exported=$(nm --extern-only --defined-only --just-symbols "$unpacked/lib/libqkdk
 [[ $exported == "qkdkem_autoload qkdkem_provider_init qkdkem_register" ]]
 
 step "cargo install --git"
-# A copy of the build has the dependencies. Our own crates are built again, so without optimising.
+# In a copy of the build, cargo finds little or nothing left to compile.
 mkdir "$work/target"
 cp -a "$target/release" "$work/target"
-quick=()
-for crate in etsi-client qkdkem qkdkem-{hybrid,provider,simulator,supply}; do
-  quick+=(--config "profile.release.package.$crate.opt-level=0")
-done
 AWS_LC_SYS_NO_JITTER_ENTROPY=1 cargo install --locked --git "file://$checkout" \
-  --root "$work/cargo" --target-dir "$work/target" "${quick[@]}"
+  --root "$work/cargo" --target-dir "$work/target"
 alone=$work/cargo/bin/qkdkem
 # As on a machine where the module is not installed.
 export OPENSSL_MODULES=$work/nowhere
