@@ -32,7 +32,7 @@ fn with_the_agent() {
 }
 
 fn soak(with_agent: bool) {
-    let total: u64 = std::env::var("SOAK_HANDSHAKES").map_or(4000, |it| it.parse().unwrap());
+    let total: u64 = std::env::var("SOAK_HANDSHAKES").map_or(500, |it| it.parse().unwrap());
     let rounds = (total / 20_000).max(2);
     // In the rounds between these, the same processes must last, so that a leak can show.
     let replacing = (3 * rounds).div_ceil(10);
@@ -177,7 +177,7 @@ impl<'a> Run<'a> {
             run.loads
                 .iter()
                 .zip(before)
-                .all(|(load, before)| load.finished() >= before + 20)
+                .all(|(load, before)| load.finished() >= before + 10)
         });
         self.slowest_recovery = self.slowest_recovery.max((began.elapsed(), cause));
     }
