@@ -31,10 +31,11 @@ test-hardware:
 	$(CARGO) build --locked --workspace --features "$(FEATURES)" --lib --bins --examples
 	$(TARGET_DIR)/debug/examples/hardware "$(A)" "$(B)" "$(REPORT)"
 
+# clippy links nothing, so the fuzz targets need no libFuzzer.
 lint:
 	scripts/setup.sh build research lint
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy $(EVERYTHING) --all-targets -- -D warnings
+	CUSTOM_LIBFUZZER_PATH=./libunused.a $(CARGO) clippy $(EVERYTHING) --features fuzz --all-targets -- -D warnings
 	$(CARGO) clippy --locked -p qkdkem-hybrid -- -D warnings
 	scripts/bindings.sh --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
