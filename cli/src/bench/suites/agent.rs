@@ -1,8 +1,9 @@
 //! What the agent costs in time, and it and the provider in memory.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -31,49 +32,82 @@ pub(super) fn round_trip(run: &Run, results: &mut Results) -> Result<()> {
     let ends = link.ends(WITH_AGENTS, &run.scratch)?;
     let _agents = programs::agents(&ends, &run.scratch)?;
     let socket = UnixStream::connect(ends.server.with_file_name("agent.sock"))?;
-    socket.set_read_timeout(Some(TIMEOUT))?;
     let hello = Hello {
         group: Group::named(PAPERS).context("a group is missing")?,
         digest: ShareDigest([0; 32]),
         suffix: &[0; PAPER_ID_LEN],
     };
-    let subject = KeyRequest {
-        socket,
-        frame: Request::Answer(hello).encode().to_vec(),
-    };
-    let mut arms =
-        [Arm::new("1,000 a second", "a server's key", subject).warm_up(run.pick(500, 2))];
-    // At a busy server's pace. Back to back, the agent's thread would never fall asleep.
-    let schedule = Schedule {
-        period: Duration::from_millis(1),
-        ..run.schedule(run.pick(3000, 10))
-    };
-    schedule.run(&mut arms, results)?;
+    let frame = Request::Answer(hello).encode();
+    let mut arms = [
+        Arm::new("", "a server's key", Trip::to(socket, &frame, true)?),
+        Arm::new("", "a bare echo", Trip::to(echo()?, &frame, false)?),
+    ];
+    // After a pause both threads' cores must wake up, which the echo pays for too.
+    for (case, block, rounds, period) in
+        [("back to back", 500, 10, 0), ("500 a second", 1, 2000, 2)]
+    {
+        for arm in &mut arms {
+            arm.label.case = case.into();
+            (arm.warm_up, arm.block) = run.pick((200, block), (2, 1));
+        }
+        let schedule = Schedule {
+            period: Duration::from_millis(period),
+            rest: Duration::from_millis(period) / 4,
+            rounds: run.pick(rounds, 4),
+        };
+        schedule.run(&mut arms, results)?;
 
-    let time = results.summary(&arms[0].label, TIME)?.median * 1e3;
-    let measured = format!("median {time:.1} µs");
-    results.target(
-        "an agent round trip, with a key",
-        "under 50 µs",
-        measured,
-        time < 50.0,
-    );
+        let [time, echo] = arms.each_ref().map(|arm| results.summary(&arm.label, TIME));
+        let (time, echo) = (time?.median * 1e3, echo?.median * 1e3);
+        let subject = format!("an agent round trip with a key, {case}");
+        let measured = format!("median {time:.1} µs; a bare echo takes {echo:.1}");
+        results.target(&subject, "under 50 µs", measured, time < 50.0);
+    }
     Ok(())
 }
 
-/// What a TLS server's provider asks of its agent in each handshake.
-struct KeyRequest {
-    socket: UnixStream,
-    frame: Vec<u8>,
+/// A socket to a thread that sends back what it gets: the least that a round trip can cost.
+fn echo() -> Result<UnixStream> {
+    let (near, mut far) = UnixStream::pair()?;
+    thread::spawn(move || -> io::Result<()> {
+        let mut bytes = [0; 1024];
+        loop {
+            PlainHost.wait_readable(far.as_fd(), Instant::now() + TIMEOUT)?;
+            match far.read(&mut bytes)? {
+                0 => return Ok(()),
+                len => far.write_all(&bytes[..len])?,
+            }
+        }
+    });
+    Ok(near)
 }
 
-impl KeyRequest {
+/// What a TLS server's provider asks of its agent in each handshake.
+struct Trip {
+    socket: UnixStream,
+    frame: Vec<u8>,
+    expects_key: bool,
+}
+
+impl Trip {
+    fn to(socket: UnixStream, frame: &[u8], expects_key: bool) -> Result<Self> {
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        Ok(Self {
+            socket,
+            frame: frame.into(),
+            expects_key,
+        })
+    }
+
     fn time(&mut self) -> Result<f64> {
         let (started, mut reply) = (Instant::now(), [0; 1024]);
         // The system calls of a provider. The agent writes a reply at once.
         self.socket.write_all(&self.frame)?;
         PlainHost.wait_readable(self.socket.as_fd(), started + TIMEOUT)?;
         let len = self.socket.read(&mut reply)?;
+        if !self.expects_key {
+            return Ok(millis(started.elapsed()));
+        }
         match Reply::decode(reply.get(4..len).context("the agent gave no reply")?)? {
             Reply::Key(..) => Ok(millis(started.elapsed())),
             Reply::Failed(_, detail) => bail!("{detail}"),
@@ -82,7 +116,7 @@ impl KeyRequest {
     }
 }
 
-impl Subject for KeyRequest {
+impl Subject for Trip {
     fn take(&mut self, count: usize) -> Result<Batch> {
         let times = (0..count).map(|_| self.time().map_err(|error| format!("{error:#}")));
         Ok(Batch {
