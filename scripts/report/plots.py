@@ -80,13 +80,15 @@ def _series(
         return
     places, values = [place for place, _ in found], [it.median for _, it in found]
     errors = list(zip(*(it.error_bar() for _, it in found), strict=True))
+    # The reference's line lies under our slowest, so its markers must show around that one's.
+    size = 10 if label == MODES["reference"][0] else 5
     if sideways:
         axes.errorbar(
             values, places, xerr=errors, fmt=style, color=colour, label=label, ms=5
         )
     else:
         axes.errorbar(
-            places, values, yerr=errors, fmt=style, color=colour, label=label, ms=5
+            places, values, yerr=errors, fmt=style, color=colour, label=label, ms=size
         )
 
 
@@ -164,7 +166,7 @@ def supply(
             _series(axes, points, name, colour, style)
         api, drawer = flow.split()
         axes.set_title(f"ETSI {api}, {drawer} flow")
-        axes.set_xlabel("time that the simulated KME takes over a call, ms")
+        axes.set_xlabel("simulated KME's delay per call, ms")
         _logarithmic(axes, "y")
     panels[0].set_ylabel("TLS handshake, ms")
     _legend(figure, 2 if len(flows) == 1 else 3)
