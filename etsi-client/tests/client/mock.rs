@@ -69,9 +69,11 @@ impl<R: Wire> Mock<R> {
                 let (state, tls, script) = (state.clone(), tls.clone(), script.clone());
                 thread::spawn(move || {
                     let _ = match tls.map(|tls| ServerConnection::new(tls).unwrap()) {
-                        Some(tls) => state.serve(StreamOwned::new(tls, tcp), &*script),
-                        None => state.serve(tcp, &*script),
+                        Some(tls) => state.serve(StreamOwned::new(tls, &tcp), &*script),
+                        None => state.serve(&tcp, &*script),
                     };
+                    // Closing is not enough while another test's child process has a copy of it.
+                    let _ = tcp.shutdown(std::net::Shutdown::Both);
                     state.closed.fetch_add(1, SeqCst);
                 });
             }
