@@ -205,11 +205,7 @@ impl Peer {
             if count == 0 {
                 return pool.fail_unserved(usize::MAX, &self.over_budget());
             }
-            pool.ordered += count;
-            pool.calls += 1;
-            self.core
-                .worker
-                .spawn(self.clone().fetch(active.clone(), link.clone(), count));
+            self.start_fetch(pool, active, link, count);
         }
     }
 
@@ -217,10 +213,7 @@ impl Peer {
     pub(super) fn draw_as_probe(self: &Arc<Self>, active: &Arc<Active>, link: &Arc<Link>) {
         let mut pool = lock(&self.pool);
         if pool.calls == 0 && self.afford(active, 1, 1) == 1 {
-            pool.ordered += 1;
-            pool.calls += 1;
-            let fetch = self.clone().fetch(active.clone(), link.clone(), 1);
-            self.core.worker.spawn(fetch);
+            self.start_fetch(&mut pool, active, link, 1);
         }
     }
 
@@ -260,6 +253,20 @@ impl Peer {
         } else if let Some(bucket) = active.site.key_budget(self.sae_id()) {
             bucket.refund(count);
         }
+    }
+
+    /// Enters a request in the pool's books, from which `fetch` takes it again.
+    fn start_fetch(
+        self: &Arc<Self>,
+        pool: &mut Pool,
+        active: &Arc<Active>,
+        link: &Arc<Link>,
+        count: usize,
+    ) {
+        pool.ordered += count;
+        pool.calls += 1;
+        let fetch = self.clone().fetch(active.clone(), link.clone(), count);
+        self.core.worker.spawn(fetch);
     }
 
     async fn fetch(self: Arc<Self>, active: Arc<Active>, link: Arc<Link>, count: usize) {
