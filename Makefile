@@ -8,7 +8,7 @@ EVERYTHING := --locked --workspace --features research
 export QKDKEM_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/qkdkem
 export PATH := $(PATH):$(QKDKEM_CACHE)/venv/bin:$(QKDKEM_CACHE)/tools/bin:/usr/sbin
 
-.PHONY: build demo test test-hardware lint bench bench-quick
+.PHONY: build demo test test-compat test-hardware lint bench bench-quick
 
 build:
 	scripts/setup.sh build $(FEATURES)
@@ -18,10 +18,20 @@ demo: build
 	$(TARGET_DIR)/release/qkdkem demo
 
 # Most tests wait for other processes, so more of them run than there are cores.
+# Without git history the release cannot be built, and the tests that need it say so.
 test:
 	scripts/setup.sh build research test
 	$(CARGO) build $(EVERYTHING)
+	-scripts/compat.sh build
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --no-fail-fast
+
+# Checks the programs and the crates' public API against the release. See docs/testing.md.
+test-compat:
+	scripts/setup.sh build research test
+	$(CARGO) build $(EVERYTHING)
+	scripts/compat.sh build
+	$(CARGO) test $(EVERYTHING) --test compat
+	scripts/compat.sh api
 
 # Tests two real KMEs with at most 10 keys, and writes a report. See docs/kme.md.
 REPORT ?= hardware-report-$(shell date -u +%Y%m%d-%H%M%S).md

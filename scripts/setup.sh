@@ -97,7 +97,7 @@ setup() {
     debian cmake libclang-dev
     ;;
   test)
-    debian nginx curl haproxy prometheus python3 binutils valgrind
+    debian nginx curl haproxy prometheus python3 binutils valgrind git
     pypi etsi-qkd-014-client
     if command -v micromamba >/dev/null; then
       setup versions

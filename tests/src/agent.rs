@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use nix::sys::signal::Signal;
 
-use crate::{Host, Output, Process, qkdkem, until};
+use crate::{Host, Output, Process, Version, until};
 
 /// A running agent. Dropping it kills it. It derefs to its [`Process`].
 pub struct Agent {
@@ -17,7 +17,14 @@ impl Agent {
     /// Starts the agent of a host made [`with_agent`](Host::with_agent).
     #[track_caller]
     pub fn start(host: &Host) -> Self {
-        let process = Process::spawn(qkdkem().args(["agent", "--config"]).arg(host.settings()));
+        Self::start_on(&Version::current(), host)
+    }
+
+    /// Starts the agent of one version of qkdkem.
+    #[track_caller]
+    pub fn start_on(version: &Version, host: &Host) -> Self {
+        let mut command = version.qkdkem();
+        let process = Process::spawn(command.args(["agent", "--config"]).arg(host.settings()));
         let metrics = process
             .wait_for("metrics at http://")
             .replace("/metrics", "");

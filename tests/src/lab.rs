@@ -11,7 +11,7 @@ use qkdkem_simulator::{Simulator, Site, Spec};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{PAPER, module, process};
+use crate::{PAPER, Version, process};
 
 /// A running network in a directory of its own. It derefs to the [`Simulator`].
 pub struct Lab {
@@ -38,12 +38,18 @@ impl Lab {
     /// A new host at a site, for `qkd_mlkem768` in the site's flow, with an audit log and a
     /// timeout that a busy machine cannot reach.
     pub fn host(&self, sae_id: &str) -> Host {
+        self.host_on(&Version::current(), sae_id)
+    }
+
+    /// Such a host, whose programs load the module of one version of qkdkem.
+    pub fn host_on(&self, version: &Version, sae_id: &str) -> Host {
         let site = self.site(sae_id).clone();
         let stem = site.dir().join(format!(
             "host-{}",
             self.hosts.fetch_add(1, Ordering::Relaxed)
         ));
-        let host = Host { site, stem };
+        let module = version.module.clone();
+        let host = Host { site, stem, module };
         let settings = host.site.settings(self.spec().api);
         fs::write(
             host.settings(),
@@ -81,6 +87,7 @@ pub struct Host {
     /// Its site.
     pub site: Site,
     stem: PathBuf,
+    module: PathBuf,
 }
 
 impl Host {
@@ -101,7 +108,7 @@ impl Host {
 
     /// Sets the `Groups` line.
     pub fn groups(self, groups: &str) -> Self {
-        fs::write(self.cnf(), cnf(&module(), &self.settings(), groups)).unwrap();
+        fs::write(self.cnf(), cnf(&self.module, &self.settings(), groups)).unwrap();
         self
     }
 

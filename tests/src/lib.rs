@@ -12,6 +12,7 @@ mod nginx;
 mod openssl;
 mod process;
 mod service;
+mod version;
 
 use std::env;
 use std::io::{self, Write};
@@ -28,6 +29,7 @@ pub use crate::nginx::Nginx;
 pub use crate::openssl::{OpenSsl, Server};
 pub use crate::process::{Output, Process, free_port, run, until};
 pub use crate::service::{ORIGIN_PAGE, Service, listen, recipe};
+pub use crate::version::Version;
 
 /// The paper's main group.
 pub const PAPER: &str = "qkd_mlkem768";

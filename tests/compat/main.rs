@@ -1,0 +1,16 @@
+//! This checkout against the release, whose module and command `scripts/compat.sh` builds.
+
+mod handshakes;
+mod interface;
+mod settings;
+
+use qkdkem_tests::*;
+
+/// The release and the checkout, in both orders. There are none if the release is not built.
+#[track_caller]
+fn both_ways() -> Vec<[Version; 2]> {
+    let new = Version::current();
+    Version::released().map_or(Vec::new(), |old| {
+        vec![[old.clone(), new.clone()], [new, old]]
+    })
+}
