@@ -49,19 +49,43 @@ build() {
   mv -T "$work/out" "$released" || [[ -d $released ]]
 }
 
-# The released crates, tests and fuzz targets must compile with the checkout's libraries in place
-# of the ones that they were written for.
+# public_names DIR lists what rustdoc shows of this workspace's libraries: each item, with its
+# fields, variants, methods and traits. The pages go to DIR.
+public_names() {
+  "$cargo" doc --quiet --workspace --exclude qkdkem-tests --lib --no-deps --features research \
+    --target-dir "$1" "${@:2}"
+  cd "$1/doc"
+  local member='id="(variant|structfield|tymethod)\.[^"]+"'
+  local inherent='id="(method|associatedconstant|associatedtype)\.[^"]+" class="[a-z]+"'
+  local trait='id="impl-(Clone|Copy|Debug|Default|Display|Eq|Error|FromStr|Hash|Ord|Send|Sync)-for-'
+  grep -rEo --include '*.*.html' --include index.html --exclude-dir src \
+    "id=\"main-content\"|$member|$inherent|$trait" -- * |
+    sed -E 's/\.html:id="/ /; s/ main-content|".*|-for-$//' | tr -d '"' | sort -u
+}
+
 api() {
   local source=$target/compat-api
   unpack "$source"
-  cd "$source"
-  cp "$checkout/Cargo.lock" .
-  # With a version of their own, their artifacts get other names than the checkout's.
+  # Nothing here is linked, so the checkout's compiled dependencies can be shared. The release gets
+  # a version number of its own, which gives its artifacts other names than the checkout's.
+  export CARGO_BUILD_BUILD_DIR=$target CARGO_TARGET_DIR=$source/target
   sed -i -E -e 's/^version = ".*"/version = "0.0.0"/' \
-    -e "s|\{ path = \"([^\"]+)\", version = \"[^\"]+\"|{ path = \"$checkout/\1\"|" Cargo.toml
-  CARGO_TARGET_DIR=$target CUSTOM_LIBFUZZER_PATH=./libunused.a \
-    "$cargo" check --workspace --features research,fuzz --all-targets ||
-    fail "code written for the release no longer compiles; restore the API that it uses"
+    -e "s|\{ path = \"([^\"]+)\", version = \"[^\"]+\"|{ path = \"$checkout/\1\"|" "$source/Cargo.toml"
+  cp Cargo.lock "$source"
+
+  # Each released crate now depends on the checkout's libraries. As in `make lint`, the fuzz
+  # targets need no libFuzzer.
+  (cd "$source" && CUSTOM_LIBFUZZER_PATH=./libunused.a \
+    "$cargo" check --workspace --features research,fuzz --all-targets) ||
+    fail "code that was written for the release no longer compiles; restore the API that it uses"
+
+  # That code does not use every public name.
+  (cd "$source" && public_names "$source/old") >"$source/old.txt"
+  (public_names "$source/new" --locked) >"$source/new.txt"
+  local missing
+  missing=$(comm -23 "$source/old.txt" "$source/new.txt")
+  [[ -z $missing ]] || fail "these public names of the release are gone:"$'\n'"$missing"
+  echo "compat: the released code compiles, and its $(wc -l <"$source/old.txt") public names remain"
 }
 
 case ${1-} in
