@@ -34,7 +34,7 @@ build() {
   unpack "$work/source"
   echo "compat: building the release into $released"
   cd "$work/source"
-  export CARGO_TARGET_DIR=$work/target CARGO_INCREMENTAL=0
+  export CARGO_TARGET_DIR=$work/target CARGO_BUILD_BUILD_DIR=$work/target CARGO_INCREMENTAL=0
 
   # Cargo gives both versions' artifacts the same names, so they cannot share a target directory.
   # A copy brings the compiled dependencies along, and the checkout's own crates are cleaned from it.
