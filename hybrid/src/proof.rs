@@ -3,7 +3,7 @@
 use aws_lc_rs::{constant_time, digest, hmac};
 
 use crate::Group;
-use crate::trailer::{OFFER_MAC_LEN, TAG_LEN};
+use crate::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 
 /// SHA-256 over a group's code point and the base of a client's share. It names one hello.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,11 @@ impl ShareDigest {
     /// Checks an offer's proof, in constant time.
     pub fn verify_offer(&self, qkd_key: &[u8], mac: &[u8; OFFER_MAC_LEN]) -> bool {
         constant_time::verify_slices_are_equal(&self.offer_mac(qkd_key), mac).is_ok()
+    }
+
+    /// The client's proof, in a later hello, that it is the one that got this handshake's key.
+    pub fn loss_proof(&self, qkd_key: &[u8]) -> [u8; LOSS_PROOF_LEN] {
+        self.mac(qkd_key, b"qkdkem v1 loss proof")
     }
 
     /// What an admission key signs: this digest, and the trailer up to its signature.

@@ -18,6 +18,10 @@ pub const TAG_LEN: usize = 8;
 pub const OFFER_MAC_LEN: usize = 16;
 /// The length of an admission signature (Ed25519).
 pub const SIGNATURE_LEN: usize = 64;
+/// The most missing keys in a trailer, and the most loss proofs.
+pub const MAX_MISSING: usize = 8;
+/// The length of a loss proof.
+pub const LOSS_PROOF_LEN: usize = 16;
 
 const SENDER: u8 = 1;
 const RECIPIENT: u8 = 2;
@@ -28,6 +32,8 @@ const OFFERS: u8 = 6;
 const STORE: u8 = 7;
 const ANNOUNCED: u8 = 8;
 const ADMISSION: u8 = 9;
+const MISSING: u8 = 10;
+const LOSS_PROOFS: u8 = 11;
 
 /// The random name of a server's set of announced keys: one for each process or agent.
 pub type StoreName = [u8; 8];
@@ -53,6 +59,16 @@ pub struct Trailer<'a> {
     pub announced: Vec<&'a str>,
     /// The client's proof that it is the sender. Always the last field.
     pub admission: Option<Admission>,
+}
+
+/// The fields that not every implementation knows. One that does not know them skips them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extensions<'a> {
+    /// Keys that the other end drew, and that the sender's KME does not have.
+    pub missing: Vec<&'a str>,
+    /// The client's [proofs](crate::ShareDigest::loss_proof) that keys which it reported are lost.
+    pub loss_proofs: Vec<[u8; LOSS_PROOF_LEN]>,
 }
 
 /// A key that a store announced earlier, and that the client has collected.
@@ -105,8 +121,13 @@ pub enum TrailerError {
 }
 
 impl<'a> Trailer<'a> {
-    /// Parses a trailer, skipping fields of unknown types.
+    /// Parses a trailer, skipping its extensions and fields of unknown types.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, TrailerError> {
+        Self::decode_with_extensions(bytes).map(|(trailer, _)| trailer)
+    }
+
+    /// Parses a trailer and its extensions, skipping fields of unknown types.
+    pub fn decode_with_extensions(bytes: &'a [u8]) -> Result<(Self, Extensions<'a>), TrailerError> {
         if bytes.len() > MAX_LEN {
             return Err(TrailerError::Oversized(bytes.len()));
         }
@@ -115,7 +136,7 @@ impl<'a> Trailer<'a> {
             [VERSION] => {}
             [other] => return Err(TrailerError::Version(other)),
         }
-        let mut trailer = Self::default();
+        let (mut trailer, mut extensions) = (Self::default(), Extensions::default());
         let mut seen = [false; 256];
         while !reader.0.is_empty() {
             let (kind, value) = reader.field().ok_or(TrailerError::Truncated)?;
@@ -126,16 +147,21 @@ impl<'a> Trailer<'a> {
                 return Err(TrailerError::AfterAdmission);
             }
             trailer
-                .read_field(kind, value)
+                .read_field(&mut extensions, kind, value)
                 .ok_or(TrailerError::Malformed(field_name(kind)))?;
         }
         match trailer.sender {
             "" => Err(TrailerError::Missing(field_name(SENDER))),
-            _ => Ok(trailer),
+            _ => Ok((trailer, extensions)),
         }
     }
 
-    fn read_field(&mut self, kind: u8, value: &'a [u8]) -> Option<()> {
+    fn read_field(
+        &mut self,
+        extensions: &mut Extensions<'a>,
+        kind: u8,
+        value: &'a [u8],
+    ) -> Option<()> {
         match kind {
             SENDER => self.sender = text(value)?,
             RECIPIENT => self.recipient = Some(text(value)?),
@@ -150,6 +176,10 @@ impl<'a> Trailer<'a> {
                 let (time, signature) = (u64::from_be_bytes(*time), signature.try_into().ok()?);
                 self.admission = Some(Admission { time, signature });
             }
+            MISSING => extensions.missing = Reader(value).list(MAX_MISSING, Reader::id)?,
+            LOSS_PROOFS => {
+                extensions.loss_proofs = Reader(value).list(MAX_MISSING, Reader::array)?
+            }
             _ => {}
         }
         Some(())
@@ -157,6 +187,14 @@ impl<'a> Trailer<'a> {
 
     /// Encodes the trailer, fields in the order of their types. Fails beyond a limit.
     pub fn encode(&self) -> Result<Vec<u8>, TrailerError> {
+        self.encode_with_extensions(&Extensions::default())
+    }
+
+    /// The same with extensions, which go before the admission field.
+    pub fn encode_with_extensions(
+        &self,
+        extensions: &Extensions<'_>,
+    ) -> Result<Vec<u8>, TrailerError> {
         let mut out = Vec::with_capacity(256);
         out.push(VERSION);
         let mut put = |kind: u8, value: Option<&[u8]>| {
@@ -165,14 +203,14 @@ impl<'a> Trailer<'a> {
             out.extend(u16::try_from(value.len()).unwrap_or(u16::MAX).to_be_bytes());
             out.extend_from_slice(value);
         };
-        let (mut offers, mut announced) = (Vec::new(), Vec::new());
+        let mut offers = Vec::new();
         for offer in &self.offers {
             offers.extend(offer.store.iter().chain(&[offer.want]).chain(&offer.mac));
             put_id(&mut offers, offer.key_id, OFFERS)?;
         }
-        for id in &self.announced {
-            put_id(&mut announced, id, ANNOUNCED)?;
-        }
+        let announced = id_list(&self.announced, ANNOUNCED)?;
+        let missing = id_list(&extensions.missing, MISSING)?;
+        let proofs = extensions.loss_proofs.as_flattened();
         let admission = self
             .admission
             .map(|it| [&it.time.to_be_bytes()[..], &it.signature].concat());
@@ -185,6 +223,8 @@ impl<'a> Trailer<'a> {
         put(OFFERS, (!offers.is_empty()).then_some(&offers));
         put(STORE, self.store.as_ref().map(|name| &name[..]));
         put(ANNOUNCED, (!announced.is_empty()).then_some(&announced));
+        put(MISSING, (!missing.is_empty()).then_some(&missing));
+        put(LOSS_PROOFS, (!proofs.is_empty()).then_some(proofs));
         put(ADMISSION, admission.as_deref());
         // The limits are stated once, in the parser.
         Trailer::decode(&out)?;
@@ -203,6 +243,8 @@ fn field_name(kind: u8) -> &'static str {
         STORE => "store",
         ANNOUNCED => "announced",
         ADMISSION => "admission",
+        MISSING => "missing",
+        LOSS_PROOFS => "loss proofs",
         _ => "unknown",
     }
 }
@@ -217,6 +259,12 @@ fn put_id(out: &mut Vec<u8>, id: &str, kind: u8) -> Result<(), TrailerError> {
     out.push(u8::try_from(id.len()).or(Err(TrailerError::Malformed(field_name(kind))))?);
     out.extend_from_slice(id.as_bytes());
     Ok(())
+}
+
+fn id_list(ids: &[&str], kind: u8) -> Result<Vec<u8>, TrailerError> {
+    let mut out = Vec::new();
+    ids.iter().try_for_each(|id| put_id(&mut out, id, kind))?;
+    Ok(out)
 }
 
 struct Reader<'a>(&'a [u8]);
