@@ -43,6 +43,7 @@ pub struct Error {
     problem: Arc<str>,
     fix: Arc<str>,
     spent: bool,
+    sent: bool,
     kept_connection: bool,
     status: Option<u32>,
     certificate: Option<Arc<CertificateInfo>>,
@@ -55,6 +56,7 @@ impl Error {
             problem: cause.to_string().into(),
             fix: fix.to_string().into(),
             spent: false,
+            sent: false,
             kept_connection: false,
             status: None,
             certificate: None,
@@ -77,7 +79,12 @@ impl Error {
     }
 
     pub(crate) fn spent(self, spent: bool) -> Self {
-        Self { spent, ..self }
+        let sent = self.sent || spent;
+        Self {
+            spent,
+            sent,
+            ..self
+        }
     }
 
     pub(crate) fn on_kept_connection(mut self) -> Self {
@@ -113,6 +120,12 @@ impl Error {
     /// Whether the request may have reached the KME although no usable reply came.
     pub fn may_have_spent_keys(&self) -> bool {
         self.spent
+    }
+
+    /// Whether a request had left when the call failed. For a call that spends no key, this tells
+    /// a KME that does not answer from one that cannot be reached.
+    pub fn was_sent(&self) -> bool {
+        self.sent || self.status.is_some()
     }
 
     /// Whether a kept connection broke under a request that is not repeated by itself. Most likely

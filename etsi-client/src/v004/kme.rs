@@ -67,15 +67,22 @@ impl Kme {
         };
         let (sender, mut receiver) = oneshot::channel();
         let kme = self.clone();
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             if let Err(Ok(unwanted)) = sender.send(kme.negotiate(&opening).await) {
                 kme.discard(unwanted).await;
             }
         });
         // The task's own timeout says more than ours, so it gets a moment to deliver it.
         let limit = deadline + Duration::from_millis(5);
-        if let Ok(Ok(outcome)) = timeout_at(limit.into(), &mut receiver).await {
-            return outcome;
+        match timeout_at(limit.into(), &mut receiver).await {
+            Ok(Ok(outcome)) => return outcome,
+            // The task has panicked, and that must not pass for the KME's silence.
+            Ok(Err(_)) => {
+                if let Err(Ok(panic)) = task.await.map_err(|error| error.try_into_panic()) {
+                    std::panic::resume_unwind(panic);
+                }
+            }
+            Err(_) => {}
         }
         receiver.close();
         receiver.try_recv().unwrap_or_else(|_| {

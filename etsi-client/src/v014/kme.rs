@@ -74,6 +74,11 @@ impl Kme {
         self.habits().draw_limit()
     }
 
+    /// The best present belief of how many IDs one request can name, at most [`MAX_BATCH`].
+    pub fn collect_limit(&self) -> usize {
+        self.habits().collect_limit()
+    }
+
     /// Draws 1 to `up_to` keys of `bits` bits for `peer`, by one successful request.
     ///
     /// The batch shrinks if the KME refuses its size or has too few keys, so
@@ -172,6 +177,47 @@ impl Kme {
                     .unwrap_or_else(|| Err(left_out()))
             })
             .collect()
+    }
+
+    /// Collects as many of the first `ids` as one request can name, and gives at least one key.
+    ///
+    /// Unlike [`collect`](Self::collect), it leaves it to the caller to find which ID of a batch
+    /// is [`ErrorKind::KeyNotFound`], and to ask again for those that the reply lacks.
+    pub async fn collect_batch(
+        &self,
+        peer: &str,
+        ids: &[KeyId],
+        bits: u32,
+        deadline: Instant,
+    ) -> Result<Vec<Key>, Error> {
+        let mut seen = HashSet::new();
+        let is_new = |id: &&KeyId| seen.insert(id.as_str().to_ascii_lowercase());
+        let limit = self.collect_limit();
+        let mut batch: Vec<_> = ids.iter().filter(is_new).take(limit).cloned().collect();
+        let mut was_refused = false;
+        let mut keys = loop {
+            let size = match self.dec_keys(peer, &batch, bits, deadline).await {
+                Ok(keys) => break keys,
+                Err(error) if batch.len() <= 1 => return Err(error),
+                Err(error) if may_be_batch_limit(&error) => {
+                    self.fewer(peer, batch.len(), deadline).await
+                }
+                Err(error) if may_want_get(&error) => 1,
+                Err(error) => return Err(error),
+            };
+            batch.truncate(size);
+            was_refused = true;
+        };
+        // One malformed ID looks like a limit too, so only a stated one is believed for long.
+        if was_refused {
+            let route = &mut self.habits().collect;
+            route.learn_limit(batch.len(), SINGLES_LIFETIME);
+        }
+        let keys: Vec<_> = batch.iter().filter_map(|id| take(&mut keys, id)).collect();
+        match keys.is_empty() {
+            true => Err(left_out()),
+            false => Ok(keys),
+        }
     }
 
     /// Appends a result for each ID, until an error that would meet all the others too.
