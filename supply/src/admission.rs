@@ -1,24 +1,17 @@
-//! Admission: a signed hello, so that a stranger cannot spend a peer's keys.
-//!
-//! The signature guards the key supply and nothing else, so a classical one will do.
+//! The keys for admission, with which a host signs its hellos so that a stranger cannot spend its
+//! QKD keys.
 
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use qkdkem_hybrid::trailer::{Admission, SIGNATURE_LEN};
-use qkdkem_hybrid::{ShareDigest, Trailer};
 use zeroize::Zeroizing;
 
-use crate::recent::Recent;
-use crate::settings::{PeerSettings, read_text};
+use crate::settings::read_text;
 use crate::{Error, Reason};
 
-/// How far a hello's time may be from the server's clock, in seconds.
-const MAX_SKEW: u64 = 30;
 const PREFIX: &str = "ed25519:";
 const PEM: [&str; 2] = ["-----BEGIN PRIVATE KEY-----", "-----END PRIVATE KEY-----"];
 
@@ -59,14 +52,13 @@ impl SigningKey {
 
     /// The half that servers list under this host's `[[peer]]`.
     pub fn public_key(&self) -> Result<PublicKey, Error> {
-        let bytes = self.signer()?.0.public_key().as_ref().try_into();
+        let bytes = self.pair()?.public_key().as_ref().try_into();
         bytes.map(PublicKey).map_err(unusable)
     }
 
-    pub(crate) fn signer(&self) -> Result<Signer, Error> {
+    pub(crate) fn pair(&self) -> Result<Ed25519KeyPair, Error> {
         let pair = Ed25519KeyPair::from_pkcs8_maybe_unchecked(&self.0);
-        pair.map(Signer)
-            .map_err(|_| unusable("this is not an Ed25519 key"))
+        pair.map_err(|_| unusable("this is not an Ed25519 key"))
     }
 }
 
@@ -77,30 +69,9 @@ fn unusable(cause: impl fmt::Display) -> Error {
     )
 }
 
-pub(crate) struct Signer(Ed25519KeyPair);
-
-impl Signer {
-    /// Encodes `hello` with the time and a signature.
-    pub(crate) fn sign(
-        &self,
-        mut hello: Trailer<'_>,
-        digest: &ShareDigest,
-        time: u64,
-    ) -> Result<Vec<u8>, Error> {
-        hello.admission = Some(Admission {
-            time,
-            signature: [0; SIGNATURE_LEN],
-        });
-        let mut bytes = crate::suffix::encode(&hello)?;
-        bytes.truncate(bytes.len() - SIGNATURE_LEN);
-        bytes.extend_from_slice(self.0.sign(&digest.admission_message(&bytes)).as_ref());
-        Ok(bytes)
-    }
-}
-
 /// The public half of an admission key, written `ed25519:` and base64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PublicKey([u8; 32]);
+pub struct PublicKey(pub(crate) [u8; 32]);
 
 impl FromStr for PublicKey {
     type Err = &'static str;
@@ -117,108 +88,5 @@ impl FromStr for PublicKey {
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{PREFIX}{}", BASE64_STANDARD.encode(self.0))
-    }
-}
-
-/// Seconds since 1970.
-pub(crate) fn now() -> u64 {
-    SystemTime::now()
-        .duration_since(UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_secs()
-}
-
-/// Checks a hello that names `peer`, and remembers it in `served`. `suffix` is its encoding.
-pub(crate) fn check(
-    peer: &PeerSettings,
-    admission: Option<Admission>,
-    digest: &ShareDigest,
-    suffix: &[u8],
-    served: &Recent,
-    now: u64,
-) -> Result<(), Error> {
-    let refuse = |why: &str| {
-        Err(Error::new(
-            Reason::Admission,
-            format!("a hello as {:?} {why}", peer.sae_id),
-        ))
-    };
-    let Some(Admission { time, signature }) = admission else {
-        return refuse(
-            "is not signed; it needs a triple hybrid such as qkd_x25519mlkem768, and an [admission] key",
-        );
-    };
-    if time.abs_diff(now) > MAX_SKEW {
-        let skew = time.abs_diff(now);
-        return refuse(&format!(
-            "is {skew} s from this host's clock, and the limit is {MAX_SKEW}; set both clocks"
-        ));
-    }
-    let message = digest.admission_message(&suffix[..suffix.len() - SIGNATURE_LEN]);
-    let signed_by = |key: &PublicKey| {
-        UnparsedPublicKey::new(&ED25519, key.0)
-            .verify(&message, &signature)
-            .is_ok()
-    };
-    if !peer.admission.iter().any(signed_by) {
-        return refuse(
-            "is not signed by a listed key; if it is the peer's, add its new key to `admission`",
-        );
-    }
-    match served.insert_timed(time, &digest.0) {
-        true => Ok(()),
-        false => refuse("was served before; someone is replaying it, which costs no key"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::PlainHost;
-
-    #[test]
-    fn admits_a_fresh_signed_hello_once() {
-        let [old, new, stranger] = [(); 3].map(|()| SigningKey::generate().unwrap());
-        let admission =
-            [&old, &new].map(|key| key.public_key().unwrap().to_string().parse().unwrap());
-        let peer = PeerSettings {
-            sae_id: "bob".into(),
-            admission: admission.into(),
-        };
-        let served = Recent::new(&PlainHost).unwrap();
-        let sign = |key: &SigningKey, share, time| {
-            let hello = Trailer {
-                sender: "bob",
-                ..Trailer::default()
-            };
-            key.signer()
-                .unwrap()
-                .sign(hello, &ShareDigest([share; 32]), time)
-                .unwrap()
-        };
-        let verdict = |bytes: &[u8], share| {
-            let admission = Trailer::decode(bytes).unwrap().admission;
-            let verdict = check(
-                &peer,
-                admission,
-                &ShareDigest([share; 32]),
-                bytes,
-                &served,
-                1000,
-            );
-            verdict.map_or_else(|error| error.detail().to_owned(), |()| "admitted".into())
-        };
-
-        assert_eq!(verdict(&sign(&old, 1, 970), 1), "admitted");
-        assert_eq!(verdict(&sign(&new, 2, 1030), 2), "admitted");
-        assert!(verdict(&sign(&old, 1, 970), 1).contains("served before"));
-        assert!(verdict(&sign(&old, 3, 969), 3).contains("31 s from"));
-        assert!(verdict(&sign(&old, 3, 1031), 3).contains("31 s from"));
-        assert!(verdict(&sign(&stranger, 3, 1000), 3).contains("not signed by"));
-        assert!(verdict(&sign(&old, 4, 1000), 3).contains("not signed by"));
-        let mut renamed = sign(&old, 3, 1000);
-        renamed[4] = b'r';
-        assert!(verdict(&renamed, 3).contains("not signed by"));
-        assert!(verdict(b"\x01\x01\x00\x03bob", 3).contains("is not signed;"));
     }
 }

@@ -5,12 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::{mem, process};
 
 use etsi_client::KeyBytes;
+use qkdkem_engine::Shared;
 use qkdkem_hybrid::{BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, ShareDigest, Side};
 
+use crate::agent::protocol::Hello;
+use crate::config::Config;
+use crate::driver::{self, Driver};
 use crate::log::Log;
 use crate::settings::{Environment, LogSettings};
-use crate::site::Site;
-use crate::store::{self, Hello, Store};
 use crate::sync::lock;
 use crate::{Error, Host, Reason, Settings, agent};
 
@@ -25,7 +27,7 @@ pub struct Setup {
 }
 
 enum Source {
-    Kme(Arc<Site>),
+    Kme(Arc<Config>, Shared, Arc<dyn Host>),
     Agent(agent::Address),
 }
 
@@ -52,12 +54,11 @@ impl Setup {
                 settings.timeout,
                 host,
             ))),
-            None => Ok(Source::Kme(Arc::new(Site::load(
-                settings,
-                log.clone(),
-                host,
-                None,
-            )?))),
+            None => {
+                let config = Config::load(settings, log.clone())?;
+                let shared = config.share(&*host)?;
+                Ok(Source::Kme(config, shared, host))
+            }
         });
         Self {
             log,
@@ -73,7 +74,14 @@ impl Setup {
 
     /// Writes a failure to the log. `context` says what was being done.
     pub fn log_error(&self, context: &str, error: &Error) {
-        self.log.error(context, error);
+        self.log.error(context, error).write();
+    }
+
+    fn check_roles(&self, group: &Group, is_client: bool) -> Result<(), Error> {
+        match &self.source {
+            Ok(Source::Kme(config, ..)) => config.check_roles(group, is_client),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -89,7 +97,7 @@ pub struct Endpoint {
 
 #[derive(Clone)]
 enum Supply {
-    Store(Arc<Store>),
+    Driver(Arc<Driver>),
     Agent(Arc<agent::Client>),
 }
 
@@ -102,13 +110,13 @@ pub struct ClientExchange {
     key_pair: KeyPair,
     digest: ShareDigest,
     share: Vec<u8>,
-    ticket: Mutex<Option<Ticket>>,
+    reservation: Mutex<Option<Reservation>>,
     endpoint: Arc<()>,
     process: u32,
 }
 
-enum Ticket {
-    Store(store::Ticket),
+enum Reservation {
+    Driver(driver::Reservation),
     Agent(agent::Connection),
 }
 
@@ -123,7 +131,7 @@ impl Drop for ClientExchange {
     fn drop(&mut self) {
         if self.process != process::id() {
             // Releasing it would take the parent's locks, and close the parent's stream.
-            mem::forget(mem::take(&mut self.ticket));
+            mem::forget(mem::take(&mut self.reservation));
         }
     }
 }
@@ -140,16 +148,17 @@ impl Endpoint {
 
     /// Makes the client's share. In the client flow this draws a key.
     pub fn start(&self, group: &'static Group) -> Result<ClientExchange, Error> {
+        self.setup.check_roles(group, true)?;
         let supply = self.supply()?;
         let key_pair = group.generate(&mut OsRandom)?;
         let digest = digest(group, key_pair.public());
-        let (suffix, ticket) = match supply {
-            Supply::Store(store) => store
+        let (suffix, reservation) = match supply {
+            Supply::Driver(driver) => driver
                 .start(group, &digest)
-                .map(|(it, ticket)| (it, ticket.map(Ticket::Store))),
+                .map(|(it, reservation)| (it, reservation.map(Reservation::Driver))),
             Supply::Agent(agent) => agent
                 .start(group, &digest)
-                .map(|(it, ticket)| (it, ticket.map(Ticket::Agent))),
+                .map(|(it, reservation)| (it, reservation.map(Reservation::Agent))),
         }?;
         let share = [key_pair.public(), &suffix].concat();
         Ok(ClientExchange {
@@ -157,7 +166,7 @@ impl Endpoint {
             key_pair,
             digest,
             share,
-            ticket: Mutex::new(ticket),
+            reservation: Mutex::new(reservation),
             endpoint: self.identity.clone(),
             process: process::id(),
         })
@@ -177,8 +186,9 @@ impl Endpoint {
             digest: digest(group, client_share.base),
             suffix: client_share.suffix,
         };
+        self.setup.check_roles(group, false)?;
         let (suffix, key) = match self.supply()? {
-            Supply::Store(store) => store.answer(hello),
+            Supply::Driver(driver) => driver.answer(hello),
             Supply::Agent(agent) => agent.answer(hello),
         }?;
         share.extend_from_slice(&suffix);
@@ -192,7 +202,7 @@ impl Endpoint {
             key_pair,
             digest,
             share,
-            ticket,
+            reservation,
             endpoint,
             ..
         } = exchange;
@@ -203,27 +213,27 @@ impl Endpoint {
             digest: *digest,
             suffix: &share[key_pair.public().len()..],
         };
-        let ticket = Arc::ptr_eq(endpoint, &self.identity)
-            .then(|| lock(ticket).take())
+        let reservation = Arc::ptr_eq(endpoint, &self.identity)
+            .then(|| lock(reservation).take())
             .flatten();
-        let key = match (self.supply()?, ticket) {
-            (Supply::Store(store), Some(Ticket::Store(ticket))) => {
-                store.finish(hello, Some(ticket), reply.suffix)
+        let key = match (self.supply()?, reservation) {
+            (Supply::Driver(driver), Some(Reservation::Driver(reservation))) => {
+                driver.finish(hello, Some(reservation), reply.suffix)
             }
-            (Supply::Store(store), _) => store.finish(hello, None, reply.suffix),
-            (Supply::Agent(agent), Some(Ticket::Agent(ticket))) => {
-                agent.finish(hello, Some(ticket), reply.suffix)
+            (Supply::Driver(driver), _) => driver.finish(hello, None, reply.suffix),
+            (Supply::Agent(agent), Some(Reservation::Agent(reservation))) => {
+                agent.finish(hello, Some(reservation), reply.suffix)
             }
             (Supply::Agent(agent), _) => agent.finish(hello, None, reply.suffix),
         }?;
         join(base, key)
     }
 
-    /// Wipes pooled keys, closes key streams and ends the background thread. Dropping does too.
+    /// Wipes pooled keys, closes key streams and ends the background threads. Dropping does too.
     pub fn shut_down(&self) {
         let supply = lock(&self.supply).take();
-        if let Some(Supply::Store(store)) = supply {
-            store.shut_down();
+        if let Some(Supply::Driver(driver)) = supply {
+            driver.shut_down();
         }
     }
 
@@ -233,7 +243,11 @@ impl Endpoint {
             return Ok(supply.clone());
         }
         let supply = match self.setup.source.as_ref().map_err(Error::clone)? {
-            Source::Kme(site) => Supply::Store(Store::start_up(site.clone())?),
+            Source::Kme(config, shared, host) => Supply::Driver(Driver::start_up(
+                config.clone(),
+                shared.clone(),
+                host.clone(),
+            )?),
             Source::Agent(address) => Supply::Agent(Arc::new(agent::Client::new(address.clone()))),
         };
         Ok(started.insert(supply).clone())

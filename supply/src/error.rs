@@ -1,6 +1,7 @@
 use std::fmt;
 
 use etsi_client::ErrorKind;
+use qkdkem_engine::{Cause, Failure};
 
 /// The most bytes in an error's detail.
 const MAX_DETAIL: usize = 2048;
@@ -133,6 +134,51 @@ impl From<etsi_client::Error> for Error {
             ErrorKind::Rejected => Reason::KmeRejected,
             ErrorKind::BadReply => Reason::KmeBadReply,
             _ => Reason::KmeFailed,
+        };
+        Self::new(reason, error)
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let ours = failure.error.downcast_ref().cloned();
+        ours.unwrap_or_else(|| Self::new(Reason::KmeFailed, failure))
+    }
+}
+
+impl From<qkdkem_engine::Error> for Error {
+    fn from(error: qkdkem_engine::Error) -> Self {
+        use qkdkem_engine::Error::*;
+        let reason = match &error {
+            Kme(failure) => return failure.clone().into(),
+            Down(Some(failure)) => {
+                let last = Self::from(failure.clone());
+                // Waiting cures no refusal, and curl shows only the reason.
+                let reason = match failure.cause {
+                    Cause::Rejected | Cause::RateLimited => last.reason,
+                    _ => Reason::KmeDown,
+                };
+                return Self::new(reason, format!("{error}. The last: {}", last.detail));
+            }
+            Down(None) => {
+                return Self::new(
+                    Reason::KmeDown,
+                    format!("{error}; see the log of another worker"),
+                );
+            }
+            Trailer(error) => return qkdkem_hybrid::Error::from(error.clone()).into(),
+            Timeout(_) => Reason::KmeTimeout,
+            RepeatedKey(_) | RepeatedId { .. } => Reason::KeyRepeated,
+            NotAUuid(_) => Reason::KmeBadReply,
+            KeyMismatch { .. } => Reason::KeyMismatch,
+            NotAStream(_) => Reason::BadShare,
+            UnknownPeer(_) | WrongRecipient { .. } => Reason::UnknownPeer,
+            FlowRefused { .. } | NoKeyNamed | OtherKeyNamed => Reason::Flow,
+            NotAdmitted { .. } => Reason::Admission,
+            KeyBudget(_) | LookupBudget(_) | LookupsPaused(_) => Reason::Budget,
+            ReservationGone => Reason::Misuse,
+            Reconfigured(_) => Reason::Settings,
+            ShutDown | Encoding(_) => Reason::Internal,
         };
         Self::new(reason, error)
     }

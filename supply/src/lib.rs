@@ -2,24 +2,24 @@
 //!
 //! A [`Setup`] is what a program loads once, before it forks or drops privileges. Each process
 //! then makes an [`Endpoint`] of it and runs key exchanges on that. Behind the endpoint is either
-//! a key store in the process, or the host's [`agent`], which runs the same store for everyone.
+//! a key engine in the process, or the host's [`agent`], which runs one engine for everyone. The
+//! engine is the crate `qkdkem-engine`. It makes the decisions, and this crate has the effects.
 
 #![forbid(unsafe_code)]
 
 pub mod admission;
 pub mod agent;
-mod budget;
+mod audit;
+#[doc(hidden)]
+pub mod backend;
+mod config;
+mod driver;
 mod endpoint;
 mod error;
 mod host;
 mod log;
 mod metrics;
-mod recent;
 pub mod settings;
-mod site;
-mod store;
-mod streak;
-mod suffix;
 mod sync;
 
 pub use endpoint::{ClientExchange, Endpoint, Setup};
@@ -34,12 +34,6 @@ pub enum Origin {
     Drawn,
     /// By the ID that the peer named.
     Collected,
-}
-
-/// A clock that, unlike `Instant`, fits in a word of shared memory.
-fn monotonic_micros() -> u64 {
-    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
-    now.map_or(0, |now| std::time::Duration::from(now).as_micros() as u64)
 }
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
@@ -37,52 +38,74 @@ impl Log {
         }
     }
 
-    pub(crate) fn error(&self, context: &str, error: &Error) {
-        self.limited(
-            error.reason() as usize,
-            "error",
-            format_args!("{context}: {error}"),
-        );
+    pub(crate) fn error(self: &Arc<Self>, context: &str, error: &Error) -> Line {
+        let class = error.reason() as usize;
+        self.limited(class, "error", format_args!("{context}: {error}"))
     }
 
-    pub(crate) fn warn(&self, message: impl Display) {
-        self.limited(0, "warning", message);
+    pub(crate) fn warn(self: &Arc<Self>, message: impl Display) -> Line {
+        self.limited(0, "warning", message)
     }
 
     /// For rare events that an operator wants to see, though nothing is wrong.
-    pub(crate) fn notice(&self, message: impl Display) {
-        self.limited(0, "notice", message);
+    pub(crate) fn notice(self: &Arc<Self>, message: impl Display) -> Line {
+        self.limited(0, "notice", message)
     }
 
-    pub(crate) fn info(&self, message: impl Display) {
-        if self.level >= Level::Info {
-            self.write("info", message);
+    pub(crate) fn info(self: &Arc<Self>, message: impl Display) -> Line {
+        match self.level {
+            Level::Info => self.line("info", message),
+            _ => Line(None),
         }
     }
 
-    fn limited(&self, class: usize, label: &str, message: impl Display) {
+    fn limited(self: &Arc<Self>, class: usize, label: &str, message: impl Display) -> Line {
         if self.level < Level::Warn {
-            return;
+            return Line(None);
         }
         match self.limits[class].admit(self.opened.elapsed().as_secs() / PERIOD_SECONDS) {
-            None => {}
-            Some(0) => self.write(label, message),
-            Some(skipped) => self.write(
+            None => Line(None),
+            Some(0) => self.line(label, message),
+            Some(skipped) => self.line(
                 label,
                 format_args!("{message} ({skipped} like it were not logged)"),
             ),
         }
     }
 
-    fn write(&self, label: &str, message: impl Display) {
-        let time = humantime::format_rfc3339_millis(SystemTime::now());
+    fn line(self: &Arc<Self>, label: &str, message: impl Display) -> Line {
+        let (log, time) = (
+            self.clone(),
+            humantime::format_rfc3339_millis(SystemTime::now()),
+        );
         let line = format!("{time} qkdkem[{}] {label}: {message}", std::process::id());
         // One write for a line keeps processes from interleaving. A failure has nowhere to go.
         let to_stderr = |line: String| _ = nix::unistd::write(io::stderr(), line.as_bytes());
-        match self.file.as_ref().map(Result::as_ref) {
+        Line::new(move || match log.file.as_ref().map(Result::as_ref) {
             Some(Ok(mut file)) => drop(file.write_all(format!("{line}\n").as_bytes())),
             Some(Err(cause)) => to_stderr(format!("{line} (log.file: {cause})\n")),
             None => to_stderr(format!("{line}\n")),
+        })
+    }
+}
+
+/// A line that is still to be written, by this thread or by one that may wait for the disk. It is
+/// empty if the level or a limit has left it out.
+#[must_use]
+pub(crate) struct Line(Option<Box<dyn FnOnce() + Send>>);
+
+impl Line {
+    pub(crate) fn new(write: impl FnOnce() + Send + 'static) -> Self {
+        Self(Some(Box::new(write)))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub(crate) fn write(self) {
+        if let Some(write) = self.0 {
+            write();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The store's counters. `docs/monitoring.md` describes each. Label values are never a peer's text.
+//! The key supply's counters. `docs/monitoring.md` describes each. Label values are never a peer's text.
 
 use prometheus::core::Collector;
 use prometheus::{
@@ -20,12 +20,14 @@ pub(crate) struct Metrics {
     pub(crate) held: IntGaugeVec,
     pub(crate) pool: IntGaugeVec,
     pub(crate) kme_up: IntGauge,
+    pub(crate) link_up: IntGaugeVec,
     pub(crate) kme_stock: GaugeVec,
     pub(crate) kme_capacity: GaugeVec,
     pub(crate) kme_seconds: HistogramVec,
     pub(crate) kme_errors: IntCounterVec,
     pub(crate) credential_expiry: GaugeVec,
     pub(crate) reload_ok: IntGauge,
+    pub(crate) lines_dropped: IntCounter,
 }
 
 impl Metrics {
@@ -51,6 +53,10 @@ impl Metrics {
         let wait = seconds(
             "handshake_wait_seconds",
             "Time that a key exchange spent getting its key.",
+        );
+        let dropped = opts(
+            "log_lines_dropped_total",
+            "Lines of the logs that a slow disk had no room for.",
         );
         let latency = seconds("kme_request_seconds", "Time that the KME took to answer.");
         Ok(Self {
@@ -86,6 +92,11 @@ impl Metrics {
                 "kme_up",
                 "0 while handshakes that need the KME fail at once.",
             )?,
+            link_up: level(
+                "link_up",
+                "0 while handshakes with this peer that need the KME fail at once.",
+                &["peer"],
+            )?,
             kme_stock: gauge("kme_stored_keys", "Keys that the KME says it has.", "peer")?,
             kme_capacity: gauge(
                 "kme_max_keys",
@@ -103,6 +114,7 @@ impl Metrics {
                 "last_reload_successful",
                 "0 if the last reload was refused.",
             )?,
+            lines_dropped: add(r, IntCounter::with_opts(dropped))?,
             registry,
         })
     }

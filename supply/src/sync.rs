@@ -20,39 +20,24 @@ pub(crate) fn handoff<T>() -> Result<(Sender<T>, Receiver<T>), Error> {
     let ready = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
         .map_err(|error| os_error("make an eventfd", error))?;
     let shared = Arc::new(Shared {
-        slot: Mutex::new(Slot::Empty),
+        slot: Mutex::new(None),
         ready,
     });
     Ok((Sender(shared.clone()), Receiver(shared)))
 }
 
 struct Shared<T> {
-    slot: Mutex<Slot<T>>,
+    slot: Mutex<Option<T>>,
     ready: EventFd,
-}
-
-enum Slot<T> {
-    Empty,
-    Full(T),
-    Closed,
 }
 
 pub(crate) struct Sender<T>(Arc<Shared<T>>);
 
 impl<T> Sender<T> {
-    /// Gives the value back if the receiver has stopped waiting.
-    pub(crate) fn send(self, value: T) -> Result<(), T> {
-        match &mut *lock(&self.0.slot) {
-            Slot::Closed => return Err(value),
-            slot => *slot = Slot::Full(value),
-        }
+    pub(crate) fn send(self, value: T) {
+        *lock(&self.0.slot) = Some(value);
         // Fails only on overflow, which one write cannot cause.
         let _ = self.0.ready.write(1);
-        Ok(())
-    }
-
-    pub(crate) fn is_closed(&self) -> bool {
-        matches!(*lock(&self.0.slot), Slot::Closed)
     }
 }
 
@@ -61,18 +46,13 @@ pub(crate) struct Receiver<T>(Arc<Shared<T>>);
 impl<T> Receiver<T> {
     /// Waits for the value. `None` means that the deadline passed.
     pub(crate) fn receive(self, host: &dyn Host, deadline: Instant) -> Result<Option<T>, Error> {
-        let mut waited = Ok(());
-        while waited.is_ok()
-            && matches!(*lock(&self.0.slot), Slot::Empty)
-            && Instant::now() < deadline
-        {
-            waited = host.wait_readable(self.0.ready.as_fd(), deadline);
-        }
-        match std::mem::replace(&mut *lock(&self.0.slot), Slot::Closed) {
-            Slot::Full(value) => Ok(Some(value)),
-            _ => waited
-                .map(|()| None)
-                .map_err(|error| os_error("wait for the KME", error)),
+        loop {
+            let value = lock(&self.0.slot).take();
+            if value.is_some() || Instant::now() >= deadline {
+                return Ok(value);
+            }
+            host.wait_readable(self.0.ready.as_fd(), deadline)
+                .map_err(|error| os_error("wait for the KME", error))?;
         }
     }
 }

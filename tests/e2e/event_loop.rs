@@ -17,7 +17,7 @@ fn haproxy(host: &Host) -> (Process, u16) {
     let text = format!(
         "global\n nbthread 1\n maxconn 50\n ssl-mode-async\n\
          frontend qkd\n mode http\n timeout client 90s\n\
-         bind 127.0.0.1:{port} ssl crt {} ssl-min-ver TLSv1.3 curves {TRIPLE}\n http-request return status 200\n",
+         bind 127.0.0.1:{port} ssl crt {} ssl-min-ver TLSv1.3 curves {TRIPLE}:X25519\n http-request return status 200\n",
         pem.display()
     );
     fs::write(&cfg, text).unwrap();
@@ -26,6 +26,14 @@ fn haproxy(host: &Host) -> (Process, u16) {
         TcpStream::connect(("127.0.0.1", port)).is_ok()
     });
     (process, port)
+}
+
+fn timers(process: &Process) -> u64 {
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap();
+    let targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    targets
+        .filter(|it| it.ends_with("anon_inode:[timerfd]"))
+        .count() as u64
 }
 
 #[test]
@@ -38,16 +46,15 @@ fn one_thread_has_many_handshakes_waiting_at_once() {
         );
         let bob = if with_agent { bob.with_agent("") } else { bob };
         let _agent = with_agent.then(|| Agent::start(&bob));
-        let (_haproxy, port) = haproxy(&bob);
+        let (haproxy, port) = haproxy(&bob);
 
-        // A thread that blocked would get no further than the first request.
         bob.site.inject(Fault::Hang);
         let clients: Vec<_> = (0..CLIENTS)
             .map(|_| Process::spawn(&mut alice.curl(port)))
             .collect();
-        until("all handshakes wait", || {
-            bob.site.counts().requests.enc_keys == CLIENTS
-        });
+        // Each paused job has a timer. A thread that blocked would get no further than the first.
+        until("all handshakes wait", || timers(&haproxy) == CLIENTS);
+        run(&mut lab.host("alice").groups("X25519").curl(port)).succeeded();
         bob.site.clear(Fault::Hang);
         for client in clients {
             client.wait().succeeded();

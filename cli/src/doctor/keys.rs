@@ -2,29 +2,27 @@
 
 use std::time::{Duration, Instant};
 
-use etsi_client::v004::{self, StreamId};
-use etsi_client::{Error, ErrorKind, KeyBytes, v014};
-use qkdkem_supply::settings::sae_uri;
+use etsi_client::KeyBytes;
+use qkdkem_supply::backend::{Answer, Cause, Delivery, Failure, KeyId, Request};
 
 use super::report::{Problem, Report, Verdict, millis};
-use super::site::{Kme, Site, deadline};
+use super::site::{Site, deadline};
 
 pub(super) const KEY_BITS: u32 = 8 * qkdkem_hybrid::QKD_KEY_LEN as u32;
-const KEY_LEN: usize = qkdkem_hybrid::QKD_KEY_LEN;
-/// How long a handshake waits for a key to reach the far KME.
+/// How long a server waits for a key to reach the far KME.
 const TOLERATED_DELAY: Duration = Duration::from_millis(300);
 /// How long we wait, to tell a late key from a missing one.
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
 /// One key, as both ends got it.
 struct Exchange {
-    id: String,
+    id: KeyId,
     drawn: KeyBytes,
     collected: KeyBytes,
     /// When the far KME last denied having it.
     delay: Duration,
     /// Whether the far KME granted it a second time.
-    again: Result<bool, Error>,
+    again: Result<bool, Failure>,
 }
 
 /// Checks that the two sites' settings fit together.
@@ -39,7 +37,7 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
         );
         return false;
     }
-    if std::mem::discriminant(&here.kme) != std::mem::discriminant(&there.kme) {
+    if here.kme.opens_streams() != there.kme.opens_streams() {
         problems.push(Problem::new(
             "one site uses ETSI 014 and the other 004",
             "set the same `api` under [kme] at both",
@@ -84,13 +82,13 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
 /// Draws one key for the first peer, and throws it away.
 pub(super) async fn draw_one(site: &Site, report: &mut Report) {
     let peer = &site.settings.peers[0].sae_id;
-    let outcome = match &site.kme {
-        Kme::V014(kme) => {
-            let drawn = kme.draw(peer, 1, KEY_BITS, deadline(&site.settings)).await;
-            count(&drawn, report);
+    let end = End { site, peer };
+    let outcome = match site.kme.opens_streams() {
+        true => open_alone(&end, report).await,
+        false => {
+            let drawn = count(end.key(Request::Draw(1)).await, report);
             drawn.map(|_| format!("drew a key of {KEY_BITS} bits for {peer:?}"))
         }
-        Kme::V004(kme, qos) => open_alone(&End { site, kme, qos }, peer, report).await,
     };
     if let Some(message) = report.require("keys", outcome) {
         report.ok("keys", message);
@@ -102,28 +100,13 @@ pub(super) async fn compare(here: &Site, there: &Site, report: &mut Report) {
     let mut keys = Vec::new();
     for (from, to) in [(here, there), (there, here)] {
         let route = format!("{:?} to {:?}", from.settings.sae_id, to.settings.sae_id);
-        let exchange = match (&from.kme, &to.kme) {
-            (Kme::V014(a), Kme::V014(b)) => by_id((from, a), (to, b), report).await,
-            (Kme::V004(a, a_qos), Kme::V004(b, b_qos)) => {
-                by_stream(
-                    &End {
-                        site: from,
-                        kme: a,
-                        qos: a_qos,
-                    },
-                    &End {
-                        site: to,
-                        kme: b,
-                        qos: b_qos,
-                    },
-                    report,
-                )
-                .await
-            }
-            _ => return,
+        let (drawer, collector) = (End::towards(from, to), End::towards(to, from));
+        let exchange = match from.kme.opens_streams() {
+            true => by_stream(&drawer, &collector, report).await,
+            false => by_id(&drawer, &collector, report).await,
         };
-        let exchange = exchange
-            .map_err(|error| Problem::new(format!("{route}: {}", error.problem()), error.fix()));
+        let exchange = exchange.map_err(Problem::from);
+        let exchange = exchange.map_err(|it| Problem::new(format!("{route}: {}", it.0), it.1));
         // After a failure a second key would only be wasted.
         let Some(exchange) = report.require("keys", exchange) else {
             return;
@@ -151,7 +134,7 @@ pub(super) async fn compare(here: &Site, there: &Site, report: &mut Report) {
 
 /// Returns whether the two ends agree.
 fn judge(exchange: &Exchange, route: &str, report: &mut Report) -> bool {
-    let id = &exchange.id;
+    let id = exchange.id.escape_debug();
     if exchange.drawn.expose() != exchange.collected.expose() {
         let cause = format!("{route}: the two KMEs gave different bytes for {id}");
         report.fail(
@@ -169,7 +152,7 @@ fn judge(exchange: &Exchange, route: &str, report: &mut Report) -> bool {
     );
     if exchange.delay > TOLERATED_DELAY {
         let cause = format!(
-            "{route}: the key was still missing at the far KME after {}, longer than a handshake waits",
+            "{route}: the key was still missing at the far KME after {}, longer than a server waits",
             millis(exchange.delay)
         );
         report.warn("keys", Problem::new(cause, "speed up the link between the KMEs, or use the server flow with a pool, whose keys are older"));
@@ -185,86 +168,74 @@ fn judge(exchange: &Exchange, route: &str, report: &mut Report) -> bool {
     true
 }
 
+/// A site's end of its link to one peer, reached through the back end that handshakes use.
+struct End<'a> {
+    site: &'a Site,
+    peer: &'a str,
+}
+
+impl<'a> End<'a> {
+    fn towards(site: &'a Site, other: &'a Site) -> Self {
+        let peer = &other.settings.sae_id;
+        Self { site, peer }
+    }
+
+    async fn call(&self, request: Request) -> Result<Answer<KeyBytes>, Failure> {
+        let Site { kme, settings } = self.site;
+        kme.call(self.peer, &request, deadline(settings)).await
+    }
+
+    async fn key(&self, request: Request) -> Result<(KeyId, KeyBytes), Failure> {
+        match self.call(request).await? {
+            Answer::Keys(mut keys) => Ok(keys.remove(0)),
+            other => unreachable!("a call for a key gave {other:?}"),
+        }
+    }
+
+    async fn open(&self) -> Result<KeyId, Failure> {
+        match self.call(Request::Open).await? {
+            Answer::Opened(id) => Ok(id),
+            other => unreachable!("a call for a stream gave {other:?}"),
+        }
+    }
+
+    async fn close(&self, id: &KeyId, report: &mut Report) {
+        if let Err(failure) = self.call(Request::Close(id.clone())).await {
+            report.warn("keys", failure);
+        }
+    }
+}
+
 async fn by_id(
-    (from, drawer): (&Site, &v014::Kme),
-    (to, collector): (&Site, &v014::Kme),
+    drawer: &End<'_>,
+    collector: &End<'_>,
     report: &mut Report,
-) -> Result<Exchange, Error> {
-    let drawn = drawer
-        .draw(&to.settings.sae_id, 1, KEY_BITS, deadline(&from.settings))
-        .await;
-    count(&drawn, report);
-    let key = drawn?.remove(0);
-    let ids = [key.id];
-    let collect = async || {
-        collector
-            .collect(
-                &from.settings.sae_id,
-                &ids,
-                KEY_BITS,
-                deadline(&to.settings),
-            )
-            .await
-            .remove(0)
-    };
-    let (collected, delay) = patiently(&collect).await?;
+) -> Result<Exchange, Failure> {
+    let (id, drawn) = count(drawer.key(Request::Draw(1)).await, report)?;
+    let collect = async || collector.key(Request::Collect(vec![id.clone()])).await;
+    let ((_, collected), delay) = patiently(&collect).await?;
     let again = was_granted(collect().await);
     Ok(Exchange {
-        id: ids[0].to_string(),
-        drawn: key.bytes,
-        collected: collected.bytes,
+        id,
+        drawn,
+        collected,
         delay,
         again,
     })
 }
 
-/// One end of ETSI 004 streams.
-struct End<'a> {
-    site: &'a Site,
-    kme: &'a v004::Kme,
-    qos: &'a v004::Qos,
-}
-
-impl End<'_> {
-    async fn open(&self, peer: &str, id: Option<StreamId>) -> Result<StreamId, Error> {
-        let settings = &self.site.settings;
-        self.kme
-            .open(
-                &sae_uri(&settings.sae_id),
-                &sae_uri(peer),
-                self.qos,
-                id,
-                deadline(settings),
-            )
-            .await
-    }
-
-    async fn key(&self, id: StreamId) -> Result<KeyBytes, Error> {
-        self.kme
-            .key(id, 0, KEY_LEN, deadline(&self.site.settings))
-            .await
-    }
-
-    async fn close(&self, id: StreamId, report: &mut Report) {
-        if let Err(error) = self.kme.close(id, deadline(&self.site.settings)).await {
-            report.warn("keys", error);
-        }
-    }
-}
-
-async fn open_alone(end: &End<'_>, peer: &str, report: &mut Report) -> Result<String, Error> {
-    let id = end.open(peer, None).await?;
-    let key = end.key(id).await;
-    count(&key, report);
-    end.close(id, report).await;
+async fn open_alone(end: &End<'_>, report: &mut Report) -> Result<String, Failure> {
+    let (id, peer) = (end.open().await?, end.peer);
+    let key = count(end.key(Request::Read(id.clone())).await, report);
+    end.close(&id, report).await;
     match key {
         Ok(_) => Ok(format!(
             "opened a stream to {peer:?} and read a key of {KEY_BITS} bits"
         )),
-        Err(error) if error.kind() == ErrorKind::KeyNotFound => Ok(format!(
+        Err(failure) if failure.cause == Cause::NotFound => Ok(format!(
             "opened a stream to {peer:?}; it has no key until the peer joins, so add --peer-config"
         )),
-        Err(error) => Err(error),
+        Err(failure) => Err(failure),
     }
 }
 
@@ -273,37 +244,38 @@ async fn by_stream(
     client: &End<'_>,
     server: &End<'_>,
     report: &mut Report,
-) -> Result<Exchange, Error> {
-    let id = client.open(&server.site.settings.sae_id, None).await?;
-    let join = async || server.open(&client.site.settings.sae_id, Some(id)).await;
+) -> Result<Exchange, Failure> {
+    let id = client.open().await?;
+    let join = async || server.call(Request::Join(id.clone())).await;
+    let read = async |end: &End<'_>| Ok(end.key(Request::Read(id.clone())).await?.1);
     let exchange = async {
         let (_, delay) = patiently(&join).await?;
-        let collected = patiently(async || server.key(id).await).await;
-        count(&collected, report);
+        let collected = count(patiently(async || read(server).await).await, report);
         let again = was_granted(join().await);
-        server.close(id, report).await;
-        let (collected, _) = collected?;
+        server.close(&id, report).await;
         Ok(Exchange {
-            id: id.to_string(),
-            drawn: client.key(id).await?,
-            collected,
+            id: id.clone(),
+            collected: collected?.0,
+            drawn: read(client).await?,
             delay,
             again,
         })
     };
     let exchange = exchange.await;
-    client.close(id, report).await;
+    client.close(&id, report).await;
     exchange
 }
 
 /// Repeats `call` while it finds nothing. Also returns when the last fruitless one was made.
-async fn patiently<T>(call: impl AsyncFn() -> Result<T, Error>) -> Result<(T, Duration), Error> {
+async fn patiently<T>(
+    call: impl AsyncFn() -> Result<T, Failure>,
+) -> Result<(T, Duration), Failure> {
     let started = Instant::now();
     let mut delay = Duration::ZERO;
     loop {
         let asked = started.elapsed();
         match call().await {
-            Err(error) if error.kind() == ErrorKind::KeyNotFound && asked < LONGEST_DELAY => {
+            Err(failure) if failure.cause == Cause::NotFound && asked < LONGEST_DELAY => {
                 delay = asked
             }
             outcome => return outcome.map(|value| (value, delay)),
@@ -312,21 +284,18 @@ async fn patiently<T>(call: impl AsyncFn() -> Result<T, Error>) -> Result<(T, Du
     }
 }
 
-fn was_granted<T>(second_try: Result<T, Error>) -> Result<bool, Error> {
+fn was_granted<T>(second_try: Result<T, Failure>) -> Result<bool, Failure> {
     match second_try {
         Ok(_) => Ok(true),
-        Err(error) if error.status().is_some() || error.kind() == ErrorKind::KeyNotFound => {
-            Ok(false)
-        }
-        Err(error) => Err(error),
+        Err(failure) if failure.delivery == Delivery::Answered => Ok(false),
+        Err(failure) => Err(failure),
     }
 }
 
-fn count<T>(outcome: &Result<T, Error>, report: &mut Report) {
-    report.keys_spent += usize::from(
-        outcome
-            .as_ref()
-            .err()
-            .is_none_or(Error::may_have_spent_keys),
-    );
+/// Counts the key that a call has spent, or may have.
+fn count<T>(outcome: Result<T, Failure>, report: &mut Report) -> Result<T, Failure> {
+    let failure = outcome.as_ref().err();
+    report.keys_spent +=
+        usize::from(failure.is_none_or(|it| it.delivery == Delivery::PerhapsServed));
+    outcome
 }

@@ -57,6 +57,12 @@ impl From<qkdkem_supply::Error> for Problem {
     }
 }
 
+impl From<qkdkem_supply::backend::Failure> for Problem {
+    fn from(failure: qkdkem_supply::backend::Failure) -> Self {
+        qkdkem_supply::Error::from(failure).into()
+    }
+}
+
 /// Collects findings. As text, each is printed at once, since the next may take seconds.
 #[derive(Default)]
 pub(super) struct Report {

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 use etsi_client::tls::Credentials;
 use etsi_client::{v004, v014};
 use qkdkem_supply::admission::SigningKey;
-use qkdkem_supply::settings::{Api, KmeSettings};
+use qkdkem_supply::backend::{Backend, Etsi004, Etsi014};
+use qkdkem_supply::settings::{Api, Flow, KmeSettings};
 use qkdkem_supply::{Origin, Settings, agent};
 
 use super::report::{Problem, Report, Verdict, counted, date};
@@ -21,12 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A site whose KME answers.
 pub(super) struct Site {
     pub(super) settings: Settings,
-    pub(super) kme: Kme,
-}
-
-pub(super) enum Kme {
-    V014(v014::Kme),
-    V004(v004::Kme, v004::Qos),
+    pub(super) kme: Box<dyn Backend>,
 }
 
 /// What it takes to call a KME.
@@ -156,6 +152,7 @@ fn check_policy(settings: &Settings, kme: &KmeSettings, report: &mut Report) {
             ),
         ),
     }
+    check_flows(settings, report);
     if kme.danger_allow_repeated_keys {
         report.warn(
             "danger",
@@ -179,6 +176,17 @@ fn check_policy(settings: &Settings, kme: &KmeSettings, report: &mut Report) {
         )
     {
         report.ok("admission", format!("hellos are signed by {key}"));
+    }
+}
+
+/// In the client flow a server waits for the KME on the word of whoever sent the hello.
+fn check_flows(settings: &Settings, report: &mut Report) {
+    let accepts = |flow| settings.accept_flows.contains(&flow);
+    let is_open = settings.peers.iter().any(|peer| peer.admission.is_empty());
+    if accepts(Flow::Client) && accepts(Flow::Server) && is_open {
+        let advice = "as a server this host looks up the key ID in anyone's hello; if no peer uses \
+                      the client flow, set accept_flows = [\"server\"]";
+        report.ok("flows", advice);
     }
 }
 
@@ -223,7 +231,7 @@ async fn connect(
     kme: &KmeSettings,
     origin: Origin,
     report: &mut Report,
-) -> Option<Kme> {
+) -> Option<Box<dyn Backend>> {
     let credentials = report.require("credentials", kme.credentials())?;
     let token = report.require("credentials", kme.token())?;
     if let Some(credentials) = &credentials {
@@ -247,7 +255,7 @@ async fn connect(
             let client = report.require("credentials", client)?;
             peers::examine(&client, &access.peers, settings, report)
                 .await
-                .then_some(Kme::V014(client))
+                .then(|| Box::new(Etsi014(client)) as _)
         }
         Api::V004(addresses, qos) => {
             let working = address::working(addresses, &access, report).await?;
@@ -257,7 +265,11 @@ async fn connect(
             );
             let client =
                 report.require("credentials", v004::Kme::new(&working, access.credentials))?;
-            Some(Kme::V004(client, qos.clone()))
+            Some(Box::new(Etsi004::new(
+                client,
+                qos.clone(),
+                &settings.sae_id,
+            )))
         }
     }
 }

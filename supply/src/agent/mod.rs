@@ -1,4 +1,4 @@
-//! The agent: one key store for a whole host, behind a Unix socket.
+//! The agent: one key engine for a whole host, behind a Unix socket.
 
 mod client;
 #[doc(hidden)]

@@ -3,7 +3,6 @@
 use qkdkem_hybrid::{Group, QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroizing;
 
-pub use crate::store::Hello;
 use crate::{Error, Reason};
 
 const VERSION: u8 = 1;
@@ -11,6 +10,17 @@ const VERSION: u8 = 1;
 pub const MAX_REQUEST: usize = 32 << 10;
 /// The most bytes in a reply. Only a status with thousands of peers comes near.
 pub const MAX_REPLY: usize = 32 << 20;
+
+/// What the key supply knows of a client's share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello<'a> {
+    /// The group.
+    pub group: &'static Group,
+    /// The digest of the share's base.
+    pub digest: ShareDigest,
+    /// The rest of the share.
+    pub suffix: &'a [u8],
+}
 
 /// From a provider or `qkdkem status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! The agent's side of its socket: a thread for each connection, on one shared store.
+//! The agent's side of its socket: a thread for each connection, on one shared engine.
 
 use std::fs::{self, Permissions};
 use std::io::{self, BufReader, Read, Write};
@@ -18,16 +18,14 @@ use nix::unistd::Uid;
 use zeroize::Zeroizing;
 
 use super::protocol::{self, Reply, Request};
+use crate::config::Config;
+use crate::driver::{Driver, Reservation};
 use crate::error::os_error;
 use crate::log::Log;
 use crate::settings::AgentSettings;
-use crate::site::Site;
-use crate::store::{Store, Ticket};
 use crate::sync::lock;
 use crate::{Error, PlainHost, Reason, Settings};
 
-/// How often the KME is asked for its stock.
-const STOCK_PERIOD: Duration = Duration::from_secs(15);
 /// How long a connection may take over the rest of a message that it has begun, or over reading one.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Deeper than a request goes with a key in hand.
@@ -39,7 +37,7 @@ const STACK_TO_WIPE: usize = if cfg!(debug_assertions) {
 
 /// A running agent.
 pub struct Agent {
-    pub(super) store: Arc<Store>,
+    pub(super) driver: Arc<Driver>,
     listener: UnixListener,
     listening: AgentSettings,
     users: Mutex<Vec<Uid>>,
@@ -53,8 +51,9 @@ impl Agent {
 
     /// Loads the credentials and binds the socket.
     pub fn bind(settings: Settings) -> Result<Arc<Self>, Error> {
-        let (listening, users, site) = load(settings, None)?;
-        let store = Store::start_up(site)?;
+        let (listening, users, config) = load(settings)?;
+        let shared = config.share(&PlainHost)?;
+        let driver = Driver::start_up(config, shared, Arc::new(PlainHost))?;
         let listener = listen(&listening.socket).map_err(|error| {
             Error::new(
                 Reason::Settings,
@@ -64,10 +63,10 @@ impl Agent {
                 ),
             )
         })?;
-        store.metrics().reload_ok.set(1);
-        store.watch_stock(STOCK_PERIOD);
+        driver.metrics().reload_ok.set(1);
+        driver.watch_stock();
         Ok(Arc::new(Self {
-            store,
+            driver,
             listener,
             listening,
             users: Mutex::new(users),
@@ -84,10 +83,7 @@ impl Agent {
     pub fn serve(self: &Arc<Self>) {
         for connection in self.listener.incoming() {
             if let Err(error) = connection.and_then(|stream| self.accept(stream)) {
-                self.store
-                    .site()
-                    .log
-                    .error("agent", &os_error("accept a connection", error));
+                self.log_error(&os_error("accept a connection", error));
                 // Out of descriptors or threads, most likely.
                 thread::sleep(Duration::from_millis(50));
             }
@@ -96,33 +92,37 @@ impl Agent {
 
     /// Takes new settings and credentials and reopens the logs. On failure, the old ones stay.
     pub fn reload(&self, settings: Result<Settings, Error>) {
-        let old = self.store.site();
         let result = settings.and_then(|settings| {
-            let (listening, users, site) = load(settings, Some(&old))?;
-            if (&listening.socket, listening.metrics) != (&self.listening.socket, self.listening.metrics) {
-                site.log.warn("agent.socket and agent.metrics stay as they were; restart the agent to change them");
+            let (listening, users, config) = load(settings)?;
+            if (&listening.socket, listening.metrics)
+                != (&self.listening.socket, self.listening.metrics)
+            {
+                let fix = "restart the agent to change them";
+                config
+                    .log
+                    .warn(format_args!(
+                        "agent.socket and agent.metrics stay as they were; {fix}"
+                    ))
+                    .write();
             }
-            self.store.reload(site)?;
+            self.driver.reload(config)?;
             *lock(&self.users) = users;
             Ok(())
         });
-        self.store.metrics().reload_ok.set(result.is_ok().into());
+        self.driver.metrics().reload_ok.set(result.is_ok().into());
+        let log = &self.driver.config().log;
         match result {
-            Ok(()) => self
-                .store
-                .site()
-                .log
-                .notice("reloaded the settings and credentials"),
-            Err(error) => old
-                .log
-                .error("the reload is refused, and the old settings stay", &error),
+            Ok(()) => log.notice("reloaded the settings and credentials").write(),
+            Err(error) => log
+                .error("the reload is refused, and the old settings stay", &error)
+                .write(),
         }
     }
 
     /// Removes the socket, closes key streams and wipes all keys.
     pub fn shut_down(&self) {
         let _ = fs::remove_file(&self.listening.socket);
-        self.store.shut_down();
+        self.driver.shut_down();
     }
 
     fn accept(self: &Arc<Self>, stream: UnixStream) -> io::Result<()> {
@@ -169,7 +169,7 @@ impl Agent {
     fn converse(&self, mut stream: &UnixStream, uid: Uid) -> io::Result<()> {
         let (mut reader, mut payload) = (BufReader::with_capacity(2048, stream), Vec::new());
         // What the last hello has reserved. It ends with the connection, so also with its process.
-        let mut ticket = None;
+        let mut reservation = None;
         loop {
             if reader.buffer().is_empty() {
                 wait_for_request(stream)?;
@@ -185,8 +185,8 @@ impl Agent {
                 Err(error) => return stream.write_all(&self.refuse(&error)),
             }
             reader.read_exact(&mut payload)?;
-            let reply =
-                Request::decode(&payload).and_then(|request| self.handle(request, &mut ticket));
+            let reply = Request::decode(&payload)
+                .and_then(|request| self.handle(request, &mut reservation));
             stream.write_all(&reply.unwrap_or_else(|error| self.refuse(&error)))?;
             zeroize::zeroize_stack::<STACK_TO_WIPE>();
         }
@@ -196,7 +196,7 @@ impl Agent {
     fn handle(
         &self,
         request: Request<'_>,
-        ticket: &mut Option<Ticket>,
+        reservation: &mut Option<Reservation>,
     ) -> Result<Zeroizing<Vec<u8>>, Error> {
         let with_key = |key: KeyBytes, suffix: &[u8]| {
             Ok(Reply::Key(
@@ -205,18 +205,18 @@ impl Agent {
             )
             .encode())
         };
-        let held = ticket.take();
+        let held = reservation.take();
         match request {
             Request::Start(group, digest) => {
                 let suffix;
-                (suffix, *ticket) = self.store.start(group, &digest)?;
-                Ok(Reply::Started(&suffix, ticket.is_some()).encode())
+                (suffix, *reservation) = self.driver.start(group, &digest)?;
+                Ok(Reply::Started(&suffix, reservation.is_some()).encode())
             }
             Request::Answer(hello) => self
-                .store
+                .driver
                 .answer(hello)
                 .and_then(|(suffix, key)| with_key(key, &suffix)),
-            Request::Finish(hello, reply) => with_key(self.store.finish(hello, held, reply)?, &[]),
+            Request::Finish(hello, reply) => with_key(self.driver.finish(hello, held, reply)?, &[]),
             Request::Status => {
                 let json = serde_json::to_vec(&self.status())
                     .map_err(|error| os_error("write the status", error))?;
@@ -226,8 +226,13 @@ impl Agent {
     }
 
     fn refuse(&self, error: &Error) -> Zeroizing<Vec<u8>> {
-        self.store.site().log.error("agent", error);
+        self.log_error(error);
         Reply::Failed(error.reason(), error.detail()).encode()
+    }
+
+    fn log_error(&self, error: &Error) {
+        self.driver
+            .write_later(self.driver.config().log.error("agent", error));
     }
 }
 
@@ -242,10 +247,7 @@ fn wait_for_request(stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn load(
-    settings: Settings,
-    previous: Option<&Site>,
-) -> Result<(AgentSettings, Vec<Uid>, Arc<Site>), Error> {
+fn load(settings: Settings) -> Result<(AgentSettings, Vec<Uid>, Arc<Config>), Error> {
     let wrong = |detail: String| Error::new(Reason::Settings, detail);
     let agent = settings
         .agent
@@ -260,11 +262,7 @@ fn load(
     };
     let users = agent.users.iter().map(user_id).collect::<Result<_, _>>()?;
     let log = Arc::new(Log::open(&settings.log));
-    Ok((
-        agent,
-        users,
-        Arc::new(Site::load(settings, log, Arc::new(PlainHost), previous)?),
-    ))
+    Ok((agent, users, Config::load(settings, log)?))
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {

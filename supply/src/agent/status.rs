@@ -111,7 +111,7 @@ impl Agent {
                 _ => push("", metric.get_gauge().get_value()),
             }
         }
-        let settings = &self.store.site().settings;
+        let settings = &self.driver.config().settings;
         Status {
             sae_id: settings.sae_id.clone(),
             kme: settings
@@ -125,7 +125,7 @@ impl Agent {
     }
 
     fn gather(&self) -> (Vec<MetricFamily>, Option<Error>) {
-        let kme_error = self.store.read_gauges().err();
-        (self.store.metrics().registry.gather(), kme_error)
+        let kme_error = self.driver.read_gauges().err();
+        (self.driver.metrics().registry.gather(), kme_error)
     }
 }

@@ -89,10 +89,6 @@ pub(crate) fn client_flow(settings: String) -> String {
     settings.replace("flow = \"server\"", "flow = \"client\"")
 }
 
-pub(crate) fn max_age(age: &str) -> impl Fn(String) -> String {
-    move |settings| settings.replace("[kme]", &format!("[kme]\nmax_key_age = {age:?}"))
-}
-
 impl Host {
     pub(crate) fn audit(&self) -> Vec<Value> {
         let text = fs::read_to_string(&self.audit).unwrap();
@@ -110,32 +106,12 @@ impl Host {
             .filter(|line| line["result"] == result)
             .count()
     }
-
-    /// Whether its last handshake waited for the KME.
-    pub(crate) fn waited(&self) -> bool {
-        self.audit()
-            .iter()
-            .rfind(|line| line["result"] == "used")
-            .unwrap()["waited_us"]
-            != 0
-    }
 }
 
 /// What a handshake left on the wire, and its QKD key.
 pub(crate) struct Handshake {
     pub(crate) hello: Vec<u8>,
-    pub(crate) reply: Vec<u8>,
     pub(crate) key: Vec<u8>,
-}
-
-impl Handshake {
-    pub(crate) fn took_an_offer(&self) -> bool {
-        let used = trailer(Side::Server, &self.reply).key_id.unwrap();
-        trailer(Side::Client, &self.hello)
-            .offers
-            .iter()
-            .any(|offer| offer.key_id == used)
-    }
 }
 
 pub(crate) fn trailer(side: Side, share: &[u8]) -> Trailer<'_> {
@@ -168,17 +144,8 @@ pub(crate) fn handshake(
     let key = secret.expose().last_chunk::<32>().unwrap().to_vec();
     Ok(Handshake {
         hello: exchange.share().to_vec(),
-        reply,
         key,
     })
-}
-
-/// Makes handshakes until ten in a row have used a key that the client held already.
-#[track_caller]
-pub(crate) fn warm_up(client: &Endpoint, server: &Endpoint) {
-    until("lookahead is warm", || {
-        (0..10).all(|_| handshake(client, server, triple()).unwrap().took_an_offer())
-    });
 }
 
 #[track_caller]

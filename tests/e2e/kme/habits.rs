@@ -58,7 +58,7 @@ fn ids_that_are_not_uuids_need_a_triple_hybrid() {
 }
 
 #[test]
-fn a_late_key_is_waited_for_but_not_for_long() {
+fn a_late_key_is_waited_for_with_few_calls() {
     for flow in FLOWS {
         let lab = Lab::new(Spec {
             lateness: Some(Duration::from_secs(3600)),
@@ -72,10 +72,12 @@ fn a_late_key_is_waited_for_but_not_for_long() {
         fetch(&alice, &server).succeeded();
         assert_eq!((collector.counts().failed_lookups, lab.keys()), (1, (1, 1)));
 
+        // A server gives up after 300 ms, and a client at its timeout.
         collector.inject(Fault::LateKeys);
-        fetch(&alice, &server).failed();
+        fetch(&alice.kme("timeout = \"2s\""), &server).failed();
         assert!(
-            (2..=9).contains(&collector.counts().failed_lookups),
+            (2..=if flow == "server" { 21 } else { 9 })
+                .contains(&collector.counts().failed_lookups),
             "{:?}",
             collector.counts()
         );

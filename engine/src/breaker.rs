@@ -1,0 +1,162 @@
+//! The health of a KME, or of its link to one peer.
+//!
+//! After three failures in a row the breaker is open: handshakes that need the KME fail at once,
+//! and only probes are sent. Forked workers share the count, so that each need not wait out
+//! timeouts of its own to learn what another knows.
+
+use std::time::Duration;
+
+use crate::shared::{Block, Until, Word};
+use crate::{Cause, Error, Failure, Time};
+
+pub(crate) const FAILURES_TO_OPEN: u64 = 3;
+/// How long another worker's failures count. Its probes renew them, unless it has ended.
+const SHARED_FAILURE_LIFETIME: Duration = Duration::from_secs(4);
+/// Probes go out every second. This keeps one from closely following a probe sent on a failure.
+const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(crate) struct Breaker {
+    failures: Word,
+    failed_lately: Until,
+    state: State,
+    /// When the last outage ended. Calls made before then go on timing out for a while.
+    recovered: Time,
+    next_probe: Time,
+}
+
+enum State {
+    Healthy,
+    /// The last call failed, and the KME is being probed.
+    Failing {
+        last: Failure,
+        probe: Probe,
+        /// Whether the KME may be forgetting the keys that were drawn from it.
+        is_outage: bool,
+    },
+    /// It was open, and has answered only a status since. One more failure opens it again.
+    HalfOpen,
+}
+
+/// The kind of call whose answer would show that a failure is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Probe {
+    Status,
+    Draw,
+    Collect,
+}
+
+/// How much a failed call says about the KME's health.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Evidence {
+    Conclusive,
+    /// Something else may be at fault, so this failure alone never opens the breaker.
+    Inconclusive,
+}
+
+impl Breaker {
+    pub(crate) fn new(block: &mut Block) -> Self {
+        Self {
+            failures: block.word(),
+            failed_lately: Until(block.word()),
+            state: State::Healthy,
+            recovered: Time::default(),
+            next_probe: Time::default(),
+        }
+    }
+
+    /// Fails while the breaker is open.
+    pub(crate) fn check(&self, now: Time) -> Result<(), Error> {
+        match &self.state {
+            _ if self.failures.get() < FAILURES_TO_OPEN => Ok(()),
+            State::Failing { last, .. } => Err(Error::Down(Some(last.clone()))),
+            _ if self.failed_lately.is_set(now) => Err(Error::Down(None)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn is_failing(&self) -> bool {
+        matches!(self.state, State::Failing { .. })
+    }
+
+    pub(crate) fn in_outage(&self) -> bool {
+        matches!(self.state, State::Failing { is_outage, .. } if is_outage)
+    }
+
+    /// The probe that is due, if one is, and since when.
+    pub(crate) fn due_probe(&self, now: Time) -> Option<(Time, Probe)> {
+        match self.state {
+            State::Failing { probe, .. } if self.next_probe <= now => {
+                Some((self.next_probe, probe))
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn probe_sent(&mut self, now: Time) {
+        self.next_probe = now + MIN_PROBE_INTERVAL;
+    }
+
+    /// Notes that a call of this `kind` has failed, and says whether that opened the breaker.
+    pub(crate) fn failed(
+        &mut self,
+        kind: Probe,
+        failure: &Failure,
+        evidence: Evidence,
+        sent: Time,
+        now: Time,
+    ) -> bool {
+        if sent < self.recovered {
+            return false;
+        }
+        let count = |before: u64| match evidence {
+            Evidence::Inconclusive if before + 1 == FAILURES_TO_OPEN => before,
+            _ => before + 1,
+        };
+        let before = self.failures.update(count);
+        self.failed_lately.set(now + SHARED_FAILURE_LIFETIME);
+        let is_open = count(before) >= FAILURES_TO_OPEN;
+        // One late reply is no outage, but one broken connection may be a restart.
+        let may_restart = evidence == Evidence::Conclusive && failure.cause != Cause::Timeout;
+        self.state = State::Failing {
+            last: failure.clone(),
+            is_outage: self.in_outage() || is_open || may_restart,
+            probe: match self.state {
+                State::Failing { probe, .. } => probe,
+                // It gives its status and still fails on keys, so a status proves nothing.
+                State::HalfOpen if is_open => kind,
+                _ => Probe::Status,
+            },
+        };
+        is_open && before < FAILURES_TO_OPEN
+    }
+
+    /// Notes that a call was answered, and says whether that ended an outage.
+    pub(crate) fn answered(&mut self, is_for_keys: bool, now: Time) -> bool {
+        let needs_keys =
+            matches!(self.state, State::Failing { probe, .. } if probe != Probe::Status);
+        if needs_keys && !is_for_keys {
+            return false;
+        }
+        let ends_outage = self.in_outage();
+        if ends_outage {
+            self.recovered = now;
+        }
+        let most = if is_for_keys { 0 } else { FAILURES_TO_OPEN - 1 };
+        let was_open = self.failures.update(|count| count.min(most)) >= FAILURES_TO_OPEN;
+        self.state = match self.state {
+            _ if is_for_keys => State::Healthy,
+            State::HalfOpen => State::HalfOpen,
+            _ if was_open => State::HalfOpen,
+            _ => State::Healthy,
+        };
+        ends_outage
+    }
+
+    /// Lets handshakes try again at once, since new settings may have removed the cause.
+    pub(crate) fn retry(&mut self) {
+        self.failures.update(|_| 0);
+        if let State::Failing { probe, .. } = &mut self.state {
+            *probe = Probe::Status;
+        }
+    }
+}

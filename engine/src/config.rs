@@ -1,0 +1,109 @@
+//! The settings that decisions depend on.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aws_lc_rs::signature::Ed25519KeyPair;
+
+use crate::{Error, Name};
+
+/// The settings in force.
+#[derive(Debug)]
+pub struct Config {
+    /// This host's name in trailers.
+    pub sae_id: Name,
+    /// Who draws when this host is the TLS client.
+    pub flow: Flow,
+    /// The flows that it follows as a TLS server.
+    pub accept_flows: Vec<Flow>,
+    /// The longest that a handshake waits for a key.
+    pub timeout: Duration,
+    /// How long a key is kept for later.
+    pub max_key_age: Duration,
+    /// The most keys drawn ahead for one peer, and the most collected ahead from one server.
+    pub max_keys: usize,
+    /// Whether the triple hybrids announce and offer keys.
+    pub lookahead: bool,
+    /// The limit on drawing keys, for each peer.
+    pub key_budget: Option<Rate>,
+    /// The limit on KME calls for unknown key IDs, for each peer.
+    pub lookup_budget: Rate,
+    /// The key that signs this host's hellos.
+    pub admission_key: Option<Ed25519KeyPair>,
+    /// The KMEs.
+    pub kmes: BTreeMap<Name, KmeConfig>,
+    /// The peers. Each names one of `kmes`.
+    pub peers: BTreeMap<Name, PeerConfig>,
+    /// The peer that is meant where a share cannot say.
+    pub first_peer: Name,
+}
+
+impl Config {
+    /// Finds a peer. `sae_id` may be a stranger's text.
+    pub(crate) fn peer(&self, sae_id: &str) -> Result<(&Name, &PeerConfig), Error> {
+        let found = self.peers.get_key_value(sae_id);
+        found.ok_or_else(|| Error::UnknownPeer(sae_id.into()))
+    }
+
+    pub(crate) fn looks_ahead(&self) -> bool {
+        self.lookahead && self.max_keys > 0
+    }
+}
+
+/// One KME, and what its back end can do.
+#[derive(Clone, Debug, Default)]
+pub struct KmeConfig {
+    /// The names that it goes by. After a reload it is the same KME if one of them remains.
+    pub identities: Vec<String>,
+    /// Whether each key comes from a stream that both ends must open first. Such keys cannot be
+    /// fetched in batches or in advance.
+    pub opens_streams: bool,
+    /// Whether a key or an ID that was seen before is used all the same.
+    pub allows_repeats: bool,
+}
+
+/// An SAE at another site.
+#[derive(Clone, Debug, Default)]
+pub struct PeerConfig {
+    /// Its place in the settings, counted from zero.
+    pub position: usize,
+    /// The KME that has a link to it.
+    pub kme: Name,
+    /// If there are any, its hellos must be signed by one of these Ed25519 keys.
+    pub admission: Vec<[u8; 32]>,
+}
+
+/// Which TLS end draws the key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// The server draws and the client collects.
+    Server,
+    /// The client draws and the server collects.
+    Client,
+}
+
+impl Flow {
+    /// The flow's name in settings and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Server => "server",
+            Self::Client => "client",
+        }
+    }
+
+    pub(crate) fn other(self) -> Self {
+        match self {
+            Self::Server => Self::Client,
+            Self::Client => Self::Server,
+        }
+    }
+}
+
+/// The size of a token bucket.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate {
+    /// How fast it fills.
+    pub per_second: f64,
+    /// How much it holds.
+    pub burst: u32,
+}

@@ -1,0 +1,421 @@
+//! The engine's inputs and outputs, and the handshakes that are between the two.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use qkdkem_hybrid::trailer::StoreName;
+use qkdkem_hybrid::{Group, ShareDigest, Side};
+
+use crate::context::Supplied;
+use crate::handshake::client::{self, Reserved};
+use crate::handshake::{Handshake, Progress, Step, server};
+use crate::site::Site;
+use crate::{
+    Call, Config, Done, Error, HandshakeId, Hello, Key, Name, Outcome, Record, Shared, Stock, Time,
+};
+
+const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
+/// How often the KME is asked for its stock, when that is watched.
+const STOCK_PERIOD: Duration = Duration::from_secs(15);
+/// It is asked for this many peers at the top of the settings, and for as many others in turn.
+const WATCHED_PEERS: usize = 32;
+
+/// The key supply of one process.
+///
+/// After each input, call [`poll`](Self::poll) until it returns `None`, and arrange to call
+/// [`tick`](Self::tick) at [`wake_at`](Self::wake_at). Each step of a handshake gets exactly one
+/// [`Output::Done`], by its deadline, unless it is abandoned first.
+pub struct Engine<K> {
+    site: Site<K>,
+    /// Tells clients which of their offers are meant for this engine.
+    store: StoreName,
+    steps_begun: u64,
+    waiting: BTreeMap<HandshakeId, (Handshake, Step<K>)>,
+    deadlines: BTreeSet<(Time, HandshakeId)>,
+    /// What hellos have reserved, and how long each waited for that.
+    reservations: BTreeMap<HandshakeId, (Reserved<K>, Duration)>,
+    done: VecDeque<Output<K>>,
+    next_upkeep: Time,
+    /// When to read the stock next, and the last peer that had its turn.
+    stock_watch: Option<(Time, Name)>,
+    is_shut_down: bool,
+}
+
+/// Something for the driver to do.
+#[derive(Debug)]
+pub enum Output<K> {
+    /// Call the KME.
+    Call(Call),
+    /// Give this step its result.
+    Done(HandshakeId, Result<Done<K>, Error>),
+    /// Count or log this.
+    Record(Record),
+}
+
+/// The gauges of one peer.
+#[derive(Clone, Debug)]
+pub struct PeerState {
+    /// The peer.
+    pub name: Name,
+    /// Keys in the pool.
+    pub ready: usize,
+    /// Keys that were announced to its clients.
+    pub set_aside: usize,
+    /// Keys that its servers announced.
+    pub collected_ahead: usize,
+    /// What the KME last said of its store.
+    pub stock: Stock,
+    /// Whether handshakes that need the KME may try it.
+    pub is_up: bool,
+}
+
+impl<K: Key> Engine<K> {
+    /// Makes an engine. `shared` must have been made for this `config`, and `store` must be random.
+    pub fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
+        Self {
+            site: Site::new(config, shared, now),
+            store,
+            steps_begun: 0,
+            waiting: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            reservations: BTreeMap::new(),
+            done: VecDeque::new(),
+            next_upkeep: now + UPKEEP_PERIOD,
+            stock_watch: None,
+            is_shut_down: false,
+        }
+    }
+
+    /// A client needs the suffix of its hello. `date` is in seconds since 1970.
+    pub fn start(
+        &mut self,
+        group: &'static Group,
+        digest: ShareDigest,
+        date: u64,
+        now: Time,
+    ) -> HandshakeId {
+        let handshake = self.begin(group, digest, Side::Client, Duration::ZERO, now);
+        self.run(handshake, |site, it| client::start(site, it, date))
+    }
+
+    /// A server needs the suffix of its reply, and the key. `date` is in seconds since 1970.
+    pub fn answer(&mut self, hello: Hello<'_>, date: u64, now: Time) -> HandshakeId {
+        let handshake = self.begin(hello.group, hello.digest, Side::Server, Duration::ZERO, now);
+        let store = self.store;
+        self.run(handshake, |site, it| {
+            server::answer(site, it, hello, store, date)
+        })
+    }
+
+    /// A client needs the key for the `reply` to its hello. This ends the hello's `reservation`.
+    pub fn finish(
+        &mut self,
+        hello: Hello<'_>,
+        reservation: Option<HandshakeId>,
+        reply: &[u8],
+        now: Time,
+    ) -> HandshakeId {
+        let reservation = reservation.and_then(|id| self.reservations.remove(&id));
+        let (mut reserved, waited) = reservation.unzip();
+        let waited = waited.unwrap_or_default();
+        let handshake = self.begin(hello.group, hello.digest, Side::Client, waited, now);
+        self.run(handshake, |site, it| {
+            let progress = client::finish(site, it, hello, &mut reserved, reply);
+            reserved
+                .into_iter()
+                .for_each(|rest| client::release(site, rest));
+            progress
+        })
+    }
+
+    /// A handshake has gone away: while it waited, or after its first step.
+    pub fn abandon(&mut self, id: HandshakeId, now: Time) {
+        self.set_time(now);
+        if let Some((reserved, _)) = self.reservations.remove(&id) {
+            client::release(&mut self.site, reserved);
+        }
+        if let Some((_, Step::Finish(check))) = self.stop_waiting(id) {
+            check.discard(&mut self.site);
+        }
+        self.settle();
+    }
+
+    /// A call has ended.
+    pub fn call_ended(&mut self, call: &Call, outcome: Outcome<K>, now: Time) {
+        self.set_time(now);
+        if let Some(kme) = self.site.kmes.get_mut(&call.kme) {
+            kme.call_ended(&mut self.site.cx, call, outcome);
+        }
+        self.settle();
+    }
+
+    /// Time has passed.
+    pub fn tick(&mut self, now: Time) {
+        let now = self.set_time(now);
+        let Site { cx, kmes } = &mut self.site;
+        for (_, id) in self
+            .deadlines
+            .iter()
+            .take_while(|(deadline, _)| *deadline <= now)
+        {
+            cx.fail(*id, Error::Timeout(cx.config.timeout));
+        }
+        if self.next_upkeep <= now {
+            self.next_upkeep = now + UPKEEP_PERIOD;
+            cx.expire_held_keys();
+            cx.reports.expire(now);
+            if !self.is_shut_down {
+                kmes.values_mut().for_each(|kme| kme.upkeep(cx));
+                self.read_stock();
+            }
+        }
+        self.settle();
+    }
+
+    /// The settings have changed. Keys are kept for peers that remain at the same KME.
+    pub fn reconfigure(&mut self, config: Config, now: Time) {
+        self.set_time(now);
+        let remains = self.site.reconfigure(config);
+        for (id, (handshake, _)) in &self.waiting {
+            if let Some(peer) = handshake.peer.clone().filter(|peer| !remains(peer)) {
+                self.site.cx.fail(*id, Error::Reconfigured(peer));
+            }
+        }
+        self.settle();
+    }
+
+    /// From now on, asks the KMEs for their stock every 15 s.
+    pub fn watch_stock(&mut self, now: Time) {
+        self.stock_watch = Some((self.set_time(now), Name::default()));
+        self.read_stock();
+        self.settle();
+    }
+
+    /// Fails all handshakes and drops all keys. Keep driving it while it [has
+    /// streams](Self::has_streams) to close.
+    pub fn shut_down(&mut self, now: Time) {
+        self.set_time(now);
+        self.is_shut_down = true;
+        for id in self.waiting.keys() {
+            self.site.cx.fail(*id, Error::ShutDown);
+        }
+        self.resume_resolved();
+        self.reservations.clear();
+        self.site.cx.lookahead.forget(|_| true);
+        self.site.kmes.values_mut().for_each(|kme| kme.shut_down());
+        self.settle();
+    }
+
+    /// The next thing to do. The records of a step come before its result.
+    pub fn poll(&mut self) -> Option<Output<K>> {
+        let cx = &mut self.site.cx;
+        let record = cx.ledger.next_record().map(Output::Record);
+        let call = || cx.calls.pop_front().map(Output::Call);
+        record.or_else(call).or_else(|| self.done.pop_front())
+    }
+
+    /// When [`tick`](Self::tick) must be called next.
+    pub fn wake_at(&self) -> Time {
+        let kmes = self.site.kmes.values();
+        let deadline = self.deadlines.first().map(|(deadline, _)| *deadline);
+        let times = kmes.filter_map(|kme| kme.wake_at(self.site.cx.now));
+        times.chain(deadline).fold(self.next_upkeep, Time::min)
+    }
+
+    /// Whether a stream may still be open at a KME.
+    pub fn has_streams(&self) -> bool {
+        self.site.kmes.values().any(|kme| kme.has_streams())
+    }
+
+    /// Each KME, and why no handshake can get a key from it if that is so.
+    pub fn kmes(&self) -> impl Iterator<Item = (&Name, Result<(), Error>)> {
+        let Site { cx, kmes } = &self.site;
+        cx.config
+            .kmes
+            .keys()
+            .map(move |name| (name, kmes[name].check(cx)))
+    }
+
+    /// The peers that have been in use, or whose stock is watched.
+    pub fn peers(&self) -> impl Iterator<Item = PeerState> {
+        let Site { cx, kmes } = &self.site;
+        kmes.values().flat_map(move |kme| {
+            kme.links.values().map(move |link| PeerState {
+                name: link.name.clone(),
+                ready: link.pool.len(),
+                set_aside: link.announced.len(),
+                collected_ahead: cx.lookahead.held_for(&link.name),
+                stock: link.status.stock.unwrap_or_default(),
+                is_up: kme
+                    .device
+                    .breaker
+                    .check(cx.now)
+                    .and(link.breaker.check(cx.now))
+                    .is_ok(),
+            })
+        })
+    }
+
+    /// How many handshakes, lookups, calls and streams it is keeping track of.
+    pub fn backlog(&self) -> usize {
+        let at_kmes: usize = self.site.kmes.values().map(|kme| kme.backlog()).sum();
+        self.waiting.len() + self.reservations.len() + at_kmes
+    }
+
+    /// Threads may read the clock in one order and get here in another.
+    fn set_time(&mut self, now: Time) -> Time {
+        self.site.cx.now = self.site.cx.now.max(now);
+        self.site.cx.now
+    }
+
+    fn begin(
+        &mut self,
+        group: &'static Group,
+        digest: ShareDigest,
+        side: Side,
+        waited_before: Duration,
+        now: Time,
+    ) -> Handshake {
+        let now = self.set_time(now);
+        self.steps_begun += 1;
+        Handshake {
+            id: HandshakeId(self.steps_begun),
+            group,
+            side,
+            digest,
+            flow: None,
+            peer: None,
+            began: now,
+            waited_before,
+            deadline: now + self.site.cx.config.timeout.saturating_sub(waited_before),
+        }
+    }
+
+    fn run(
+        &mut self,
+        mut handshake: Handshake,
+        step: impl FnOnce(&mut Site<K>, &mut Handshake) -> Result<Progress<K>, Error>,
+    ) -> HandshakeId {
+        let id = handshake.id;
+        let progress = match self.is_shut_down {
+            true => Err(Error::ShutDown),
+            false => step(&mut self.site, &mut handshake),
+        };
+        self.advance(handshake, progress);
+        self.settle();
+        id
+    }
+
+    /// Parks a step that must wait, or ends it.
+    fn advance(&mut self, handshake: Handshake, progress: Result<Progress<K>, Error>) {
+        let (id, now) = (handshake.id, self.site.cx.now);
+        let (suffix, key, has_reservation) = match progress {
+            Ok(Progress::Waiting(step)) => {
+                self.deadlines.insert((handshake.deadline, id));
+                self.waiting.insert(id, (handshake, step));
+                return;
+            }
+            Ok(Progress::Started(suffix, reserved)) => {
+                let reserved = reserved.map(|it| (id, (it, handshake.waited(now))));
+                let has_reservation = reserved.is_some();
+                self.reservations.extend(reserved);
+                (suffix, None, has_reservation)
+            }
+            Ok(Progress::Keyed(suffix, key)) => {
+                let exchange = handshake.into_exchange(Ok(key.id().clone()), now);
+                if let Some(Ok(peer)) = exchange.peer.as_ref().map(|it| self.site.peer(it)) {
+                    peer.link.has_served = true;
+                }
+                let key = key.spend(exchange.group, exchange.waited);
+                self.site.cx.ledger.record(Record::Exchange(exchange));
+                (suffix, Some(key), false)
+            }
+            Err(error) => {
+                let exchange = handshake.into_exchange(Err(error.clone()), now);
+                self.site.cx.ledger.record(Record::Exchange(exchange));
+                return self.done.push_back(Output::Done(id, Err(error)));
+            }
+        };
+        let done = Done {
+            suffix,
+            key,
+            has_reservation,
+        };
+        self.done.push_back(Output::Done(id, Ok(done)));
+    }
+
+    /// Follows up all that an input has set in motion.
+    fn settle(&mut self) {
+        loop {
+            self.resume_resolved();
+            if self.site.schedule() {
+                return;
+            }
+        }
+    }
+
+    fn resume_resolved(&mut self) {
+        while let Some((id, supplied)) = self.site.cx.resolved.pop_front() {
+            let Some((handshake, step)) = self.stop_waiting(id) else {
+                continue;
+            };
+            let (site, peer) = (&mut self.site, handshake.peer.clone().unwrap_or_default());
+            let progress = match (step, supplied) {
+                (Step::Start { date }, Ok(named)) => {
+                    client::name_key(site, &handshake, named, date)
+                }
+                (Step::Answer(reply), Ok(Supplied::Key(key))) => site
+                    .peer(&peer)
+                    .and_then(|peer| reply.write(peer, &handshake, key)),
+                (Step::Finish(check), Ok(Supplied::Key(key))) => {
+                    check.verify(site, &handshake, Some(key))
+                }
+                (step, supplied) => {
+                    if let Step::Finish(check) = step {
+                        check.discard(site);
+                    }
+                    // Only a reload to another API can bring a stream to one that needs a key.
+                    Err(supplied.err().unwrap_or(Error::Reconfigured(peer)))
+                }
+            };
+            self.advance(handshake, progress);
+        }
+    }
+
+    fn stop_waiting(&mut self, id: HandshakeId) -> Option<(Handshake, Step<K>)> {
+        let (handshake, step) = self.waiting.remove(&id)?;
+        self.deadlines.remove(&(handshake.deadline, id));
+        if let Some(Ok(peer)) = handshake.peer.as_ref().map(|it| self.site.peer(it)) {
+            peer.link.pool.stop_waiting(id);
+        }
+        Some((handshake, step))
+    }
+
+    /// Has the stock read, if that is due, for a bounded number of peers however many there are.
+    fn read_stock(&mut self) {
+        let Site { cx, kmes } = &self.site;
+        let Some((due, last)) = self.stock_watch.as_mut().filter(|(due, _)| *due <= cx.now) else {
+            return;
+        };
+        let first = cx
+            .config
+            .peers
+            .iter()
+            .filter(|(_, it)| it.position < WATCHED_PEERS);
+        let links = kmes.values().flat_map(|kme| kme.links.values());
+        let mut served: Vec<_> = links
+            .filter(|it| it.has_served)
+            .map(|it| &it.name)
+            .collect();
+        served.sort_by_key(|name| (**name <= *last, *name));
+        served.truncate(WATCHED_PEERS);
+        *due = cx.now + STOCK_PERIOD;
+        *last = served.last().copied().cloned().unwrap_or_default();
+        let names: Vec<_> = first.map(|(name, _)| name).chain(served).cloned().collect();
+        for name in names {
+            if let Ok(peer) = self.site.peer(&name) {
+                peer.link.status.is_wanted = true;
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+use std::time::Duration;
+
+use qkdkem_hybrid::trailer::TrailerError;
+
+use crate::{Failure, Flow, KeyId, Name};
+
+/// Why a handshake gets no key. Each message says what happened and what to do about it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum Error {
+    // The KME's doing.
+    #[error("{0}")]
+    Kme(Failure),
+    /// It has the last failure, unless another process saw that.
+    #[error("calls in a row have failed, and it is probed every second")]
+    Down(Option<Failure>),
+    #[error(
+        "the KME gave no key within {0:?}; check it with `qkdkem doctor`, or raise kme.timeout"
+    )]
+    Timeout(Duration),
+    #[error(
+        "the KME gave the key {0:?} with the same bytes as an earlier one; repair the KME. QUBIP's \
+         test server does this for every stream: in a lab, set kme.danger_allow_repeated_keys"
+    )]
+    RepeatedKey(KeyId),
+    #[error("the KME's key ID {0:?} is not a UUID, which this group needs; use qkd_x25519mlkem768")]
+    NotAUuid(KeyId),
+    #[error(
+        "the key {id:?} differs between our KME and that of {peer:?}; compare them with `qkdkem doctor`"
+    )]
+    KeyMismatch { peer: Name, id: KeyId },
+
+    // The doing of the peer, or of someone who uses its name.
+    #[error(transparent)]
+    Trailer(#[from] TrailerError),
+    #[error("{0:?} is not a stream ID; check that both sites use ETSI 004 in the same way")]
+    NotAStream(KeyId),
+    #[error("the SAE {0:?} is not listed; if it should be, add a [[peer]] with that sae_id")]
+    UnknownPeer(Name),
+    #[error(
+        "{peer:?} drew its key for {recipient:?}, and this is {us:?}; in the client flow a client \
+         reaches only its first [[peer]]; use the server flow"
+    )]
+    WrongRecipient {
+        peer: Name,
+        recipient: Name,
+        us: Name,
+    },
+    #[error(
+        "{peer:?} uses the {} flow, which accept_flows or the KME's API rules out here (ETSI 004 \
+         has only the client flow); set flow = \"{}\" at the client",
+        flow.name(), flow.other().name()
+    )]
+    FlowRefused { peer: Name, flow: Flow },
+    #[error("the server named no key, so it expects the client to; set flow = \"client\"")]
+    NoKeyNamed,
+    #[error(
+        "the server answered with another key than the client drew for it; if it runs only the \
+         server flow, set flow = \"server\""
+    )]
+    OtherKeyNamed,
+    #[error("a hello as {peer:?} {why}")]
+    NotAdmitted { peer: Name, why: String },
+    #[error(
+        "the key {id:?} of {peer:?} was collected before; the share is a replay, or the peer's KME \
+         repeats IDs; a new handshake gets a new key"
+    )]
+    RepeatedId { peer: Name, id: KeyId },
+
+    // A limit of ours.
+    #[error(
+        "no more keys may be drawn for {0:?} just now; if this is real demand and the link can \
+         bear it, raise budget.keys_per_second"
+    )]
+    KeyBudget(Name),
+    #[error(
+        "too many key IDs sent as {0:?} were unknown to the KME; find who sends them, or raise \
+         budget.unknown_ids_per_second"
+    )]
+    LookupBudget(Name),
+    #[error(
+        "this host has waited too long for key IDs that the KME does not know, so it looks up none \
+         for {0:?} just now; find who sends them, and set accept_flows = [\"server\"] or `admission`"
+    )]
+    LookupsPaused(Name),
+
+    // Our own doing.
+    #[error(
+        "this share's QKD key is gone: it was used already, the process forked, or the agent \
+         restarted; start a new exchange"
+    )]
+    ReservationGone,
+    #[error("the settings for {0:?} changed during the handshake; try again")]
+    Reconfigured(Name),
+    #[error("the key supply is shutting down")]
+    ShutDown,
+    #[error("our own trailer {0}")]
+    Encoding(TrailerError),
+}
+
+impl Error {
+    /// Whether a limit of ours refused the handshake.
+    pub fn is_over_budget(&self) -> bool {
+        matches!(
+            self,
+            Self::KeyBudget(_) | Self::LookupBudget(_) | Self::LookupsPaused(_)
+        )
+    }
+}

@@ -1,0 +1,109 @@
+//! The steps of a handshake: from the suffixes of shares to what is needed, and back.
+
+pub(crate) mod client;
+pub(crate) mod server;
+
+use std::time::Duration;
+
+use qkdkem_hybrid::trailer::TrailerError;
+use qkdkem_hybrid::{Group, PAPER_ID_LEN, ShareDigest, Side};
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
+
+use crate::ledger::Held;
+use crate::link::Named;
+use crate::{Error, Exchange, Flow, KeyId, Name, Time};
+
+/// The paper's suffix for "no key".
+const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
+
+/// Names one step of one handshake, and what a client's first step has reserved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HandshakeId(pub(crate) u64);
+
+/// What the engine knows of a client's share.
+#[derive(Clone, Copy, Debug)]
+pub struct Hello<'a> {
+    /// The group.
+    pub group: &'static Group,
+    /// The digest of the share's base.
+    pub digest: ShareDigest,
+    /// The rest of the share.
+    pub suffix: &'a [u8],
+}
+
+/// The result of a step.
+#[derive(Debug)]
+pub struct Done<K> {
+    /// The suffix of this end's share. A client's second step has none.
+    pub suffix: Vec<u8>,
+    /// The key, which a client's first step does not get.
+    pub key: Option<K>,
+    /// Whether a client's first step has reserved something. If so, its ID must be passed to
+    /// [`finish`](crate::Engine::finish) or [`abandon`](crate::Engine::abandon).
+    pub has_reservation: bool,
+}
+
+/// One step under way.
+pub(crate) struct Handshake {
+    pub(crate) id: HandshakeId,
+    pub(crate) group: &'static Group,
+    pub(crate) side: Side,
+    pub(crate) digest: ShareDigest,
+    /// These two are unknown until the share has been read.
+    pub(crate) flow: Option<Flow>,
+    pub(crate) peer: Option<Name>,
+    pub(crate) began: Time,
+    /// What a client's first step has used of the timeout.
+    pub(crate) waited_before: Duration,
+    pub(crate) deadline: Time,
+}
+
+/// Where a step has got to.
+pub(crate) enum Progress<K> {
+    Waiting(Step<K>),
+    /// A client's suffix, and what it has reserved.
+    Started(Vec<u8>, Option<client::Reserved<K>>),
+    /// A key, and at a server its suffix.
+    Keyed(Vec<u8>, Held<K>),
+}
+
+/// What remains to be done when the KME has delivered.
+pub(crate) enum Step<K> {
+    Start { date: u64 },
+    Answer(server::Reply),
+    Finish(client::Check<K>),
+}
+
+impl Handshake {
+    pub(crate) fn waited(&self, now: Time) -> Duration {
+        self.waited_before + (now - self.began)
+    }
+
+    pub(crate) fn into_exchange(self, result: Result<KeyId, Error>, now: Time) -> Exchange {
+        Exchange {
+            waited: match &result {
+                Err(error) if error.is_over_budget() => self.waited_before,
+                _ => self.waited(now),
+            },
+            group: self.group,
+            side: self.side,
+            flow: self.flow,
+            peer: self.peer,
+            result,
+        }
+    }
+}
+
+/// The key that a suffix in the paper's layout names, unless it is all zero.
+fn named_in_paper(suffix: &[u8]) -> Result<Option<Named>, Error> {
+    let uuid = Uuid::from_slice(suffix).or(Err(TrailerError::Truncated))?;
+    Ok((!uuid.is_nil()).then_some(Named::Uuid(uuid)))
+}
+
+fn paper_suffix(id: &KeyId) -> Result<Vec<u8>, Error> {
+    match id.parse().map(Hyphenated::into_uuid) {
+        Ok(uuid) if !uuid.is_nil() => Ok(uuid.as_bytes().to_vec()),
+        _ => Err(Error::NotAUuid(id.clone())),
+    }
+}

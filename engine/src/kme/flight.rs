@@ -1,0 +1,100 @@
+//! The calls that are under way at one KME.
+
+use super::pace::Sent;
+use crate::breaker::Probe;
+use crate::ledger::StreamName;
+use crate::link::Lookup;
+use crate::{Name, Request, Time};
+
+pub(crate) struct Flight {
+    pub(crate) id: u64,
+    pub(crate) peer: Name,
+    pub(crate) job: Job,
+    pub(crate) sent: Sent,
+    /// Until when requests like it gather for the next batch.
+    pub(crate) merges_until: Time,
+    pub(crate) overdue_at: Time,
+    /// How the settings have changed since it was sent.
+    pub(crate) reload: Option<Reload>,
+}
+
+/// What a call is for.
+pub(crate) enum Job {
+    Status,
+    /// This many new keys, or one new stream.
+    Draw(usize),
+    /// The keys that these wait for. A probe has none.
+    Lookups(Vec<Lookup>),
+    Close(Closing),
+}
+
+impl Job {
+    /// Whether it names a key that anyone could have invented.
+    pub(crate) fn has_id_from_hello(&self) -> bool {
+        matches!(self, Self::Lookups(batch) if batch.iter().any(Lookup::is_from_hello))
+    }
+}
+
+/// A stream that is to be closed.
+pub(crate) struct Closing {
+    pub(crate) stream: StreamName,
+    pub(crate) due: Time,
+    pub(crate) tries: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reload {
+    SameKme,
+    OtherKme,
+}
+
+impl Request {
+    pub(crate) fn as_probe(&self) -> Probe {
+        match self {
+            Self::Draw(_) => Probe::Draw,
+            Self::Collect(_) => Probe::Collect,
+            _ => Probe::Status,
+        }
+    }
+}
+
+/// A summary of the calls under way for one peer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct UnderWay {
+    /// The keys that draws are about to bring.
+    pub(crate) ordered: usize,
+    /// The keys that overdue draws may still bring, and when the last of those was sent.
+    pub(crate) overdue_keys: (usize, Time),
+    pub(crate) overdue_calls: usize,
+    pub(crate) merges_draws: bool,
+    pub(crate) merges_lookups: bool,
+    /// Whether a status is being asked for, for any peer.
+    pub(crate) asks_status: bool,
+}
+
+impl UnderWay {
+    pub(crate) fn of(flights: &[Flight], peer: &Name, now: Time) -> Self {
+        let mut sum = Self::default();
+        for flight in flights {
+            let (is_overdue, merges) = (flight.overdue_at <= now, now < flight.merges_until);
+            sum.asks_status |= matches!(flight.job, Job::Status) && !is_overdue;
+            // One that is stuck at an address of before a reload holds nobody back.
+            if flight.peer != *peer || is_overdue && flight.reload.is_some() {
+                continue;
+            }
+            match &flight.job {
+                Job::Draw(count) if is_overdue => {
+                    sum.overdue_keys = (sum.overdue_keys.0 + count, flight.sent.at);
+                }
+                Job::Draw(count) => {
+                    sum.ordered += count;
+                    sum.merges_draws |= merges;
+                }
+                Job::Lookups(_) => sum.merges_lookups |= merges,
+                Job::Status | Job::Close(_) => continue,
+            }
+            sum.overdue_calls += usize::from(is_overdue);
+        }
+        sum
+    }
+}

@@ -1,0 +1,251 @@
+//! What the end of a call says about a KME and about one of its links, and the probes that follow.
+
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::flight::{Flight, Job};
+use super::{Kme, MAX_CALLS, SECOND};
+use crate::breaker::{Breaker, Evidence, Probe};
+use crate::context::Context;
+use crate::link::Link;
+use crate::{Cause, Delivery, Error, Failure, Key, Name, Record, Request};
+
+/// The most links that are probed in one second.
+const MAX_PROBES: usize = 4;
+/// For how long refusals on a link, with no key in between, are taken for overload and not for an
+/// outage: those that speak of a rate, and those that give no reason.
+const RATE_LIMIT_PATIENCE: Duration = Duration::from_secs(3);
+const UNAVAILABLE_PATIENCE: Duration = Duration::from_millis(600);
+
+impl<K: Key> Kme<K> {
+    /// Updates the breakers and the pace, and says whether a failed call may be made again.
+    pub(super) fn learn_from(
+        &mut self,
+        cx: &mut Context<K>,
+        flight: &Flight,
+        request: &Request,
+        failure: Option<&Failure>,
+    ) -> bool {
+        let (now, device) = (cx.now, &mut self.device);
+        let Some(link) = self.links.get_mut(&flight.peer) else {
+            return false;
+        };
+        let Some(failure) = failure else {
+            match flight.job {
+                Job::Status => device.gives_status = true,
+                Job::Close(_) => {}
+                _ => {
+                    let is_draw = matches!(flight.job, Job::Draw(_));
+                    device
+                        .pace
+                        .delivered(is_draw, flight.sent, cx.config.timeout, now);
+                }
+            }
+            self.answered(cx, flight);
+            return false;
+        };
+        let is_repeatable =
+            failure.delivery != Delivery::PerhapsServed || !matches!(flight.job, Job::Draw(_));
+        let in_outage = link.breaker.in_outage() || device.breaker.in_outage();
+        let is_overload = match failure.cause {
+            // It was made with settings that are gone, and the new ones get their chance.
+            _ if flight.reload.is_some() => return is_repeatable,
+            Cause::Local => return false,
+            Cause::Empty | Cause::NotFound | Cause::Rejected
+                if failure.delivery != Delivery::NotSent =>
+            {
+                self.answered(cx, flight);
+                return false;
+            }
+            // Its status route may be the only thing that is broken.
+            Cause::Unavailable if *request == Request::Status && !device.gives_status => {
+                self.answered(cx, flight);
+                return false;
+            }
+            Cause::RateLimited => link.is_briefly_refused(RATE_LIMIT_PATIENCE, now),
+            Cause::Unavailable => link.is_briefly_refused(UNAVAILABLE_PATIENCE, now),
+            // Some close the connections beyond their limit.
+            Cause::Unreachable => flight.sent.others > 0,
+            _ => false,
+        };
+        if is_overload && !in_outage {
+            device.pace.turned_away(flight.sent, now);
+            return is_repeatable;
+        }
+        self.failed(cx, flight, request, failure);
+        // A handshake that failed for this would be tried again, and draw the same extra key.
+        failure.cause == Cause::StaleConnection && !in_outage
+    }
+
+    fn answered(&mut self, cx: &Context<K>, flight: &Flight) {
+        let (now, device) = (cx.now, &mut self.device);
+        device.pace.answered(flight.sent, now);
+        device.last_answer = now;
+        let was_down = device.breaker.check(now).is_err();
+        if device.breaker.answered(true, now) {
+            cx.ledger.record(Record::Up(None));
+            for link in self.links.values_mut() {
+                link.pool.clear();
+                if was_down {
+                    link.breaker.answered(false, now);
+                }
+            }
+        }
+        let is_for_keys = matches!(flight.job, Job::Draw(_) | Job::Lookups(_));
+        if let Some(link) = self.links.get_mut(&flight.peer)
+            && link.answered(is_for_keys, now)
+        {
+            cx.ledger.record(Record::Up(Some(flight.peer.clone())));
+        }
+    }
+
+    fn failed(
+        &mut self,
+        cx: &mut Context<K>,
+        flight: &Flight,
+        request: &Request,
+        failure: &Failure,
+    ) {
+        let (now, sent, kind) = (cx.now, flight.sent.at, request.as_probe());
+        let Some(link) = self.links.get_mut(&flight.peer) else {
+            return;
+        };
+        let never_left = failure.delivery == Delivery::NotSent;
+        let was_witness = *request == Request::Status && !link.breaker.is_failing();
+        let of_kme = match never_left || was_witness || failure.cause == Cause::BadGateway {
+            true => Evidence::Conclusive,
+            false => Evidence::Inconclusive,
+        };
+        let of_link = match (request, failure.cause) {
+            _ if never_left || was_witness => None,
+            // A stranger's ID can cause these. A KME may hold a join until the other end appears.
+            (Request::Join(_), Cause::Timeout) | (Request::Collect(_), Cause::Unavailable)
+                if flight.job.has_id_from_hello() =>
+            {
+                Some(Evidence::Inconclusive)
+            }
+            _ => Some(Evidence::Conclusive),
+        };
+
+        if *request == Request::Status {
+            self.device.last_silent = flight.peer.clone();
+        }
+        if of_link.is_some_and(|it| link.breaker.failed(kind, failure, it, sent, now)) {
+            let peer = Some(flight.peer.clone());
+            cx.ledger.record(Record::Down(peer, failure.clone()));
+        }
+        if self
+            .device
+            .breaker
+            .failed(Probe::Status, failure, of_kme, sent, now)
+        {
+            cx.ledger.record(Record::Down(None, failure.clone()));
+        }
+        // What is in doubt is settled at once.
+        let is_due = |breaker: &Breaker| breaker.due_probe(now).is_some();
+        if of_link == Some(Evidence::Inconclusive) && is_due(&link.breaker) {
+            self.probe_link(cx, &flight.peer, Probe::Status);
+        } else if of_kme == Evidence::Inconclusive && is_due(&self.device.breaker) {
+            self.probe_device(cx);
+        }
+    }
+
+    /// Runs once a second: old keys go, and what has failed is probed.
+    pub(crate) fn upkeep(&mut self, cx: &mut Context<K>) {
+        self.links.values_mut().for_each(|link| link.expire(cx));
+        if self.device.breaker.due_probe(cx.now).is_some() {
+            self.probe_device(cx);
+        }
+        if self.device.breaker.check(cx.now).is_err() {
+            return;
+        }
+        let due = |(name, link): (&Name, &Link<K>)| {
+            let (since, probe) = link.breaker.due_probe(cx.now)?;
+            link.breaker
+                .in_outage()
+                .then(|| (since, name.clone(), probe))
+        };
+        let mut probes: Vec<_> = self.links.iter().filter_map(due).collect();
+        probes.sort_by_key(|(since, ..)| *since);
+        for (_, name, probe) in probes.into_iter().take(MAX_PROBES) {
+            self.probe_link(cx, &name, probe);
+        }
+
+        // A restart that no call happened to meet would leave a pool of forgotten keys.
+        if self.flights.is_empty()
+            && cx.now - self.device.last_answer >= SECOND
+            && let Some((name, _)) = self.links.iter().find(|(_, link)| link.pool.len() > 0)
+        {
+            self.send(cx, name.clone(), Request::Status, Job::Status);
+        }
+    }
+
+    /// Asks for a status on a link that has not failed, which tells one link's trouble from the
+    /// whole KME's. If there is none, the links' own probes will do while the breaker is closed.
+    fn probe_device(&mut self, cx: &mut Context<K>) {
+        if let Some(name) = self.witness(cx).filter(|_| self.flights.len() < MAX_CALLS) {
+            let peer = self.peer(cx, &name);
+            peer.device.breaker.probe_sent(peer.cx.now);
+            self.send(cx, name, Request::Status, Job::Status);
+        }
+    }
+
+    /// Witnesses take turns until one answers, since a link may hang without our knowing yet.
+    fn witness(&self, cx: &Context<K>) -> Option<Name> {
+        let is_down = self.device.breaker.check(cx.now).is_err();
+        let is_failing = |name| {
+            self.links
+                .get(name)
+                .is_some_and(|it| it.breaker.is_failing())
+        };
+        let mut fit = self.peers(cx).filter(|name| is_down || !is_failing(*name));
+        let next = fit.clone().find(|name| **name > self.device.last_silent);
+        next.or_else(|| fit.next()).cloned()
+    }
+
+    fn probe_link(&mut self, cx: &mut Context<K>, name: &Name, probe: Probe) {
+        if self.flights.len() >= MAX_CALLS {
+            return;
+        }
+        let mut peer = self.peer(cx, name);
+        peer.link.breaker.probe_sent(peer.cx.now);
+        let (request, job) = match probe {
+            Probe::Status => (Request::Status, Job::Status),
+            Probe::Draw if peer.may_draw_as_probe() => (Request::Draw(1), Job::Draw(1)),
+            Probe::Draw => return,
+            Probe::Collect => {
+                let unknown = Uuid::nil().to_string().into();
+                (Request::Collect(vec![unknown]), Job::Lookups(Vec::new()))
+            }
+        };
+        self.send(cx, name.clone(), request, job);
+    }
+
+    fn peers<'a>(&'a self, cx: &'a Context<K>) -> impl Iterator<Item = &'a Name> + Clone {
+        let peers = cx.config.peers.iter();
+        let ours = peers.filter(|(_, peer)| peer.kme == self.device.name);
+        ours.map(|(name, _)| name)
+    }
+
+    /// Fails if no handshake can get a key from this KME now.
+    pub(crate) fn check(&self, cx: &Context<K>) -> Result<(), Error> {
+        self.device.breaker.check(cx.now)?;
+        let check = |name| {
+            self.links
+                .get(name)
+                .map_or(Ok(()), |it| it.breaker.check(cx.now))
+        };
+        any_ok(self.peers(cx).map(check))
+    }
+
+    pub(super) fn drop_pools(&mut self) {
+        self.links.values_mut().for_each(|link| link.pool.clear());
+    }
+}
+
+/// Succeeds if any of the checks does, or there is none. Otherwise gives the first failure.
+pub(crate) fn any_ok(mut checks: impl Iterator<Item = Result<(), Error>>) -> Result<(), Error> {
+    let first = checks.next().unwrap_or(Ok(()));
+    first.or_else(|error| checks.find(Result::is_ok).unwrap_or(Err(error)))
+}

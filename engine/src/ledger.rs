@@ -1,0 +1,194 @@
+//! The account of every key and stream, kept by ownership. A key enters as a [`Held`], which counts
+//! itself out exactly once, so drawn + collected = used + expired + lost + held.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
+use qkdkem_hybrid::{Group, ShareDigest};
+
+use crate::replay::{Kind, ReplayFilter};
+use crate::{Error, Fate, KeyId, Name, Origin, Record, Time};
+
+/// A handle to a key's bytes, which the engine never sees. Dropping it must wipe them.
+pub trait Key {
+    /// [`ShareDigest::key_tag`] of this key.
+    fn tag(&self, digest: &ShareDigest) -> [u8; TAG_LEN];
+
+    /// [`ShareDigest::offer_mac`] of this key.
+    fn offer_mac(&self, digest: &ShareDigest) -> [u8; OFFER_MAC_LEN];
+
+    /// [`ShareDigest::loss_proof`] of this key.
+    fn loss_proof(&self, digest: &ShareDigest) -> [u8; LOSS_PROOF_LEN];
+
+    /// A one-way hash, by which a repeated key is recognised.
+    fn fingerprint(&self) -> [u8; 32];
+}
+
+pub(crate) struct Ledger {
+    seen: ReplayFilter,
+    // The channels are plain queues, to which a value can add itself when it is dropped.
+    records: (Sender<Record>, Receiver<Record>),
+    unwanted: (Sender<StreamName>, Receiver<StreamName>),
+}
+
+impl Ledger {
+    pub(crate) fn new(seen: ReplayFilter) -> Self {
+        Self {
+            seen,
+            records: channel(),
+            unwanted: channel(),
+        }
+    }
+
+    /// Takes in a key from the KME. One that was seen before is refused, and counts as lost.
+    pub(crate) fn enter<K: Key>(
+        &self,
+        peer: &Name,
+        (id, key): (KeyId, K),
+        origin: Origin,
+        allows_repeats: bool,
+        now: Time,
+    ) -> Result<Held<K>, Error> {
+        self.record(Record::KeyReceived(peer.clone(), origin));
+        let entry = Entry {
+            records: self.records.0.clone(),
+            peer: peer.clone(),
+            id: id.clone(),
+            origin,
+            fate: Fate::Lost,
+        };
+        let is_new = |kind, value: &[u8]| allows_repeats || self.seen.insert(kind, value);
+        // Only an ID that the KME has honoured is remembered, so invented ones push nothing out.
+        let (kind, id_is_new) = match origin {
+            Origin::Drawn => (Kind::DrawnKey, true),
+            Origin::Collected => (
+                Kind::CollectedKey,
+                is_new(Kind::CollectedId, &scoped(peer, &id)),
+            ),
+        };
+        match (is_new(kind, &key.fingerprint()), id_is_new) {
+            (false, _) => Err(Error::RepeatedKey(id)),
+            (true, false) => Err(Error::RepeatedId {
+                peer: peer.clone(),
+                id,
+            }),
+            (true, true) => Ok(Held {
+                key,
+                since: now,
+                entry,
+            }),
+        }
+    }
+
+    pub(crate) fn was_collected(&self, peer: &str, id: &str) -> bool {
+        self.seen.contains(Kind::CollectedId, &scoped(peer, id))
+    }
+
+    pub(crate) fn enter_stream(&self, name: StreamName) -> Stream {
+        Stream {
+            name,
+            unwanted: self.unwanted.0.clone(),
+        }
+    }
+
+    pub(crate) fn record(&self, record: Record) {
+        // The receiver lives as long as `self`.
+        let _ = self.records.0.send(record);
+    }
+
+    pub(crate) fn next_record(&self) -> Option<Record> {
+        self.records.1.try_recv().ok()
+    }
+
+    /// The next stream that has been dropped, and is still to be closed.
+    pub(crate) fn next_unwanted_stream(&self) -> Option<StreamName> {
+        self.unwanted.1.try_recv().ok()
+    }
+}
+
+/// IDs need be unique only within a link. An SAE ID has no NUL. A KME may ignore letter case, and
+/// then one replayed ID would have thousands of spellings.
+fn scoped(peer: &str, id: &str) -> Vec<u8> {
+    [peer, "\0", &id.to_ascii_lowercase()].concat().into_bytes()
+}
+
+/// A key that is waiting for a handshake. If it is dropped, it counts as lost.
+pub(crate) struct Held<K> {
+    pub(crate) key: K,
+    since: Time,
+    entry: Entry,
+}
+
+impl<K> Held<K> {
+    pub(crate) fn id(&self) -> &KeyId {
+        &self.entry.id
+    }
+
+    pub(crate) fn age(&self, now: Time) -> Duration {
+        now - self.since
+    }
+
+    pub(crate) fn is_older(&self, other: &Self) -> bool {
+        self.since < other.since
+    }
+
+    /// Gives the key to a handshake.
+    pub(crate) fn spend(mut self, group: &'static Group, waited: Duration) -> K {
+        self.entry.fate = Fate::Used(group, waited);
+        self.key
+    }
+
+    /// Drops the key for its age.
+    pub(crate) fn expire(mut self) {
+        self.entry.fate = Fate::Expired;
+    }
+}
+
+/// Drops the keys that are older than `max_age` from a queue that has the oldest first.
+pub(crate) fn expire_old<K>(keys: &mut VecDeque<Held<K>>, max_age: Duration, now: Time) {
+    while let Some(key) = keys.pop_front_if(|key| key.age(now) > max_age) {
+        key.expire();
+    }
+}
+
+struct Entry {
+    records: Sender<Record>,
+    peer: Name,
+    id: KeyId,
+    origin: Origin,
+    fate: Fate,
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // This fails only when the engine itself is being dropped.
+        let _ = self.records.send(Record::KeyGone {
+            peer: self.peer.clone(),
+            id: self.id.clone(),
+            origin: self.origin,
+            fate: self.fate,
+        });
+    }
+}
+
+/// A stream that is open at a KME. Dropping it has it closed.
+pub(crate) struct Stream {
+    pub(crate) name: StreamName,
+    unwanted: Sender<StreamName>,
+}
+
+#[derive(Clone)]
+pub(crate) struct StreamName {
+    pub(crate) kme: Name,
+    pub(crate) peer: Name,
+    pub(crate) id: KeyId,
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // This fails only when the engine itself is being dropped.
+        let _ = self.unwanted.send(self.name.clone());
+    }
+}

@@ -1,0 +1,168 @@
+//! All that is kept for a KME's link to one peer.
+
+mod lookup;
+mod pool;
+
+use std::time::Duration;
+
+pub(crate) use self::lookup::{Lookup, Lookups, Named, Purpose};
+pub(crate) use self::pool::Pool;
+use crate::breaker::Breaker;
+use crate::context::Context;
+use crate::ledger::{Held, Stream};
+use crate::shared::Block;
+use crate::{Error, Failure, Key, KeyId, Name, Stock, Time, lookahead};
+
+/// Others use the KME too, so we hold at most one part in this many of its store.
+const STORE_SHARE: u64 = 5;
+/// The most keys held until the KME has been asked for the size of its store, and if it does not say.
+const LIMIT_UNASKED: usize = 2;
+const LIMIT_UNSTATED: usize = 32;
+/// The longest pause between tries to learn that size.
+const MAX_STATUS_PAUSE: Duration = Duration::from_secs(600);
+/// Fewer refusals in a row than this never count as an outage.
+const MIN_REFUSALS: u32 = 4;
+
+pub(crate) struct Link<K> {
+    pub(crate) name: Name,
+    pub(crate) pool: Pool<K>,
+    pub(crate) announced: lookahead::Server<K>,
+    pub(crate) lookups: Lookups,
+    pub(crate) breaker: Breaker,
+    pub(crate) status: Status,
+    /// Whether a handshake has got a key on it.
+    pub(crate) has_served: bool,
+    /// When the KME began to turn its calls away, and how often it has since.
+    refusals: Option<(Time, u32)>,
+}
+
+/// What the KME has said of its store, and when to ask again.
+#[derive(Default)]
+pub(crate) struct Status {
+    pub(crate) stock: Option<Stock>,
+    /// Whether the metrics would like a new reading.
+    pub(crate) is_wanted: bool,
+    pub(crate) next_try: Time,
+    failures: u32,
+}
+
+/// How urgent a call is. Within a rank, the oldest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    /// No pool can grow without it.
+    StoreSize,
+    /// A handshake waits for it.
+    Waiting,
+    /// It gets keys ahead of need.
+    Ahead,
+    /// It is unlikely to help a handshake.
+    Spare,
+}
+
+/// A call's end, as its link sees it.
+pub(crate) struct Ended<K> {
+    pub(crate) result: Result<Delivered<K>, Failure>,
+    /// Whether those who wait for a failed call should get another.
+    pub(crate) may_retry: bool,
+    pub(crate) sent: Time,
+    pub(crate) has_same_settings: bool,
+    pub(crate) has_same_kme: bool,
+}
+
+/// An answer that has been entered in the ledger, which refuses repeated keys.
+pub(crate) enum Delivered<K> {
+    Stock(Stock),
+    Keys(Vec<(KeyId, Result<Held<K>, Error>)>),
+    Stream(Stream),
+}
+
+impl<K: Key> Link<K> {
+    pub(crate) fn new(cx: &Context<K>, name: &Name) -> Self {
+        let block = &mut cx.block_for(name);
+        Self {
+            name: name.clone(),
+            pool: Pool::new(block, &cx.config),
+            announced: lookahead::Server::default(),
+            lookups: Lookups::new(block, &cx.config, name),
+            breaker: Breaker::new(block),
+            status: Status::default(),
+            has_served: false,
+            refusals: None,
+        }
+    }
+
+    /// The most keys drawn ahead of need, pooled and announced together.
+    pub(crate) fn limit(&self, cx: &Context<K>) -> usize {
+        let share = match self.status.stock.map(|stock| stock.capacity) {
+            Some(Some(capacity @ 1..)) => {
+                usize::try_from(capacity / STORE_SHARE).unwrap_or(usize::MAX)
+            }
+            None if self.status.failures == 0 => LIMIT_UNASKED,
+            _ => LIMIT_UNSTATED,
+        };
+        share.max(1).min(cx.config.max_keys)
+    }
+
+    pub(crate) fn expire(&mut self, cx: &Context<K>) {
+        self.pool.expire(cx);
+        self.announced.expire(cx.config.max_key_age, cx.now);
+    }
+
+    /// Notes an answer, and says whether it ended an outage.
+    pub(crate) fn answered(&mut self, is_for_keys: bool, now: Time) -> bool {
+        if is_for_keys {
+            self.refusals = None;
+        }
+        let ends_outage = self.breaker.answered(is_for_keys, now);
+        if ends_outage {
+            self.pool.clear();
+        }
+        ends_outage
+    }
+
+    /// Whether keys that were asked for now would probably not come.
+    pub(crate) fn is_in_trouble(&self) -> bool {
+        self.breaker.in_outage() || self.refusals.is_some()
+    }
+
+    /// Notes a refusal, and says whether refusals have gone on for less than `patience`.
+    pub(crate) fn is_briefly_refused(&mut self, patience: Duration, now: Time) -> bool {
+        let (since, count) = self.refusals.get_or_insert((now, 0));
+        *count += 1;
+        *count < MIN_REFUSALS || now - *since < patience
+    }
+
+    pub(crate) fn reconfigure(&mut self, cx: &Context<K>, has_same_kme: bool) {
+        self.breaker.retry();
+        self.refusals = None;
+        if !has_same_kme {
+            self.breaker = Breaker::new(&mut Block::private());
+            self.status = Status::default();
+        }
+        let limit = if has_same_kme { cx.config.max_keys } else { 0 };
+        self.announced
+            .truncate(if cx.config.lookahead { limit } else { 0 });
+        self.pool
+            .reconfigure(&cx.config, limit - self.announced.len());
+        self.lookups.reconfigure(&cx.config);
+        self.expire(cx);
+    }
+
+    /// Whether anything waits for a call.
+    pub(crate) fn has_queue(&self) -> bool {
+        self.pool.waiting() > 0 || !self.lookups.is_empty() || self.status.is_wanted
+    }
+
+    pub(crate) fn backlog(&self) -> usize {
+        self.pool.waiting() + self.lookups.len()
+    }
+}
+
+impl Status {
+    pub(crate) fn call_ended(&mut self, stock: Option<Stock>, now: Time) {
+        self.stock = stock.or(self.stock);
+        self.failures += u32::from(stock.is_none());
+        let pause = Duration::from_millis(500 << self.failures.min(11));
+        self.next_try = now + pause.min(MAX_STATUS_PAUSE);
+    }
+}

@@ -1,0 +1,151 @@
+//! How the end that draws learns that the other end's KME has lost the keys in its pool.
+//!
+//! A pool is dropped only on the word of someone who has shown a key. `docs/protocol.md` has the
+//! messages, under "Lost keys".
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use qkdkem_hybrid::trailer::{Extensions, LOSS_PROOF_LEN, MAX_MISSING, StoreName};
+
+use crate::{KeyId, Name, Time};
+
+pub(crate) type Proof = [u8; LOSS_PROOF_LEN];
+
+/// How many keys and proofs the drawing end remembers for one peer.
+const MAX_ISSUED: usize = 512;
+/// How long a client tries to tell a server of a lost key.
+const REPORT_LIFETIME: Duration = Duration::from_secs(600);
+
+/// At the end that draws: the keys that it handed out lately, and how long each had been pooled.
+#[derive(Default)]
+pub(crate) struct Issued {
+    keys: VecDeque<(KeyId, Duration)>,
+    /// The proofs that would confirm reports, with the ages of the keys that were reported.
+    expected: VecDeque<(Proof, Duration)>,
+}
+
+impl Issued {
+    pub(crate) fn add(&mut self, id: &KeyId, age: Duration) {
+        push_bounded(&mut self.keys, (id.clone(), age), MAX_ISSUED);
+    }
+
+    /// The age of the first of these keys that is one of ours.
+    pub(crate) fn age_of(&self, missing: &[impl AsRef<str>]) -> Option<Duration> {
+        missing.iter().find_map(|id| {
+            let found = self.keys.iter().rfind(|(ours, _)| **ours == *id.as_ref());
+            found.map(|(_, age)| *age)
+        })
+    }
+
+    pub(crate) fn expect(&mut self, proof: Proof, age: Duration) {
+        push_bounded(&mut self.expected, (proof, age), MAX_ISSUED);
+    }
+
+    /// The age of the key whose loss one of these proofs confirms.
+    pub(crate) fn confirmed_by(&self, proofs: &[Proof]) -> Option<Duration> {
+        proofs.iter().find_map(|proof| {
+            let mut expected = self.expected.iter();
+            let found = expected.find(|(ours, _)| verify_slices_are_equal(ours, proof).is_ok());
+            found.map(|(_, age)| *age)
+        })
+    }
+}
+
+/// At a client: the keys that servers named and that its KME does not have, one for each server.
+#[derive(Default)]
+pub(crate) struct Reports(VecDeque<Report>);
+
+/// A server's peer name, and its store if it gave one.
+pub(crate) type Server = (Name, Option<StoreName>);
+
+struct Report {
+    server: Server,
+    id: KeyId,
+    made: Time,
+    /// Whether the lookup has given up. Until then the key may only be late.
+    is_lost: bool,
+    /// From the last verified handshake in which the server saw this report.
+    proof: Option<Proof>,
+}
+
+impl Reports {
+    /// Starts to report a key, unless another of this server's is reported. Says whether it did.
+    pub(crate) fn open(&mut self, server: Server, id: &KeyId, now: Time) -> bool {
+        let is_new = self.0.iter().all(|report| report.server != server);
+        if is_new {
+            let report = Report {
+                server,
+                id: id.clone(),
+                made: now,
+                is_lost: false,
+                proof: None,
+            };
+            push_bounded(&mut self.0, report, MAX_MISSING);
+        }
+        is_new
+    }
+
+    /// The lookup of a reported key has ended. The report is withdrawn unless the key `is_lost`.
+    pub(crate) fn lookup_ended(&mut self, id: &KeyId, is_lost: bool) {
+        self.0.retain_mut(|report| {
+            report.is_lost |= is_lost && report.id == *id;
+            report.is_lost || report.id != *id
+        });
+    }
+
+    /// What the next hello says.
+    pub(crate) fn extensions(&self) -> Extensions<'_> {
+        let mut extensions = Extensions::default();
+        for report in &self.0 {
+            extensions.missing.push(&report.id);
+            let proof = report.proof.filter(|_| report.is_lost);
+            extensions.loss_proofs.extend(proof);
+        }
+        extensions
+    }
+
+    /// Notes a verified handshake, in whose hello the client had `said` this.
+    pub(crate) fn answered(&mut self, server: &Server, said: &Said, proof: impl Fn() -> Proof) {
+        self.0.retain_mut(|report| {
+            if report.server != *server || !said.missing.contains(&report.id) {
+                return true;
+            }
+            // The server has now seen the proof, if the hello had one.
+            let is_done = report.is_lost && said.proofs.iter().any(|it| report.proof == Some(*it));
+            if !report.is_lost || report.proof.is_none() {
+                report.proof = Some(proof());
+            }
+            !is_done
+        });
+    }
+
+    pub(crate) fn expire(&mut self, now: Time) {
+        self.0.retain(|report| now - report.made < REPORT_LIFETIME);
+    }
+}
+
+/// An owned copy of a trailer's extensions.
+#[derive(Default)]
+pub(crate) struct Said {
+    pub(crate) missing: Vec<KeyId>,
+    proofs: Vec<Proof>,
+}
+
+impl From<Extensions<'_>> for Said {
+    fn from(extensions: Extensions<'_>) -> Self {
+        Self {
+            missing: extensions.missing.into_iter().map(KeyId::from).collect(),
+            proofs: extensions.loss_proofs,
+        }
+    }
+}
+
+/// Adds an item, and drops the oldest if there are then more than `limit`.
+pub(crate) fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
+    if queue.len() == limit {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}

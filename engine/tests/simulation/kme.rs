@@ -1,0 +1,272 @@
+//! Model KMEs, each with the back end that calls it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use qkdkem_engine::{Answer, Call, Cause, Delivery, Failure, KeyId, Name, Request, Stock, Time};
+use uuid::Uuid;
+
+use crate::{ms, secs};
+
+#[derive(Clone)]
+pub(crate) struct Kme {
+    pub(crate) latency: Duration,
+    pub(crate) batch: usize,
+    pub(crate) limit: Limit,
+    pub(crate) fault: Option<Fault>,
+    /// How long a key that was drawn elsewhere takes to get here, and how long it then stays.
+    pub(crate) lateness: Duration,
+    pub(crate) lifetime: Duration,
+    pub(crate) counts: Counts,
+    /// When each call that it has taken on will end, and when the last ones came.
+    pub(crate) busy_until: Vec<Time>,
+    pub(crate) arrivals: VecDeque<Time>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    pub(crate) calls: usize,
+    pub(crate) statuses: usize,
+    pub(crate) drawn: usize,
+    pub(crate) collected: usize,
+    pub(crate) turned_away: usize,
+    pub(crate) most_at_once: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Limit {
+    None,
+    /// It works on this many calls, and queues the rest.
+    Queue(usize),
+    /// It refuses calls beyond this many at once, or in any second.
+    AtOnce(usize, Cause),
+    PerSecond(usize, Cause),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fault {
+    Down,
+    Hangs,
+    HangsOnKeys,
+    HangsFor(Name),
+    UnavailableFor(Name),
+    BadGateway,
+    Empty,
+    LosesReplies,
+    NoStatus,
+    /// It holds the join of an unknown stream for longer than we wait.
+    HoldsJoins,
+    /// The back end panics.
+    Panics,
+}
+
+impl Default for Kme {
+    fn default() -> Self {
+        Self {
+            latency: ms(100),
+            batch: 128,
+            limit: Limit::None,
+            fault: None,
+            lateness: Duration::ZERO,
+            lifetime: secs(600),
+            counts: Counts::default(),
+            busy_until: Vec::new(),
+            arrivals: VecDeque::new(),
+        }
+    }
+}
+
+/// What becomes of a call.
+pub(crate) enum Reception {
+    Served(Time),
+    Failed(Time, Failure),
+}
+
+impl Kme {
+    /// Takes on a call that would need `work`, or does not.
+    pub(crate) fn receive(&mut self, call: &Call, work: Duration, now: Time) -> Reception {
+        let is_status = call.request == Request::Status;
+        self.counts.calls += 1;
+        self.counts.statuses += usize::from(is_status);
+        let refuse = |delivery, cause| Reception::Failed(now + ms(1), failure(delivery, cause));
+        let hang = || Reception::Failed(call.deadline, timeout());
+        match &self.fault {
+            Some(Fault::Down) => return refuse(Delivery::NotSent, Cause::Unreachable),
+            Some(Fault::Panics) => return refuse(Delivery::PerhapsServed, Cause::Local),
+            Some(Fault::BadGateway) => return refuse(Delivery::PerhapsServed, Cause::BadGateway),
+            Some(Fault::NoStatus) if is_status => {
+                return refuse(Delivery::Answered, Cause::Rejected);
+            }
+            Some(Fault::UnavailableFor(peer)) if *peer == call.peer => {
+                return refuse(Delivery::Answered, Cause::Unavailable);
+            }
+            Some(Fault::Hangs) => return hang(),
+            Some(Fault::HangsOnKeys) if !is_status => return hang(),
+            Some(Fault::HangsFor(peer)) if *peer == call.peer => return hang(),
+            _ => {}
+        }
+
+        self.busy_until.retain(|end| *end > now);
+        while self
+            .arrivals
+            .pop_front_if(|it| now - *it >= secs(1))
+            .is_some()
+        {}
+        let (start, refusal) = match self.limit {
+            Limit::Queue(most) if self.busy_until.len() >= most => {
+                self.busy_until.sort();
+                (self.busy_until[self.busy_until.len() - most], None)
+            }
+            Limit::AtOnce(most, cause) => (now, (self.busy_until.len() >= most).then_some(cause)),
+            Limit::PerSecond(most, cause) => (now, (self.arrivals.len() >= most).then_some(cause)),
+            _ => (now, None),
+        };
+        if let Some(cause) = refusal {
+            self.counts.turned_away += 1;
+            return match cause {
+                Cause::Unreachable => refuse(Delivery::NotSent, cause),
+                _ => refuse(Delivery::Answered, cause),
+            };
+        }
+        self.arrivals.push_back(now);
+        self.busy_until.push(start + work);
+        self.counts.most_at_once = self.counts.most_at_once.max(self.busy_until.len());
+        Reception::Served(start + work)
+    }
+}
+
+/// The keys that all KMEs hold together. A key's bytes are its serial number.
+pub(crate) struct Network {
+    /// What each link can store, and how fast it refills.
+    pub(crate) capacity: f64,
+    pub(crate) keys_per_second: f64,
+    stocks: BTreeMap<[Name; 2], (f64, Time)>,
+    waiting: BTreeMap<KeyId, Waiting>,
+    /// The open ends of streams.
+    pub(crate) streams: BTreeSet<(Name, KeyId)>,
+    serial: u64,
+}
+
+struct Waiting {
+    key: u64,
+    from: Name,
+    to: Name,
+    since: Time,
+}
+
+impl Network {
+    pub(crate) fn new() -> Self {
+        Self {
+            capacity: 1e6,
+            keys_per_second: 1e6,
+            stocks: BTreeMap::new(),
+            waiting: BTreeMap::new(),
+            streams: BTreeSet::new(),
+            serial: 0,
+        }
+    }
+
+    /// The KME at `site` forgets the keys that it could hand out.
+    pub(crate) fn forget(&mut self, site: &str) {
+        self.waiting.retain(|_, key| *key.to != *site);
+    }
+
+    pub(crate) fn serve(
+        &mut self,
+        kme: &mut Kme,
+        site: &Name,
+        call: &Call,
+        now: Time,
+    ) -> Result<Answer<u64>, Failure> {
+        let refusal = |cause| Err(failure(Delivery::Answered, cause));
+        let mut ends = [site.clone(), call.peer.clone()];
+        ends.sort();
+        let (stock, filled) = self.stocks.entry(ends).or_insert((self.capacity, now));
+        *stock = self
+            .capacity
+            .min(*stock + self.keys_per_second * (now - *filled).as_secs_f64());
+        *filled = now;
+        let is_here = |id: &KeyId| {
+            self.waiting.get(id).is_some_and(|key| {
+                let age = now - key.since;
+                (&key.from, &key.to) == (&call.peer, site)
+                    && (kme.lateness..kme.lifetime).contains(&age)
+            })
+        };
+        let end = |id: &KeyId| (site.clone(), id.clone());
+        match &call.request {
+            Request::Status => Ok(Answer::Stock(Stock {
+                stored: Some(*stock as u64),
+                capacity: Some(self.capacity as u64),
+            })),
+            Request::Draw(_) | Request::Open if *stock < 1.0 || kme.fault == Some(Fault::Empty) => {
+                refusal(Cause::Empty)
+            }
+            Request::Draw(count) => {
+                let count = kme.batch.min(*count).min(*stock as usize);
+                *stock -= count as f64;
+                kme.counts.drawn += count;
+                Ok(Answer::Keys(
+                    (0..count).map(|_| self.make_key(site, call, now)).collect(),
+                ))
+            }
+            Request::Collect(ids) => {
+                let ids: BTreeSet<_> = ids.iter().take(kme.batch).collect();
+                if !ids.iter().all(|id| is_here(id)) {
+                    return refusal(Cause::NotFound);
+                }
+                kme.counts.collected += ids.len();
+                let take = |id: &KeyId| (id.clone(), self.waiting.remove(id).unwrap().key);
+                Ok(Answer::Keys(ids.into_iter().map(take).collect()))
+            }
+            Request::Open => {
+                *stock -= 1.0;
+                kme.counts.drawn += 1;
+                let (id, _) = self.make_key(site, call, now);
+                self.streams.insert(end(&id));
+                Ok(Answer::Opened(id))
+            }
+            Request::Join(id) if is_here(id) && self.streams.insert(end(id)) => {
+                Ok(Answer::Opened(id.clone()))
+            }
+            Request::Join(_) if kme.fault == Some(Fault::HoldsJoins) => Err(timeout()),
+            Request::Read(id)
+                if self.streams.contains(&end(id)) && self.waiting.contains_key(id) =>
+            {
+                Ok(Answer::Keys(vec![(id.clone(), self.waiting[id].key)]))
+            }
+            Request::Join(_) | Request::Read(_) => refusal(Cause::NotFound),
+            Request::Close(id) => {
+                self.streams.remove(&end(id));
+                Ok(Answer::Closed)
+            }
+        }
+    }
+
+    fn make_key(&mut self, site: &Name, call: &Call, now: Time) -> (KeyId, u64) {
+        self.serial += 1;
+        let id = KeyId::from(Uuid::from_u64_pair(0xabc, self.serial).to_string());
+        let key = Waiting {
+            key: self.serial,
+            from: site.clone(),
+            to: call.peer.clone(),
+            since: now,
+        };
+        self.waiting.insert(id.clone(), key);
+        (id, self.serial)
+    }
+}
+
+pub(crate) fn failure(delivery: Delivery, cause: Cause) -> Failure {
+    let error = Arc::new(std::io::Error::other(format!("{cause:?}")));
+    Failure {
+        delivery,
+        cause,
+        error,
+    }
+}
+
+pub(crate) fn timeout() -> Failure {
+    failure(Delivery::PerhapsServed, Cause::Timeout)
+}

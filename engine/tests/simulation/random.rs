@@ -1,0 +1,169 @@
+//! Random sites, traffic and trouble. The world checks the engines after every step.
+
+use qkdkem_engine::{Cause, Flow};
+
+use crate::kme::{Fault, Kme, Limit};
+use crate::settings::{Settings, rate};
+use crate::traffic::{paper, triple};
+use crate::world::World;
+use crate::{for_seeds, ms, secs};
+
+/// bob is a hub, and the first peer of both others.
+const SITES: [(&str, &[&str]); 3] = [
+    ("bob", &["alice", "carol"]),
+    ("alice", &["bob"]),
+    ("carol", &["bob"]),
+];
+const BOB: usize = 0;
+const ALICE: usize = 1;
+const CAROL: usize = 2;
+
+#[test]
+fn nothing_breaks_and_service_returns() {
+    for_seeds(2000, |world| {
+        build(world);
+        for _ in 0..world.rng.usize(1..12) {
+            let start = ms(world.rng.u64(..20_000));
+            world.after(start, traffic);
+            let start = ms(world.rng.u64(..20_000));
+            world.after(start, trouble);
+        }
+        world.run_for(secs(30));
+        for site in &mut world.sites {
+            (site.kme.fault, site.kme.lateness, site.kme.lifetime) = (None, ms(0), secs(600));
+        }
+        // A pool that the other KME has lost may last until its keys are too old.
+        world.run_for(secs(60));
+        for ends in [(ALICE, BOB), (CAROL, BOB), (BOB, ALICE)] {
+            world.results(ends.0);
+            world.expect_service(ends, triple(), secs(0));
+        }
+    });
+}
+
+#[test]
+fn hours_of_steady_traffic_fail_no_handshake_and_waste_few_keys() {
+    for_seeds(2, |world| {
+        let ends = world.add_pair(Kme::default(), |_, _| {});
+        let results = world.load(ends, triple(), 3.0, secs(3 * 3600));
+        assert!(results.failures.is_empty(), "{results:?}");
+        assert!(world.sites[ends.0].tally.waited < results.succeeded / 100);
+        assert!(world.sites[ends.1].kme.counts.drawn < results.succeeded + 100);
+    });
+}
+
+fn build(world: &mut World) {
+    let (opens_streams, has_admission) = (world.rng.u8(..5) == 0, world.rng.u8(..10) == 0);
+    if world.rng.bool() {
+        (world.network.capacity, world.network.keys_per_second) = (100.0, 4.0);
+    }
+    for (name, peers) in SITES {
+        let mut settings = Settings::new(peers);
+        (settings.opens_streams, settings.signs, settings.admits) =
+            (opens_streams, has_admission, has_admission);
+        vary(world, &mut settings);
+        let rng = &mut world.rng;
+        if rng.u8(..3) == 0 {
+            settings = settings.with_workers(rng.usize(1..5));
+        }
+        let cause = rng
+            .choice([Cause::RateLimited, Cause::Unavailable])
+            .unwrap();
+        let limits = [
+            Limit::None,
+            Limit::Queue(rng.usize(1..4)),
+            Limit::AtOnce(rng.usize(2..8), cause),
+            Limit::PerSecond(rng.usize(20..50), cause),
+        ];
+        let kme = Kme {
+            latency: ms(rng.choice([1, 20, 100]).unwrap()),
+            batch: rng.choice([1, 10, 128]).unwrap(),
+            limit: rng.choice(limits).unwrap(),
+            ..Kme::default()
+        };
+        world.add_site(name, settings, kme);
+    }
+}
+
+fn vary(world: &mut World, settings: &mut Settings) {
+    let rng = &mut world.rng;
+    let is_client_flow = settings.opens_streams || rng.u8(..3) == 0;
+    settings.flow = if is_client_flow {
+        Flow::Client
+    } else {
+        Flow::Server
+    };
+    settings.timeout = secs(rng.u64(2..5));
+    settings.max_key_age = secs(rng.choice([2, 10, 60]).unwrap());
+    settings.max_keys = rng.choice([0, 5, 2048, 2048]).unwrap();
+    settings.lookahead = rng.u8(..5) > 0;
+    settings.budget = rng
+        .choice([None, Some(rate(4.0, 20)), Some(rate(50.0, 10))])
+        .unwrap();
+}
+
+fn traffic(world: &mut World) {
+    let rng = &mut world.rng;
+    let ends = rng
+        .choice([(ALICE, BOB), (CAROL, BOB), (BOB, ALICE), (BOB, CAROL)])
+        .unwrap();
+    let group = if rng.u8(..4) == 0 { paper() } else { triple() };
+    let (per_second, millis) = rng
+        .choice([(1.0, 8000), (10.0, 8000), (60.0, 2000), (2000.0, 50)])
+        .unwrap();
+    let (client, server) = (SITES[ends.0].0, SITES[ends.1].0);
+    let kind = rng.u8(..12);
+    world.repeat(per_second, ms(millis), move |world| match kind {
+        0 => world.stranger(ends.1, client, true),
+        1 => world.stranger(ends.1, client, false),
+        2 => world.false_server(ends.0, server, group),
+        3 => world.send_hello(ends.0, group, World::lose),
+        4 => world.send_hello(ends.0, group, move |world, sent| world.replay(sent, ends.1)),
+        5 => world.send_hello(ends.0, group, move |world, sent| {
+            world.lose_reply(sent, ends.1)
+        }),
+        _ => world.connect(ends, group),
+    });
+}
+
+fn trouble(world: &mut World) {
+    let site = world.rng.usize(..SITES.len());
+    let (name, peer) = (SITES[site].0, SITES[site].1[0]);
+    let faults = [
+        Fault::Down,
+        Fault::Hangs,
+        Fault::HangsOnKeys,
+        Fault::HangsFor(peer.into()),
+        Fault::UnavailableFor(peer.into()),
+        Fault::BadGateway,
+        Fault::Empty,
+        Fault::LosesReplies,
+        Fault::NoStatus,
+        Fault::HoldsJoins,
+        Fault::Panics,
+    ];
+    match world.rng.u8(..10) {
+        0 => world.restart(site),
+        1 => world.network.forget(name),
+        2 => world.sites[site].kme.lateness = ms(world.rng.u64(..1000)),
+        3 => world.sites[site].kme.lifetime = ms(world.rng.u64(500..5000)),
+        4 | 5 if world.sites[site].settings.is_agent => {
+            let mut settings = world.sites[site].settings.clone();
+            vary(world, &mut settings);
+            settings.address = world.rng.u32(..2);
+            world.reload(site, |it| *it = settings);
+        }
+        6 if site == BOB && world.sites[BOB].settings.is_agent => {
+            world.reload(BOB, |it| it.peers.truncate(1));
+            let back = ms(world.rng.u64(..3000));
+            world.after(back, |world| {
+                world.reload(BOB, |it| it.peers = Settings::new(SITES[BOB].1).peers)
+            });
+        }
+        _ => {
+            world.sites[site].kme.fault = world.rng.choice(faults);
+            let end = ms(world.rng.u64(..8000));
+            world.after(end, move |world| world.sites[site].kme.fault = None);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! A site's settings, with the defaults of the settings file.
+
+use std::time::Duration;
+
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use qkdkem_engine::{Config, Flow, KmeConfig, Name, PeerConfig, Rate};
+
+use crate::secs;
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) peers: Vec<Name>,
+    pub(crate) flow: Flow,
+    pub(crate) timeout: Duration,
+    pub(crate) max_key_age: Duration,
+    pub(crate) max_keys: usize,
+    pub(crate) lookahead: bool,
+    pub(crate) budget: Option<Rate>,
+    pub(crate) opens_streams: bool,
+    /// Whether it signs its hellos, and whether it wants its peers' signed.
+    pub(crate) signs: bool,
+    pub(crate) admits: bool,
+    pub(crate) address: u32,
+    /// How many processes run an engine, and whether the one is an agent.
+    pub(crate) workers: usize,
+    pub(crate) is_agent: bool,
+}
+
+impl Settings {
+    pub(crate) fn new(peers: &[&str]) -> Self {
+        Self {
+            peers: peers.iter().map(|peer| Name::from(*peer)).collect(),
+            flow: Flow::Server,
+            timeout: secs(2),
+            max_key_age: secs(60),
+            max_keys: 2048,
+            lookahead: true,
+            budget: None,
+            opens_streams: false,
+            signs: false,
+            admits: false,
+            address: 0,
+            workers: 1,
+            is_agent: true,
+        }
+    }
+
+    pub(crate) fn with_workers(self, workers: usize) -> Self {
+        Self {
+            workers,
+            is_agent: false,
+            ..self
+        }
+    }
+
+    pub(crate) fn config(&self, sae_id: &Name) -> Config {
+        let pair = || Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap();
+        let admission = self
+            .admits
+            .then(|| pair().public_key().as_ref().try_into().unwrap());
+        let peers = self.peers.iter().enumerate().map(|(position, name)| {
+            let peer = PeerConfig {
+                position,
+                kme: "kme".into(),
+                admission: admission.into_iter().collect(),
+            };
+            (name.clone(), peer)
+        });
+        let kme = KmeConfig {
+            identities: vec![self.address.to_string()],
+            opens_streams: self.opens_streams,
+            allows_repeats: false,
+        };
+        let mut accept_flows = vec![Flow::Client];
+        accept_flows.extend((!self.opens_streams).then_some(Flow::Server));
+        Config {
+            sae_id: sae_id.clone(),
+            flow: self.flow,
+            accept_flows,
+            timeout: self.timeout,
+            max_key_age: self.max_key_age,
+            max_keys: self.max_keys,
+            lookahead: self.lookahead,
+            key_budget: self.budget,
+            lookup_budget: self.budget.unwrap_or(rate(50.0, 250)),
+            admission_key: self.signs.then(pair),
+            kmes: [("kme".into(), kme)].into(),
+            peers: peers.collect(),
+            first_peer: self.peers[0].clone(),
+        }
+    }
+}
+
+pub(crate) const fn rate(per_second: f64, burst: u32) -> Rate {
+    Rate { per_second, burst }
+}

@@ -1,0 +1,282 @@
+//! Handshakes between sites, and those of strangers and false servers.
+
+use std::time::Duration;
+
+use qkdkem_engine::{Error, HandshakeId, Hello};
+use qkdkem_hybrid::trailer::Extensions;
+use qkdkem_hybrid::{Group, Layout, ShareDigest, Side, Trailer};
+use uuid::Uuid;
+
+use crate::world::{StepResult, World};
+use crate::{ms, secs};
+
+const DATE: u64 = 1_800_000_000;
+
+pub(crate) fn triple() -> &'static Group {
+    Group::named("qkd_x25519mlkem768").unwrap()
+}
+
+pub(crate) fn paper() -> &'static Group {
+    Group::named("qkd_mlkem768").unwrap()
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Results {
+    pub(crate) succeeded: usize,
+    pub(crate) failures: Vec<Error>,
+}
+
+/// A client's hello, on its way.
+#[derive(Clone)]
+pub(crate) struct Sent {
+    site: usize,
+    process: usize,
+    reservation: Option<HandshakeId>,
+    group: &'static Group,
+    digest: ShareDigest,
+    pub(crate) suffix: Vec<u8>,
+}
+
+impl Sent {
+    fn hello(&self) -> Hello<'_> {
+        Hello {
+            group: self.group,
+            digest: self.digest,
+            suffix: &self.suffix,
+        }
+    }
+}
+
+impl World {
+    /// Has `event` happen at random times for a while, `per_second` on average. It returns at once.
+    pub(crate) fn repeat(
+        &mut self,
+        per_second: f64,
+        time: Duration,
+        event: impl Fn(&mut Self) + Clone + 'static,
+    ) {
+        let gap = Duration::from_secs_f64(2.0 * self.rng.f64() / per_second);
+        if let Some(left) = time.checked_sub(gap) {
+            self.after(gap, move |world| {
+                event(world);
+                world.repeat(per_second, left, event);
+            });
+        }
+    }
+
+    /// Runs handshakes for a while and until the last has ended, and returns how they went.
+    pub(crate) fn load(
+        &mut self,
+        ends: (usize, usize),
+        group: &'static Group,
+        per_second: f64,
+        time: Duration,
+    ) -> Results {
+        self.repeat(per_second, time, move |world| world.connect(ends, group));
+        self.run_for(time);
+        self.results(ends.0)
+    }
+
+    /// Lets the handshakes under way end, and returns a client's results since it was last asked.
+    pub(crate) fn results(&mut self, site: usize) -> Results {
+        let longest = self.sites.iter().map(|site| site.settings.timeout).max();
+        self.run_for(longest.unwrap() * 2 + ms(100));
+        std::mem::take(&mut self.sites[site].results)
+    }
+
+    pub(crate) fn connect(&mut self, (client, server): (usize, usize), group: &'static Group) {
+        self.send_hello(client, group, move |world, sent| {
+            world.deliver(sent, server)
+        });
+    }
+
+    /// Has a client make a hello, which `network` gets a moment later.
+    pub(crate) fn send_hello(
+        &mut self,
+        site: usize,
+        group: &'static Group,
+        network: impl FnOnce(&mut Self, Sent) + 'static,
+    ) {
+        let (process, digest) = (self.any_process(site), self.digest());
+        let then = move |world: &mut Self, result: StepResult| match result {
+            Ok((id, done)) => {
+                let sent = Sent {
+                    site,
+                    process,
+                    reservation: done.has_reservation.then_some(id),
+                    group,
+                    digest,
+                    suffix: done.suffix,
+                };
+                world.after(ms(1), |world| network(world, sent));
+            }
+            Err(error) => world.sites[site].results.failures.push(error),
+        };
+        self.step(
+            process,
+            None,
+            |it, now| it.start(group, digest, DATE, now),
+            then,
+        );
+    }
+
+    /// Brings a hello to a server, and its reply back.
+    pub(crate) fn deliver(&mut self, sent: Sent, server: usize) {
+        self.answer(server, sent.clone().hello(), |world, result| {
+            world.after(ms(1), |world| match result {
+                Ok((_, reply)) => world.reply(sent, &reply.suffix, reply.key),
+                Err(error) => {
+                    world.sites[sent.site].results.failures.push(error);
+                    world.lose(sent);
+                }
+            });
+        });
+    }
+
+    /// The client hears no more of its hello.
+    pub(crate) fn lose(&mut self, sent: Sent) {
+        self.abandon(sent.process, sent.reservation);
+    }
+
+    /// The server answers a hello, and the client never hears.
+    pub(crate) fn lose_reply(&mut self, sent: Sent, server: usize) {
+        self.answer(server, sent.clone().hello(), |world, _| world.lose(sent));
+    }
+
+    fn answer(
+        &mut self,
+        server: usize,
+        hello: Hello<'_>,
+        then: impl FnOnce(&mut Self, StepResult) + 'static,
+    ) {
+        let process = self.any_process(server);
+        self.step(
+            process,
+            None,
+            |it, now| it.answer(hello, DATE, now),
+            |world, result| {
+                if let Ok((_, done)) = &result {
+                    world.used.insert(done.key.unwrap(), Side::Server);
+                }
+                then(world, result);
+            },
+        );
+    }
+
+    /// `servers_key` is `None` if the reply is a false server's.
+    fn reply(&mut self, sent: Sent, reply: &[u8], servers_key: Option<u64>) {
+        let (site, reservation) = (sent.site, sent.reservation);
+        let then = move |world: &mut Self, result: StepResult| {
+            let result = result.map(|(_, done)| done.key.unwrap());
+            if let Ok(key) = result {
+                world.used.insert(key, Side::Client);
+                assert_eq!(Some(key), servers_key, "the ends have different keys");
+            }
+            let results = &mut world.sites[site].results;
+            results.succeeded += usize::from(result.is_ok());
+            results.failures.extend(servers_key.and(result.err()));
+        };
+        self.step(
+            sent.process,
+            reservation,
+            |it, now| it.finish(sent.hello(), reservation, reply, now),
+            then,
+        );
+    }
+
+    /// A stranger sends a hello with this trailer, and `then` reads the reply.
+    pub(crate) fn stranger_sends(
+        &mut self,
+        server: usize,
+        trailer: &Trailer<'_>,
+        extensions: &Extensions<'_>,
+        then: impl FnOnce(&mut Self, Result<Vec<u8>, Error>) + 'static,
+    ) {
+        let hello = Hello {
+            group: triple(),
+            digest: self.digest(),
+            suffix: &trailer.encode_with_extensions(extensions).unwrap(),
+        };
+        self.answer(server, hello, |world, result| {
+            then(world, result.map(|it| it.1.suffix))
+        });
+    }
+
+    /// A stranger sends a hello under a peer's name: with an invented key ID, or asking for a key.
+    pub(crate) fn stranger(&mut self, server: usize, sender: &str, invents_id: bool) {
+        let id = self.invented_id();
+        let trailer = Trailer {
+            sender,
+            key_id: invents_id.then_some(&id),
+            want: true,
+            ..Trailer::default()
+        };
+        self.stranger_sends(server, &trailer, &Extensions::default(), |_, _| {});
+    }
+
+    /// Someone copies a hello, and sends the copy ahead of it.
+    pub(crate) fn replay(&mut self, sent: Sent, server: usize) {
+        self.answer(server, sent.hello(), |_, _| {});
+        self.deliver(sent, server);
+    }
+
+    /// A false server answers a hello under a peer's name, with what it can read there or invent.
+    pub(crate) fn false_server(
+        &mut self,
+        client: usize,
+        sender: &'static str,
+        group: &'static Group,
+    ) {
+        self.send_hello(client, group, move |world, sent| {
+            let ids: Vec<_> = (0..20).map(|_| world.invented_id()).collect();
+            if group.layout == Layout::Paper {
+                return world.reply(sent, Uuid::try_parse(&ids[0]).unwrap().as_bytes(), None);
+            }
+            let hello = Trailer::decode(&sent.suffix).unwrap();
+            let offer = hello.offers.first().filter(|_| world.rng.bool());
+            let copied = offer.map(|it| it.key_id).filter(|_| world.rng.bool());
+            let reply = Trailer {
+                sender,
+                key_id: hello.key_id.or(copied).or(Some(&ids[0])),
+                key_tag: Some([0; 8]),
+                store: Some(offer.map_or(world.rng.u64(..).to_be_bytes(), |it| it.store)),
+                announced: ids[1..].iter().map(String::as_str).collect(),
+                ..Trailer::default()
+            };
+            let mut extensions = Extensions::default();
+            extensions.missing.extend(hello.key_id);
+            let reply = reply.encode_with_extensions(&extensions).unwrap();
+            world.reply(sent, &reply, None);
+        });
+    }
+
+    /// Runs a little traffic after trouble has ended, and then expects no handshake to fail.
+    #[track_caller]
+    pub(crate) fn expect_service(
+        &mut self,
+        ends: (usize, usize),
+        group: &'static Group,
+        within: Duration,
+    ) {
+        self.load(ends, group, 1.0, within);
+        let results = self.load(ends, group, 1.0, secs(10));
+        assert!(
+            results.succeeded > 0 && results.failures.is_empty(),
+            "{results:?}"
+        );
+    }
+
+    fn any_process(&mut self, site: usize) -> usize {
+        *self.rng.choice(&self.sites[site].processes).unwrap()
+    }
+
+    fn digest(&mut self) -> ShareDigest {
+        let mut digest = ShareDigest([0; 32]);
+        self.rng.fill(&mut digest.0);
+        digest
+    }
+
+    fn invented_id(&mut self) -> String {
+        Uuid::from_u128(self.rng.u128(1..)).to_string()
+    }
+}

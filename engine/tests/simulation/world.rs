@@ -1,0 +1,375 @@
+//! The clock, the sites, and a driver for each engine.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use fastrand::Rng;
+use qkdkem_engine::{
+    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, Name,
+    Outcome, Output, Request, Shared, Time, Words,
+};
+
+use crate::checks::{Budget, Ledger, Tally, TestKey, Used};
+use crate::kme::{Fault, Kme, Network, Reception, failure, timeout};
+use crate::settings::Settings;
+use crate::traffic::Results;
+use crate::{ms, secs};
+
+const START: Time = Time(1_000_000_000);
+
+type Event = Box<dyn FnOnce(&mut World)>;
+pub(crate) type StepResult = Result<(HandshakeId, Done<u64>), Error>;
+type Then = Box<dyn FnOnce(&mut World, StepResult)>;
+
+pub(crate) struct World {
+    pub(crate) rng: Rng,
+    pub(crate) now: Time,
+    pub(crate) network: Network,
+    pub(crate) sites: Vec<Site>,
+    pub(crate) used: Used,
+    /// Those that have ended keep their place.
+    processes: Vec<Option<Process>>,
+    events: BTreeMap<(Time, u64), Event>,
+    steps: u64,
+}
+
+pub(crate) struct Site {
+    pub(crate) name: Name,
+    pub(crate) kme: Kme,
+    pub(crate) settings: Settings,
+    pub(crate) tally: Tally,
+    /// The handshakes that it has begun as a client.
+    pub(crate) results: Results,
+    pub(crate) processes: Vec<usize>,
+    budget: Budget,
+    /// How often its settings have changed, and the largest pool that they have allowed.
+    reloads: usize,
+    most_keys: usize,
+}
+
+struct Process {
+    site: usize,
+    engine: Engine<TestKey>,
+    ledger: Ledger,
+    waiting: BTreeMap<HandshakeId, (Time, Then)>,
+    reserved: BTreeSet<HandshakeId>,
+    armed: Option<Time>,
+}
+
+impl World {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self {
+            rng: Rng::with_seed(seed),
+            now: START,
+            network: Network::new(),
+            sites: Vec::new(),
+            used: Used::default(),
+            processes: Vec::new(),
+            events: BTreeMap::new(),
+            steps: 0,
+        }
+    }
+
+    pub(crate) fn add_site(&mut self, name: &str, settings: Settings, kme: Kme) -> usize {
+        self.sites.push(Site {
+            name: name.into(),
+            kme,
+            most_keys: settings.max_keys,
+            settings,
+            tally: Tally::default(),
+            results: Results::default(),
+            processes: Vec::new(),
+            budget: Budget::default(),
+            reloads: 0,
+        });
+        self.restart(self.sites.len() - 1);
+        self.sites.len() - 1
+    }
+
+    /// Adds the sites alice and bob, with the same kind of KME and with their settings edited.
+    pub(crate) fn add_pair(
+        &mut self,
+        kme: Kme,
+        edit: impl Fn(&mut Settings, &mut Settings),
+    ) -> (usize, usize) {
+        let (mut alice, mut bob) = (Settings::new(&["bob"]), Settings::new(&["alice"]));
+        edit(&mut alice, &mut bob);
+        (
+            self.add_site("alice", alice, kme.clone()),
+            self.add_site("bob", bob, kme),
+        )
+    }
+
+    /// Ends a site's processes and starts new ones, which remember nothing.
+    pub(crate) fn restart(&mut self, index: usize) {
+        for id in std::mem::take(&mut self.sites[index].processes) {
+            self.drive(id, |it, now| it.shut_down(now));
+            // It exits once it has had its timeout to close streams.
+            self.after(self.sites[index].settings.timeout, move |world| {
+                world.processes[id] = None
+            });
+        }
+        let site = &mut self.sites[index];
+        site.budget = Budget::default();
+        site.budget.set(site.settings.budget);
+        site.reloads += 1;
+        let allocate = |len| {
+            let words: Vec<_> = (0..len).map(|_| AtomicU64::new(0)).collect();
+            Ok::<Words, Infallible>(Box::new(words))
+        };
+        let Ok(shared) = Shared::new(1, site.settings.peers.len(), 256, [0; 16], allocate);
+        for _ in 0..site.settings.workers {
+            let (site, id) = (&mut self.sites[index], self.processes.len());
+            let (config, store) = (site.settings.config(&site.name), (id as u64).to_be_bytes());
+            site.processes.push(id);
+            self.processes.push(Some(Process {
+                site: index,
+                engine: Engine::new(config, shared.clone(), store, self.now),
+                ledger: Ledger::default(),
+                waiting: BTreeMap::new(),
+                reserved: BTreeSet::new(),
+                armed: None,
+            }));
+            let is_agent = site.settings.is_agent;
+            self.drive(id, |it, now| {
+                if is_agent {
+                    it.watch_stock(now)
+                } else {
+                    it.tick(now)
+                }
+            });
+        }
+    }
+
+    /// Changes an agent's settings.
+    pub(crate) fn reload(&mut self, index: usize, edit: impl FnOnce(&mut Settings)) {
+        let site = &mut self.sites[index];
+        edit(&mut site.settings);
+        site.budget.set(site.settings.budget);
+        site.reloads += 1;
+        site.budget.keep_only(&site.settings.peers);
+        site.most_keys = site.most_keys.max(site.settings.max_keys);
+        let (config, id) = (site.settings.config(&site.name), site.processes[0]);
+        self.drive(id, |it, now| it.reconfigure(config, now));
+    }
+
+    pub(crate) fn after(&mut self, delay: Duration, event: impl FnOnce(&mut Self) + 'static) {
+        self.at(self.now + delay, event);
+    }
+
+    fn at(&mut self, time: Time, event: impl FnOnce(&mut Self) + 'static) {
+        self.steps += 1;
+        self.events.insert((time, self.steps), Box::new(event));
+    }
+
+    pub(crate) fn run_for(&mut self, time: Duration) {
+        let end = self.now + time;
+        while let Some(next) = self.events.first_entry().filter(|it| it.key().0 <= end) {
+            self.now = next.key().0;
+            next.remove()(self);
+        }
+        self.now = end;
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.now - START
+    }
+
+    /// With no more traffic and no faults, every engine must let go of everything.
+    pub(crate) fn wind_down(&mut self) {
+        self.sites.iter_mut().for_each(|site| site.kme.fault = None);
+        self.run_for(secs(100));
+        for process in self.processes.iter().flatten() {
+            assert!(process.waiting.is_empty() && process.reserved.is_empty());
+            assert_eq!(process.ledger.held(), 0, "keys outlive their age");
+            // An agent may be reading the stock.
+            assert!(process.engine.backlog() <= 2 && !process.engine.has_streams());
+        }
+    }
+
+    /// The keys that a site's engines hold.
+    pub(crate) fn held(&self, site: usize) -> usize {
+        let processes = self.sites[site].processes.iter();
+        processes
+            .map(|id| self.processes[*id].as_ref().unwrap().ledger.held())
+            .sum()
+    }
+
+    /// Begins a step of a handshake. `then` gets its result, unless the process is gone.
+    pub(crate) fn step(
+        &mut self,
+        id: usize,
+        reservation: Option<HandshakeId>,
+        begin: impl FnOnce(&mut Engine<TestKey>, Time) -> HandshakeId,
+        then: impl FnOnce(&mut Self, StepResult) + 'static,
+    ) {
+        let Some(process) = &mut self.processes[id] else {
+            return then(self, Err(Error::ShutDown));
+        };
+        reservation.inspect(|it| assert!(process.reserved.remove(it)));
+        let deadline = self.now + self.sites[process.site].settings.timeout;
+        let step = begin(&mut process.engine, self.now);
+        process.waiting.insert(step, (deadline, Box::new(then)));
+        self.drive(id, |_, _| {});
+    }
+
+    pub(crate) fn abandon(&mut self, id: usize, reservation: Option<HandshakeId>) {
+        if let (Some(process), Some(reservation)) = (&mut self.processes[id], reservation) {
+            process.reserved.remove(&reservation);
+            self.drive(id, |it, now| it.abandon(reservation, now));
+        }
+    }
+
+    /// Gives an engine an event, does what it asks, and checks it.
+    fn drive(&mut self, id: usize, event: impl FnOnce(&mut Engine<TestKey>, Time)) {
+        let Some(mut process) = self.processes[id].take() else {
+            return;
+        };
+        event(&mut process.engine, self.now);
+        while let Some(output) = process.engine.poll() {
+            match output {
+                Output::Call(call) => self.call(id, process.site, call),
+                Output::Record(record) => {
+                    process.ledger.record(&record);
+                    self.sites[process.site].tally.record(&record);
+                }
+                Output::Done(step, result) => {
+                    let (deadline, then) =
+                        process.waiting.remove(&step).expect("one result a step");
+                    assert!(self.now <= deadline, "a step was answered late");
+                    let result = result.map(
+                        |Done {
+                             suffix,
+                             key,
+                             has_reservation,
+                         }| {
+                            process.reserved.extend(has_reservation.then_some(step));
+                            let key = key.map(|key| key.bytes);
+                            (
+                                step,
+                                Done {
+                                    suffix,
+                                    key,
+                                    has_reservation,
+                                },
+                            )
+                        },
+                    );
+                    self.at(self.now, |world| then(world, result));
+                }
+            }
+        }
+
+        let site = &self.sites[process.site];
+        process.ledger.check_balance();
+        let oldest = process.waiting.values().next();
+        assert!(
+            oldest.is_none_or(|it| self.now <= it.0),
+            "a step is overdue"
+        );
+        // This looks at every peer.
+        if site.settings.peers.len() < 100 || self.steps.is_multiple_of(1000) {
+            let steps = process.waiting.len() + process.reserved.len();
+            process
+                .ledger
+                .check_bounds(&process.engine, steps, site.most_keys);
+        }
+
+        let wake_at = process.engine.wake_at().max(self.now);
+        if process.armed.is_none_or(|armed| wake_at < armed) {
+            process.armed = Some(wake_at);
+            self.at(wake_at, move |world| world.wake(id));
+        }
+        self.processes[id] = Some(process);
+    }
+
+    fn wake(&mut self, id: usize) {
+        let process = self.processes[id].as_mut();
+        if process.is_some_and(|it| it.armed.take_if(|armed| *armed == self.now).is_some()) {
+            self.drive(id, |engine, now| {
+                engine.tick(now);
+                assert!(engine.wake_at() > now, "the timer would spin");
+            });
+        }
+    }
+
+    fn call(&mut self, id: usize, index: usize, call: Call) {
+        let site = &mut self.sites[index];
+        let asked = match call.request {
+            Request::Draw(count) => count,
+            Request::Open => 1,
+            _ => 0,
+        };
+        site.budget.spend(&call.peer, asked as f64, self.now);
+        let paid = (index, site.reloads, asked);
+        let work = site.kme.latency.mul_f64(1.0 + self.rng.f64() / 10.0);
+        match site.kme.receive(&call, work, self.now) {
+            Reception::Failed(time, failure) => self.end_call(time, id, paid, call, Err(failure)),
+            Reception::Served(time) => {
+                if time > call.deadline {
+                    self.end_call(call.deadline, id, paid, call.clone(), Err(timeout()));
+                }
+                // The KME does the work even if nobody waits for it any more.
+                self.at(time, move |world| {
+                    let site = &mut world.sites[index];
+                    let mut result = world.network.serve(&mut site.kme, &site.name, &call, time);
+                    if site.kme.fault == Some(Fault::LosesReplies) && world.rng.bool() {
+                        result = Err(failure(Delivery::PerhapsServed, Cause::Unreachable));
+                    }
+                    let is_held = result.as_ref().is_err_and(|it| it.cause == Cause::Timeout);
+                    if time <= call.deadline {
+                        world.end_call(
+                            if is_held { call.deadline } else { time },
+                            id,
+                            paid,
+                            call,
+                            result,
+                        );
+                    }
+                });
+            }
+        }
+    }
+
+    fn end_call(
+        &mut self,
+        time: Time,
+        id: usize,
+        (index, reloads, asked): (usize, usize, usize),
+        call: Call,
+        result: Result<Answer<u64>, Failure>,
+    ) {
+        self.at(time.min(call.deadline + ms(1)), move |world| {
+            let site = &mut world.sites[index];
+            let spent = match &result {
+                Ok(Answer::Keys(keys)) => keys.len().min(asked),
+                Err(failure) if failure.delivery != Delivery::PerhapsServed => 0,
+                _ => asked,
+            };
+            if site.reloads == reloads {
+                site.budget
+                    .spend(&call.peer, spent as f64 - asked as f64, world.now);
+            }
+            let Some(process) = &mut world.processes[id] else {
+                return;
+            };
+            let give = |(id, key)| (id, process.ledger.give(key));
+            let outcome = Outcome {
+                result: result.map(|answer| match answer {
+                    Answer::Keys(keys) => Answer::Keys(keys.into_iter().map(give).collect()),
+                    Answer::Stock(stock) => Answer::Stock(stock),
+                    Answer::Opened(id) => Answer::Opened(id),
+                    Answer::Closed => Answer::Closed,
+                }),
+                batch: BatchLimits {
+                    draw: site.kme.batch,
+                    collect: site.kme.batch,
+                },
+                restarted: false,
+            };
+            world.drive(id, |engine, now| engine.call_ended(&call, outcome, now));
+        });
+    }
+}

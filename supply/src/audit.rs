@@ -1,0 +1,81 @@
+//! The audit log: one line of JSON for each key. `docs/monitoring.md` specifies it.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use qkdkem_engine::{Fate, Origin};
+use serde::Serialize;
+
+use crate::log::{self, Line, Log};
+use crate::{Error, Reason};
+
+pub(crate) struct Audit {
+    file: File,
+    log: Arc<Log>,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    version: u8,
+    time: String,
+    peer: &'a str,
+    key_id: &'a str,
+    origin: &'a str,
+    group: Option<&'a str>,
+    result: &'a str,
+    waited_us: Option<u128>,
+}
+
+impl Audit {
+    pub(crate) fn open(path: &Path, log: &Arc<Log>) -> Result<Arc<Self>, Error> {
+        let file = log::append(path).map_err(|cause| {
+            let detail = format!("log.audit: {cause}; correct the path or its permissions");
+            Error::new(Reason::Settings, detail)
+        })?;
+        let log = log.clone();
+        Ok(Arc::new(Self { file, log }))
+    }
+
+    pub(crate) fn line(
+        self: &Arc<Self>,
+        peer: &str,
+        key_id: &str,
+        origin: Origin,
+        fate: Fate,
+    ) -> Line {
+        let (result, used) = match fate {
+            Fate::Used(group, waited) => ("used", Some((group.name, waited.as_micros()))),
+            Fate::Expired => ("expired", None),
+            Fate::Lost => ("lost", None),
+        };
+        let (group, waited_us) = used.unzip();
+        let entry = Entry {
+            version: 1,
+            time: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            peer,
+            key_id,
+            origin: match origin {
+                Origin::Drawn => "drawn",
+                Origin::Collected => "collected",
+            },
+            group,
+            result,
+            waited_us,
+        };
+        let (audit, json) = (self.clone(), serde_json::to_string(&entry));
+        Line::new(move || {
+            // One write for a line keeps workers from interleaving.
+            let write = |json: String| (&audit.file).write_all((json + "\n").as_bytes());
+            if let Err(error) = json.map_err(Into::into).and_then(write) {
+                let fix = "check the disk under log.audit";
+                audit
+                    .log
+                    .warn(format_args!("cannot write the audit log: {error}; {fix}"))
+                    .write();
+            }
+        })
+    }
+}

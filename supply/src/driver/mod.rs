@@ -1,0 +1,379 @@
+//! Runs the engine: gives it events and the time under one lock, and does what it asks afterwards.
+//!
+//! Handshakes call it on their own threads, and one that finds its key ready never leaves that
+//! thread. KME calls and the timer run on a second thread, and the logs are written by a third.
+
+mod journal;
+mod report;
+mod thread;
+mod vault;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use etsi_client::KeyBytes;
+use qkdkem_engine::{
+    self as engine, Call, Done, Engine, HandshakeId, Outcome, Output, Shared, Time,
+};
+use qkdkem_hybrid::{Group, ShareDigest};
+use tokio::sync::Notify;
+use tokio::task::JoinError;
+
+use self::journal::Journal;
+use self::thread::KmeThread;
+use self::vault::{Slot, Vault};
+use crate::agent::protocol::Hello;
+use crate::backend::{self, Answer, Backend, Delivery, Failure};
+use crate::config::{Backends, Config};
+use crate::error::os_error;
+use crate::metrics::Metrics;
+use crate::sync::{Sender, handoff, lock};
+use crate::{Error, Host, Reason};
+
+/// The engine answers each handshake by its deadline. One waits this much longer if it does not.
+const GRACE: Duration = Duration::from_secs(1);
+
+type Step = Result<Done<Slot>, engine::Error>;
+
+pub(crate) struct Driver {
+    state: Mutex<State>,
+    /// Tells the timer that the engine wants to be woken sooner.
+    rearm: Arc<Notify>,
+    thread: KmeThread,
+    journal: Journal,
+    vault: Arc<Vault>,
+    metrics: Metrics,
+    host: Arc<dyn Host>,
+}
+
+struct State {
+    engine: Engine<Slot>,
+    config: Arc<Config>,
+    backends: Backends,
+    waiters: BTreeMap<HandshakeId, Sender<Step>>,
+    /// When the timer will next wake the engine.
+    armed: Time,
+}
+
+/// What a hello has reserved until the server answers. Dropping it releases that.
+pub(crate) struct Reservation {
+    driver: Arc<Driver>,
+    id: Option<HandshakeId>,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.driver
+                .drive(|state, now| state.engine.abandon(id, now));
+        }
+    }
+}
+
+impl Driver {
+    /// Starts the threads. The KME is not contacted until a key is needed.
+    pub(crate) fn start_up(
+        config: Arc<Config>,
+        shared: Shared,
+        host: Arc<dyn Host>,
+    ) -> Result<Arc<Self>, Error> {
+        let (settings, backends) = config.instantiate()?;
+        config
+            .warnings
+            .iter()
+            .for_each(|it| config.log.warn(it).write());
+        let driver = Arc::new(Self {
+            state: Mutex::new(State {
+                engine: Engine::new(settings, shared, crate::random()?, now()),
+                config,
+                backends,
+                waiters: BTreeMap::new(),
+                armed: Time::default(),
+            }),
+            rearm: Arc::default(),
+            thread: KmeThread::start()?,
+            journal: Journal::start()?,
+            vault: Vault::new(host.clone()),
+            metrics: Metrics::new().map_err(|error| os_error("set up counters", error))?,
+            host,
+        });
+        driver
+            .thread
+            .spawn(keep_time(Arc::downgrade(&driver), driver.rearm.clone()));
+        Ok(driver)
+    }
+
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        group: &'static Group,
+        digest: &ShareDigest,
+    ) -> Result<(Vec<u8>, Option<Reservation>), Error> {
+        let (id, done) = self.step(|engine, now| engine.start(group, *digest, date(), now))?;
+        let reservation = done.has_reservation.then(|| Reservation {
+            driver: self.clone(),
+            id: Some(id),
+        });
+        Ok((done.suffix, reservation))
+    }
+
+    pub(crate) fn answer(self: &Arc<Self>, hello: Hello<'_>) -> Result<(Vec<u8>, KeyBytes), Error> {
+        let (_, done) = self.step(|engine, now| engine.answer(hello.into(), date(), now))?;
+        Ok((done.suffix, key_bytes(done.key)?))
+    }
+
+    pub(crate) fn finish(
+        self: &Arc<Self>,
+        hello: Hello<'_>,
+        mut reservation: Option<Reservation>,
+        reply: &[u8],
+    ) -> Result<KeyBytes, Error> {
+        // One from before a shut-down belongs to another engine.
+        let ours = reservation
+            .as_mut()
+            .filter(|it| Arc::ptr_eq(&it.driver, self));
+        let reserved = ours.and_then(|it| it.id.take());
+        let (_, done) =
+            self.step(|engine, now| engine.finish(hello.into(), reserved, reply, now))?;
+        key_bytes(done.key)
+    }
+
+    /// Changes settings and credentials. Calls under way end with the old ones.
+    pub(crate) fn reload(self: &Arc<Self>, config: Arc<Config>) -> Result<(), Error> {
+        let (settings, backends) = config.instantiate()?;
+        config
+            .warnings
+            .iter()
+            .for_each(|it| config.log.warn(it).write());
+        // The old files and connections are closed outside the lock.
+        let _old = self.drive(|state, now| {
+            state.engine.reconfigure(settings, now);
+            let backends = std::mem::replace(&mut state.backends, backends);
+            (std::mem::replace(&mut state.config, config), backends)
+        });
+        self.clear_gauges();
+        Ok(())
+    }
+
+    pub(crate) fn watch_stock(self: &Arc<Self>) {
+        self.drive(|state, now| state.engine.watch_stock(now));
+    }
+
+    /// Wipes all keys, closes all streams and writes out the logs. Each wait is up to the timeout.
+    pub(crate) fn shut_down(self: &Arc<Self>) {
+        self.drive(|state, now| state.engine.shut_down(now));
+        let config = self.config();
+        let deadline = Instant::now() + config.settings.timeout;
+        while lock(&self.state).engine.has_streams() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.thread.stop();
+        if let left @ 1.. = self.journal.stop(config.settings.timeout) {
+            let message =
+                format!("{left} lines are unwritten at exit; check the disk under log.audit");
+            config.log.warn(message).write();
+        }
+    }
+
+    pub(crate) fn config(&self) -> Arc<Config> {
+        lock(&self.state).config.clone()
+    }
+
+    pub(crate) fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// Runs one step of a handshake, and waits for its result if the engine does not have it yet.
+    fn step(
+        self: &Arc<Self>,
+        begin: impl FnOnce(&mut Engine<Slot>, Time) -> HandshakeId,
+    ) -> Result<(HandshakeId, Done<Slot>), Error> {
+        let mut state = lock(&self.state);
+        let id = begin(&mut state.engine, now());
+        let mut effects = state.take_effects();
+        let result = match effects.unclaimed.take() {
+            Some(result) => Ok(result),
+            None => Err(handoff().map(|(sender, receiver)| {
+                state.waiters.insert(id, sender);
+                (
+                    receiver,
+                    Instant::now() + state.config.settings.timeout + GRACE,
+                )
+            })),
+        };
+        drop(state);
+        self.perform(effects);
+
+        let result = result.or_else(|waiting| {
+            let received =
+                waiting.and_then(|(receiver, deadline)| receiver.receive(&*self.host, deadline));
+            let detail =
+                "the KME thread did not answer; check the machine's load and standard error";
+            let result =
+                received.and_then(|it| it.ok_or_else(|| Error::new(Reason::Internal, detail)));
+            result.inspect_err(|_| {
+                self.drive(|state, now| {
+                    state.waiters.remove(&id);
+                    state.engine.abandon(id, now);
+                })
+            })
+        });
+        Ok((id, result??))
+    }
+
+    /// Gives the engine one event.
+    fn drive<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, Time) -> T) -> T {
+        let mut state = lock(&self.state);
+        let value = event(&mut state, now());
+        let effects = state.take_effects();
+        drop(state);
+        self.perform(effects);
+        value
+    }
+
+    fn perform(self: &Arc<Self>, effects: Effects) {
+        for record in effects.records {
+            self.report(&effects.config, record);
+        }
+        for (call, backend) in effects.calls {
+            self.thread.spawn(self.clone().call(call, backend));
+        }
+        for (waiter, result) in effects.results {
+            waiter.send(result);
+        }
+        if effects.wakes_sooner {
+            self.rearm.notify_one();
+        }
+    }
+
+    async fn call(self: Arc<Self>, call: Call, backend: Arc<dyn Backend>) {
+        let (started, kme, request) = (Instant::now(), backend.clone(), call.clone());
+        let deadline = started + (call.deadline - now());
+        // In a task of its own, a panic is a failure like any other. Tokio has one when it cannot
+        // start a thread to look up a name.
+        let task =
+            tokio::spawn(async move { kme.call(&request.peer, &request.request, deadline).await });
+        let result = task.await.unwrap_or_else(|error| Err(panicked(error)));
+        let result = result.and_then(|answer| self.lock_away(answer));
+        self.report_call(&call.request, result.as_ref().err(), started.elapsed());
+        let outcome = Outcome {
+            result,
+            batch: backend.batch_limits(),
+            restarted: backend.take_sign_of_restart(),
+        };
+        self.drive(|state, now| state.engine.call_ended(&call, outcome, now));
+    }
+
+    /// Moves an answer's keys into the vault.
+    fn lock_away(&self, answer: Answer<KeyBytes>) -> Result<Answer<Slot>, Failure> {
+        let put = |key| {
+            self.vault
+                .put(key)
+                .map_err(|it| backend::local(Delivery::PerhapsServed, it))
+        };
+        Ok(match answer {
+            Answer::Keys(keys) => {
+                let slots = keys.into_iter().map(|(id, key)| Ok((id, put(key)?)));
+                Answer::Keys(slots.collect::<Result<_, _>>()?)
+            }
+            Answer::Stock(stock) => Answer::Stock(stock),
+            Answer::Opened(id) => Answer::Opened(id),
+            Answer::Closed => Answer::Closed,
+        })
+    }
+}
+
+/// What the engine has asked for, to be done once the lock is released.
+struct Effects {
+    config: Arc<Config>,
+    records: Vec<engine::Record>,
+    calls: Vec<(Call, Arc<dyn Backend>)>,
+    results: Vec<(Sender<Step>, Step)>,
+    /// The result of a step that has not begun to wait, which can only be the one that holds the lock.
+    unclaimed: Option<Step>,
+    wakes_sooner: bool,
+}
+
+impl State {
+    fn take_effects(&mut self) -> Effects {
+        let wake_at = self.engine.wake_at();
+        let mut effects = Effects {
+            config: self.config.clone(),
+            records: Vec::new(),
+            calls: Vec::new(),
+            results: Vec::new(),
+            unclaimed: None,
+            wakes_sooner: wake_at < self.armed,
+        };
+        self.armed = self.armed.min(wake_at);
+        while let Some(output) = self.engine.poll() {
+            match output {
+                Output::Record(record) => effects.records.push(record),
+                Output::Call(call) => {
+                    let backend = self.backends[&call.kme].clone();
+                    effects.calls.push((call, backend));
+                }
+                Output::Done(id, result) => match self.waiters.remove(&id) {
+                    Some(waiter) => effects.results.push((waiter, result)),
+                    None => effects.unclaimed = Some(result),
+                },
+            }
+        }
+        effects
+    }
+}
+
+/// Wakes the engine when it has asked to be, for as long as the driver lives.
+async fn keep_time(driver: Weak<Driver>, rearm: Arc<Notify>) {
+    let tick = |state: &mut State, now| {
+        state.engine.tick(now);
+        state.armed = state.engine.wake_at();
+        state.armed
+    };
+    while let Some(driver) = driver.upgrade() {
+        // A panic has gone to standard error, and must not stop all later deadlines too.
+        let armed =
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(move || driver.drive(tick)));
+        let pause = armed.map_or(GRACE, |armed| armed - now());
+        let _ = tokio::time::timeout(pause, rearm.notified()).await;
+    }
+}
+
+fn panicked(error: JoinError) -> Failure {
+    let fix = "check the process's resource limits, and otherwise report this";
+    let error = Error::new(Reason::Internal, format!("a call's {error}; {fix}"));
+    backend::local(Delivery::PerhapsServed, error)
+}
+
+fn key_bytes(key: Option<Slot>) -> Result<KeyBytes, Error> {
+    let missing = || Error::new(Reason::Internal, "the engine gave no key");
+    Ok(key.ok_or_else(missing)?.read())
+}
+
+impl<'a> From<Hello<'a>> for engine::Hello<'a> {
+    fn from(
+        Hello {
+            group,
+            digest,
+            suffix,
+        }: Hello<'a>,
+    ) -> Self {
+        Self {
+            group,
+            digest,
+            suffix,
+        }
+    }
+}
+
+/// The clock that all processes of a host agree on.
+fn now() -> Time {
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    Time::default() + now.map(Duration::from).unwrap_or_default()
+}
+
+/// Seconds since 1970.
+fn date() -> u64 {
+    let elapsed = SystemTime::now().duration_since(UNIX_EPOCH);
+    elapsed.unwrap_or_default().as_secs()
+}

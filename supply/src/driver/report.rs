@@ -1,0 +1,195 @@
+//! From what the engine records to the metrics, the log and the audit log.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use qkdkem_engine::{Exchange, Fate, Flow, Origin, PeerState, Record};
+use qkdkem_hybrid::Side;
+
+use super::Driver;
+use crate::Error;
+use crate::backend::{Cause, Delivery, Failure, Request};
+use crate::config::Config;
+use crate::log::Line;
+use crate::sync::lock;
+
+impl Driver {
+    pub(super) fn report(&self, config: &Config, record: Record) {
+        let (metrics, log) = (&self.metrics, &config.log);
+        let line = match record {
+            Record::KeyReceived(peer, origin) => {
+                let counter = match origin {
+                    Origin::Drawn => &metrics.drawn,
+                    Origin::Collected => &metrics.collected,
+                };
+                counter.with_label_values(&[&peer]).inc();
+                return metrics.held.with_label_values(&[&peer]).inc();
+            }
+            Record::KeyGone { peer, id, origin, fate } => {
+                let counter = match fate {
+                    Fate::Used(..) => &metrics.used,
+                    Fate::Expired => &metrics.expired,
+                    Fate::Lost => &metrics.lost,
+                };
+                counter.with_label_values(&[&peer]).inc();
+                metrics.held.with_label_values(&[&peer]).dec();
+                let Some(audit) = &config.audit else { return };
+                audit.line(&peer, &id, origin, fate)
+            }
+            Record::Unconfirmed(peer, count) => {
+                return metrics.unconfirmed.with_label_values(&[&peer]).inc_by(count as u64);
+            }
+            Record::Exchange(exchange) => return self.report_exchange(config, exchange),
+            Record::Down(None, failure) => log.warn(format_args!(
+                "the KME is down; only pooled keys serve until it answers: {failure}"
+            )),
+            Record::Down(Some(peer), failure) => log.warn(format_args!(
+                "the KME is down for {peer:?}; only pooled keys serve until it answers: {failure}"
+            )),
+            Record::Up(None) => log.notice("the KME answers again; keys pooled before the outage are dropped"),
+            Record::Up(Some(peer)) => log.notice(format_args!(
+                "the KME answers again for {peer:?}; keys pooled before the outage are dropped"
+            )),
+            Record::BackgroundFailure(work, error) => log.error(work, &error.into()),
+            Record::KeysLostAtPeer(peer, age) => log.warn(format_args!(
+                "the KME of {peer:?} has lost a key that was pooled here for {age:.1?}, so the pool \
+                 is dropped; unless that KME has restarted, set kme.max_key_age below its expiry"
+            )),
+        };
+        self.write_later(line);
+    }
+
+    fn report_exchange(&self, config: &Config, exchange: Exchange) {
+        let Exchange {
+            group,
+            side,
+            flow,
+            peer,
+            waited,
+            result,
+        } = exchange;
+        let (metrics, peer) = (&self.metrics, peer.as_deref().unwrap_or_default());
+        let outcome = match result {
+            Ok(id) => {
+                let (group, id) = (group.name, id.escape_debug());
+                let message =
+                    format_args!("{group}: derived a secret as {side} with {peer:?}, key {id}");
+                self.write_later(config.log.info(message));
+                "derived"
+            }
+            Err(error) => Error::from(error).reason().label(),
+        };
+        let role = match side {
+            Side::Client => "client",
+            Side::Server => "server",
+        };
+        let labels = [group.name, flow.map_or("", Flow::name), role, peer, outcome];
+        metrics.exchanges.with_label_values(&labels).inc();
+        metrics.wait_seconds.observe(waited.as_secs_f64());
+        metrics.waited.inc_by((!waited.is_zero()).into());
+    }
+
+    pub(super) fn report_call(&self, request: &Request, failure: Option<&Failure>, took: Duration) {
+        let name = match request {
+            Request::Status => "status",
+            Request::Draw(_) => "draw",
+            Request::Collect(_) => "collect",
+            Request::Open | Request::Join(_) | Request::Read(_) | Request::Close(_) => "stream",
+        };
+        if failure.is_none_or(|it| it.delivery == Delivery::Answered) {
+            self.metrics
+                .kme_seconds
+                .with_label_values(&[name])
+                .observe(took.as_secs_f64());
+        }
+        // Some KMEs have no status route.
+        let counts = |it: &&Failure| *request != Request::Status || it.cause != Cause::Rejected;
+        if let Some(failure) = failure.filter(counts) {
+            let cause = Error::from(failure.clone()).reason().label();
+            self.metrics.kme_errors.with_label_values(&[cause]).inc();
+        }
+    }
+
+    /// Has a line written without waiting for it.
+    pub(crate) fn write_later(&self, line: Line) {
+        if !self.journal.push(line) {
+            self.metrics.lines_dropped.inc();
+        }
+    }
+
+    /// Brings the gauges up to date. Fails with the cause if the KME is down.
+    pub(crate) fn read_gauges(&self) -> Result<(), Error> {
+        let state = lock(&self.state);
+        let peers: Vec<_> = state.engine.peers().collect();
+        let health = state.engine.kmes().try_for_each(|(_, health)| health);
+        let config = state.config.clone();
+        drop(state);
+
+        let metrics = &self.metrics;
+        peers.iter().for_each(|peer| self.set_gauges(peer));
+        if let Some(credentials) = config.kme.iter().find_map(|it| it.credentials.as_ref()) {
+            let times = [
+                ("cert", Some(credentials.identity.not_after())),
+                ("ca", credentials.trust.not_after()),
+            ];
+            for (name, time) in times {
+                let Some(time) = time else { continue };
+                let seconds = time
+                    .duration_since(UNIX_EPOCH)
+                    .unwrap_or_default()
+                    .as_secs_f64();
+                metrics
+                    .credential_expiry
+                    .with_label_values(&[name])
+                    .set(seconds);
+            }
+        }
+        metrics.kme_up.set(health.is_ok().into());
+        Ok(health?)
+    }
+
+    /// Removes the gauges that new settings may not have. The next reading sets the others again.
+    pub(super) fn clear_gauges(&self) {
+        let metrics = &self.metrics;
+        metrics.pool.reset();
+        metrics.link_up.reset();
+        metrics.kme_stock.reset();
+        metrics.kme_capacity.reset();
+        metrics.credential_expiry.reset();
+    }
+
+    fn set_gauges(&self, peer: &PeerState) {
+        let (metrics, name) = (&self.metrics, &*peer.name);
+        for (kind, count) in [
+            ("ready", peer.ready),
+            ("set_aside", peer.set_aside),
+            ("collected_ahead", peer.collected_ahead),
+        ] {
+            metrics
+                .pool
+                .with_label_values(&[name, kind])
+                .set(count as i64);
+        }
+        for (gauge, count) in [
+            (&metrics.kme_stock, peer.stock.stored),
+            (&metrics.kme_capacity, peer.stock.capacity),
+        ] {
+            count.inspect(|count| gauge.with_label_values(&[name]).set(*count as f64));
+        }
+        metrics
+            .link_up
+            .with_label_values(&[name])
+            .set(peer.is_up.into());
+        // A counter that appears only with its first count would hide that count from a rate.
+        metrics.held.with_label_values(&[name]);
+        for counter in [
+            &metrics.drawn,
+            &metrics.collected,
+            &metrics.used,
+            &metrics.expired,
+            &metrics.lost,
+            &metrics.unconfirmed,
+        ] {
+            counter.with_label_values(&[name]);
+        }
+    }
+}

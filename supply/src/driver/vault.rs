@@ -1,0 +1,138 @@
+//! Where keys lie while they wait: memory that is locked where the limits allow, left out of core
+//! dumps, and wiped in forked children.
+
+use std::sync::{Arc, Mutex};
+
+use aws_lc_rs::digest;
+use etsi_client::KeyBytes;
+use memmap2::{Advice, MmapMut};
+use qkdkem_engine::Key;
+use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
+use qkdkem_hybrid::{QKD_KEY_LEN, ShareDigest};
+use zeroize::Zeroize;
+
+use crate::error::os_error;
+use crate::sync::lock;
+use crate::{Error, Host};
+
+const SLOTS_PER_MAP: usize = 512;
+
+pub(super) struct Vault {
+    host: Arc<dyn Host>,
+    slots: Mutex<Slots>,
+}
+
+#[derive(Default)]
+struct Slots {
+    maps: Vec<MmapMut>,
+    free: Vec<usize>,
+}
+
+impl Vault {
+    pub(super) fn new(host: Arc<dyn Host>) -> Arc<Self> {
+        Arc::new(Self {
+            host,
+            slots: Mutex::default(),
+        })
+    }
+
+    /// `key` has the length that was asked of the KME; its client checks that.
+    pub(super) fn put(self: &Arc<Self>, key: KeyBytes) -> Result<Slot, Error> {
+        let mut slots = lock(&self.slots);
+        let index = match slots.free.pop() {
+            Some(index) => index,
+            None => slots.grow(&*self.host)?,
+        };
+        slots.bytes(index).copy_from_slice(key.expose());
+        Ok(Slot {
+            vault: self.clone(),
+            index,
+        })
+    }
+}
+
+impl Slots {
+    /// Adds a mapping and returns its first slot.
+    fn grow(&mut self, host: &dyn Host) -> Result<usize, Error> {
+        let mut map = MmapMut::map_anon(SLOTS_PER_MAP * QKD_KEY_LEN)
+            .map_err(|error| os_error("map memory", error))?;
+        // A sandbox or RLIMIT_MEMLOCK may refuse these, which is no reason to fail a handshake.
+        let _ = map.advise(Advice::DontDump);
+        let _ = map.lock();
+        host.wipe_on_fork(&mut map);
+        let first = self.maps.len() * SLOTS_PER_MAP;
+        self.maps.push(map);
+        self.free.extend(first + 1..first + SLOTS_PER_MAP);
+        Ok(first)
+    }
+
+    fn bytes(&mut self, index: usize) -> &mut [u8] {
+        &mut self.maps[index / SLOTS_PER_MAP][index % SLOTS_PER_MAP * QKD_KEY_LEN..][..QKD_KEY_LEN]
+    }
+}
+
+/// One key's place. Dropping it wipes the key.
+pub(super) struct Slot {
+    vault: Arc<Vault>,
+    index: usize,
+}
+
+impl Slot {
+    pub(super) fn read(&self) -> KeyBytes {
+        KeyBytes::copy_from(lock(&self.vault.slots).bytes(self.index))
+    }
+}
+
+impl Key for Slot {
+    fn tag(&self, digest: &ShareDigest) -> [u8; TAG_LEN] {
+        digest.key_tag(self.read().expose())
+    }
+
+    fn offer_mac(&self, digest: &ShareDigest) -> [u8; OFFER_MAC_LEN] {
+        digest.offer_mac(self.read().expose())
+    }
+
+    fn loss_proof(&self, digest: &ShareDigest) -> [u8; LOSS_PROOF_LEN] {
+        digest.loss_proof(self.read().expose())
+    }
+
+    fn fingerprint(&self) -> [u8; 32] {
+        let hash = digest::digest(&digest::SHA256, self.read().expose());
+        std::array::from_fn(|i| hash.as_ref()[i])
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut slots = lock(&self.vault.slots);
+        slots.bytes(self.index).zeroize();
+        slots.free.push(self.index);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_keys_apart_and_wipes_them() {
+        let vault = Vault::new(Arc::new(crate::PlainHost));
+        let key = |i: usize| (i as u16 + 1).to_le_bytes().repeat(16);
+        let slots: Vec<_> = (0..1200)
+            .map(|i| vault.put(KeyBytes::copy_from(&key(i))).unwrap())
+            .collect();
+        assert!(
+            slots
+                .iter()
+                .enumerate()
+                .all(|(i, slot)| slot.read().expose() == key(i))
+        );
+        drop(slots);
+        assert!(
+            lock(&vault.slots)
+                .maps
+                .iter()
+                .all(|map| map.iter().all(|byte| *byte == 0))
+        );
+    }
+}
