@@ -2,6 +2,7 @@
 //! directory. A connection carries one line of JSON each way.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, Write},
     os::{fd::AsRawFd, unix::net},
@@ -16,7 +17,7 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use crate::{Counts, Error, Fault, Site, files};
+use crate::{Condition, Counts, Error, Fault, Limit, Site, Traffic, files};
 
 pub(crate) const SOCKET: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
@@ -51,9 +52,59 @@ pub enum Change {
     },
 }
 
+/// A change to one KME's conditions, limits or keys.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Adjustment {
+    /// See [`Site::impose`].
+    Impose(Condition),
+    /// See [`Site::lift`].
+    Lift(Condition),
+    /// See [`Site::set_limit`].
+    Limit(Limit, Option<u32>),
+    /// See [`Site::forget_keys`].
+    ForgetKeys,
+}
+
+/// All that a running network reports.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Its counts.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Each KME's traffic, by the ID of its SAE.
+    #[serde(default)]
+    pub traffic: BTreeMap<String, Traffic>,
+}
+
+/// What the socket takes: a [`Command`], or an [`Adjustment`].
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Request {
+    Counts,
+    Change(String, Change),
+    Adjust(String, Adjustment),
+}
+
 /// Sends `command` to the simulator that runs in `dir`.
 pub fn send(dir: &Path, command: &Command) -> Result<Counts, Error> {
-    let exchange = || -> io::Result<Result<Counts, String>> {
+    Ok(call(dir, command)?.counts)
+}
+
+/// Adjusts the KME of an SAE in the simulator that runs in `dir`.
+pub fn adjust(dir: &Path, sae_id: &str, adjustment: Adjustment) -> Result<(), Error> {
+    call(dir, &Request::Adjust(sae_id.into(), adjustment)).map(drop)
+}
+
+/// Reads the counts and the traffic of the simulator that runs in `dir`.
+pub fn snapshot(dir: &Path) -> Result<Snapshot, Error> {
+    call(dir, &Request::Counts)
+}
+
+fn call(dir: &Path, command: &impl Serialize) -> Result<Snapshot, Error> {
+    let exchange = || -> io::Result<Result<Snapshot, String>> {
         let mut stream = connect(dir)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
         writeln!(stream, "{}", serde_json::to_string(command)?)?;
@@ -101,39 +152,62 @@ async fn answer(mut stream: UnixStream, sites: Arc<[Site]>) -> io::Result<()> {
         .await
 }
 
-fn apply(command: Command, sites: &[Site]) -> Result<Counts, String> {
-    if let Command::Change(sae_id, change) = command {
-        let site = sites
-            .iter()
-            .find(|site| site.sae_id() == sae_id)
-            .ok_or_else(|| {
-                let known: Vec<_> = sites.iter().map(Site::sae_id).collect();
-                format!(
-                    "there is no site {sae_id:?}; the sites are {}",
-                    known.join(", ")
-                )
-            })?;
-        match change {
-            Change::Inject(fault @ (Fault::Down | Fault::FirstAddressDown), Some(_)) => {
-                return Err(format!(
-                    "{fault} lasts until it is cleared, not a number of times"
-                ));
-            }
-            Change::Inject(fault, Some(times)) => site.inject_times(fault, times),
-            Change::Inject(fault, None) => site.inject(fault),
-            Change::Clear(Some(fault)) => site.clear(fault),
-            Change::Clear(None) => site.clear_all(),
-            Change::Restart => site.restart(),
-            Change::Delay {
-                connection,
-                request,
-            } => {
-                connection.inspect(|&delay| site.set_connection_delay(delay));
-                request.inspect(|&delay| site.set_request_delay(delay));
+fn apply(request: Request, sites: &[Site]) -> Result<Snapshot, String> {
+    match request {
+        Request::Counts => {}
+        Request::Change(sae_id, what) => change(find(sites, &sae_id)?, what)?,
+        Request::Adjust(sae_id, adjustment) => {
+            let site = find(sites, &sae_id)?;
+            match adjustment {
+                Adjustment::Impose(condition) => site.impose(condition),
+                Adjustment::Lift(condition) => site.lift(&condition),
+                Adjustment::Limit(limit, most) => site.set_limit(limit, most),
+                Adjustment::ForgetKeys => site.forget_keys(),
             }
         }
     }
-    Ok(sites[0].network.state().ledger.counts())
+    let counts = sites[0].network.state().ledger.counts();
+    let traffic = sites
+        .iter()
+        .map(|site| (site.sae_id().into(), site.traffic()));
+    Ok(Snapshot {
+        counts,
+        traffic: traffic.collect(),
+    })
+}
+
+fn find<'a>(sites: &'a [Site], sae_id: &str) -> Result<&'a Site, String> {
+    let found = sites.iter().find(|site| site.sae_id() == sae_id);
+    found.ok_or_else(|| {
+        let known: Vec<_> = sites.iter().map(Site::sae_id).collect();
+        format!(
+            "there is no site {sae_id:?}; the sites are {}",
+            known.join(", ")
+        )
+    })
+}
+
+fn change(site: &Site, change: Change) -> Result<(), String> {
+    match change {
+        Change::Inject(fault @ (Fault::Down | Fault::FirstAddressDown), Some(_)) => {
+            return Err(format!(
+                "{fault} lasts until it is cleared, not a number of times"
+            ));
+        }
+        Change::Inject(fault, Some(times)) => site.inject_times(fault, times),
+        Change::Inject(fault, None) => site.inject(fault),
+        Change::Clear(Some(fault)) => site.clear(fault),
+        Change::Clear(None) => site.clear_all(),
+        Change::Restart => site.restart(),
+        Change::Delay {
+            connection,
+            request,
+        } => {
+            connection.inspect(|&delay| site.set_connection_delay(delay));
+            request.inspect(|&delay| site.set_request_delay(delay));
+        }
+    }
+    Ok(())
 }
 
 fn connect(dir: &Path) -> io::Result<net::UnixStream> {

@@ -27,7 +27,7 @@ pub struct KeyCounts {
     pub collected: u64,
     /// Not collected in time, or before the stream ended.
     pub expired: u64,
-    /// Lost in a restart.
+    /// Lost in a restart, or by a KME that was told to forget them.
     pub forgotten: u64,
     /// Drawn, and still to be collected.
     pub waiting: u64,

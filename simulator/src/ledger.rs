@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Counts, Fault, KeyCounts, KmeCounts, LinkCounts, Spec, fault::Faults, profile::Model};
+use crate::{
+    Counts, Fault, KeyCounts, KmeCounts, LinkCounts, Spec, fault::Faults, limit::Gate,
+    profile::Model,
+};
 
 /// How many of the latest keys can still be looked up after delivery.
 const HISTORY: usize = 8192;
@@ -16,6 +19,7 @@ pub(crate) type SiteIndex = usize;
 pub(crate) struct Kme {
     pub(crate) sae_id: String,
     pub(crate) faults: Faults,
+    pub(crate) gate: Gate,
     pub(crate) counts: KmeCounts,
     pub(crate) connection_delay: Duration,
     pub(crate) request_delay: Duration,
@@ -49,6 +53,7 @@ impl Ledger {
         let kmes = spec.sites.iter().map(|site| Kme {
             sae_id: site.sae_id.clone(),
             faults: Faults::default(),
+            gate: Gate::default(),
             counts: KmeCounts::default(),
             connection_delay: model.connection_delay,
             request_delay: model.request_delay,

@@ -17,6 +17,7 @@
 //! # Ok::<(), qkdkem_simulator::Error>(())
 //! ```
 
+mod condition;
 pub mod control;
 mod counts;
 mod error;
@@ -25,6 +26,7 @@ mod etsi014;
 mod fault;
 mod files;
 mod ledger;
+mod limit;
 mod network;
 mod pki;
 mod port;
@@ -35,13 +37,15 @@ mod spec;
 mod tls;
 
 pub use crate::{
+    condition::Condition,
     counts::{Counts, KeyCounts, KmeCounts, LinkCounts, Requests},
     error::Error,
     fault::Fault,
+    limit::{Limit, Traffic},
     profile::Profile,
     simulator::Simulator,
     site::Site,
-    spec::{Api, SiteSpec, Spec},
+    spec::{Api, NetworkFile, SiteSpec, Spec},
 };
 
 /// The size of a reply under [`Fault::Oversized`].

@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::Notify;
 
 use crate::{
-    Fault, Spec,
+    Condition, Fault, Spec,
     etsi004::Streams,
     etsi014::Keys,
     ledger::{Ledger, SiteIndex},
@@ -19,6 +19,8 @@ pub(crate) struct Network {
     state: Mutex<State>,
     /// Per site: wakes the requests that [`Fault::Hang`] holds.
     pub(crate) released: Vec<Notify>,
+    /// Wakes the requests that wait for a [`Condition`] to be lifted.
+    pub(crate) lifted: Notify,
     /// Wakes the callers that [`Fault::BlocksFirstCaller`] holds.
     pub(crate) stream_joined: Notify,
 }
@@ -39,6 +41,7 @@ impl Network {
         Self {
             state: Mutex::new(state),
             released: spec.sites.iter().map(|_| Notify::new()).collect(),
+            lifted: Notify::new(),
             stream_joined: Notify::new(),
             spec,
         }
@@ -61,8 +64,29 @@ impl Network {
         self.state().ledger.strikes(site, fault)
     }
 
-    /// Keeps a request waiting for as long as the KME's delay and faults say.
+    /// Whether the KME queues its calls, and so works on them even if their callers have gone.
+    pub(crate) fn queues(&self, site: SiteIndex) -> bool {
+        self.state().ledger.kmes[site].gate.queue.is_some()
+    }
+
+    /// Waits for as long as the KME is in `condition`.
+    pub(crate) async fn hold_during(&self, site: SiteIndex, condition: &Condition) {
+        loop {
+            let lifted = self.lifted.notified();
+            if !self.state().ledger.kmes[site].gate.has(condition) {
+                return;
+            }
+            lifted.await;
+        }
+    }
+
+    /// Keeps a request waiting for as long as the KME's queue, delay and faults say.
     pub(crate) async fn hold_request(&self, site: SiteIndex) {
+        let queue = self.state().ledger.kmes[site].gate.queue.clone();
+        let _place = match &queue {
+            Some(queue) => queue.acquire().await.ok(),
+            None => None,
+        };
         // Made before the fault is read, so that a release in between is not missed.
         let released = self.released[site].notified();
         if self.strikes(site, Fault::Hang) {

@@ -17,6 +17,7 @@ use tokio::{
 use crate::{
     Api, Fault, etsi004, etsi014,
     ledger::SiteIndex,
+    limit::InUse,
     network::{Network, pause},
     tls::Tls,
 };
@@ -141,6 +142,9 @@ async fn connection(
         let kme = &mut network.state().ledger.kmes[site];
         kme.counts.connections += 1;
         kme.connection_delay
+    };
+    let Some(_open) = InUse::connection(&network, site) else {
+        return Ok(());
     };
     if network.strikes(site, Fault::Silent) {
         return tokio::io::copy(&mut stream, &mut tokio::io::sink())

@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    Api, Fault, KmeCounts,
+    Api, Condition, Fault, KmeCounts, Limit, Traffic,
     ledger::SiteIndex,
     network::{Network, State},
     port::Port,
@@ -142,6 +142,34 @@ impl Site {
         self.network.state().ledger.kme_counts(self.index)
     }
 
+    /// How busy the KME is and has been.
+    pub fn traffic(&self) -> Traffic {
+        self.network.state().ledger.kmes[self.index]
+            .gate
+            .traffic
+            .clone()
+    }
+
+    /// Sets a limit, or with `None` takes it away.
+    pub fn set_limit(&self, limit: Limit, most: Option<u32>) {
+        self.network.state().ledger.kmes[self.index]
+            .gate
+            .set_limit(limit, most);
+    }
+
+    /// Switches a condition on.
+    pub fn impose(&self, condition: Condition) {
+        let gate = &mut self.network.state().ledger.kmes[self.index].gate;
+        gate.traffic.conditions.insert(condition);
+    }
+
+    /// Switches a condition off.
+    pub fn lift(&self, condition: &Condition) {
+        let gate = &mut self.network.state().ledger.kmes[self.index].gate;
+        gate.traffic.conditions.remove(condition);
+        self.network.lifted.notify_waiters();
+    }
+
     /// Switches a fault on.
     pub fn inject(&self, fault: Fault) {
         self.set_fault(fault, None);
@@ -158,9 +186,13 @@ impl Site {
         self.set_fault(fault, Some(0));
     }
 
-    /// Switches every fault off.
+    /// Switches every fault and condition off. Limits stay.
     pub fn clear_all(&self) {
         Fault::ALL.iter().for_each(|&fault| self.clear(fault));
+        self.traffic()
+            .conditions
+            .iter()
+            .for_each(|it| self.lift(it));
     }
 
     /// Changes the wait before each TLS handshake.
@@ -188,6 +220,12 @@ impl Site {
         } = &mut *self.network.state();
         keys.forget(ledger, self.index);
         streams.forget(ledger, self.index);
+    }
+
+    /// Forgets the ETSI 014 keys that wait to be collected here, and gives no sign of it.
+    pub fn forget_keys(&self) {
+        let State { ledger, keys, .. } = &mut *self.network.state();
+        keys.forget_incoming(ledger, self.index);
     }
 
     fn set_fault(&self, fault: Fault, times: Option<u64>) {

@@ -1,10 +1,18 @@
 //! The description of a network, as built in code or read from a file.
 
-use std::{collections::HashSet, fs::File, io::Read, path::Path, str::FromStr, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs::File,
+    io::Read,
+    path::Path,
+    str::FromStr,
+    time::Duration,
+};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
+use toml::de::{DeTable, ValueDeserializer};
 
-use crate::{Error, Fault, Profile, profile::Model};
+use crate::{Error, Fault, Limit, Profile, profile::Model};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_SAE_ID_BYTES: usize = 64;
@@ -67,6 +75,39 @@ pub struct SiteSpec {
     pub faults: Vec<Fault>,
 }
 
+/// All that a network file can hold.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct NetworkFile {
+    /// The network.
+    pub spec: Spec,
+    /// The limits of every KME, for [`Site::set_limit`](crate::Site::set_limit).
+    pub limits: BTreeMap<Limit, u32>,
+}
+
+impl NetworkFile {
+    /// Reads a TOML file.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        read(path, |text| {
+            let file = Self::parse(text).map_err(|mut error| {
+                error.set_input(Some(text));
+                error.to_string()
+            })?;
+            file.spec.check().map(|()| file)
+        })
+    }
+
+    fn parse(text: &str) -> Result<Self, toml::de::Error> {
+        let mut table = DeTable::parse(text)?;
+        let limits = match table.get_mut().remove("limits") {
+            Some(limits) => BTreeMap::deserialize(ValueDeserializer::from(limits))?,
+            None => BTreeMap::new(),
+        };
+        let spec = Spec::deserialize(toml::Deserializer::from(table))?;
+        Ok(Self { spec, limits })
+    }
+}
+
 /// A way to reach a KME.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
 pub enum Api {
@@ -118,22 +159,12 @@ impl Default for Spec {
 }
 
 impl Spec {
-    /// Reads a network from a TOML file.
+    /// Reads a network from a TOML file. [`NetworkFile`] also reads one that has `[limits]`.
     pub fn from_file(path: &Path) -> Result<Self, Error> {
-        let name = path.display();
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(Error::io(format!("read {name}")))?;
-        let invalid = |why: &str| Error::Invalid(format!("{name}: {why}"));
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(invalid("a network file may be at most 1 MiB"));
-        }
-        let text = str::from_utf8(&bytes).map_err(|_| invalid("not UTF-8; save it as UTF-8"))?;
-        let spec: Self = toml::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| invalid(&error.to_string()))?;
-        spec.check().map_err(|why| invalid(&why))?;
-        Ok(spec)
+        read(path, |text| {
+            let spec: Self = toml::from_str(text).map_err(|error| error.to_string())?;
+            spec.check().map(|()| spec)
+        })
     }
 
     /// Replaces the sites with ones of these SAE IDs.
@@ -249,6 +280,20 @@ impl Spec {
             "url_prefix must start with a slash and not end with one, like \"/kms\"".into(),
         )
     }
+}
+
+fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Error> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(Error::io(format!("read {name}")))?;
+    let invalid = |why: &str| Error::Invalid(format!("{name}: {why}"));
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(invalid("a network file may be at most 1 MiB"));
+    }
+    let text = str::from_utf8(&bytes).map_err(|_| invalid("not UTF-8; save it as UTF-8"))?;
+    parse(text.trim_start_matches('\u{feff}')).map_err(|why| invalid(&why))
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {

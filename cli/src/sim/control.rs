@@ -1,11 +1,11 @@
 //! The subcommands that act on a running network.
 
-use std::{iter, path::Path, time::Duration};
+use std::{iter, path::Path, str::FromStr, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use qkdkem_simulator::{
-    Counts, Fault, KeyCounts,
-    control::{self, Change},
+    Condition, Counts, Fault, KeyCounts, Limit,
+    control::{self, Adjustment, Change, Snapshot},
 };
 
 use crate::table;
@@ -25,7 +25,7 @@ pub(super) enum Command {
         /// The site's SAE ID
         site: String,
         /// One of those that `qkdkem sim faults` lists
-        fault: Fault,
+        fault: AnyFault,
         /// Switch it off again after it has struck so often
         #[arg(long, value_name = "N")]
         times: Option<u64>,
@@ -35,12 +35,27 @@ pub(super) enum Command {
         /// The site's SAE ID
         site: String,
         /// [default: all]
-        fault: Option<Fault>,
+        fault: Option<AnyFault>,
     },
     /// Restart a site's KME, which closes its connections and forgets drawn keys
     Restart {
         /// The site's SAE ID
         site: String,
+    },
+    /// Have a site's KME silently forget the keys that wait to be collected there
+    Forget {
+        /// The site's SAE ID
+        site: String,
+    },
+    /// Limit what a site's KME takes on
+    Limit {
+        /// The site's SAE ID
+        site: String,
+        /// calls, calls-per-second, proxy-calls, proxy-calls-per-second or connections
+        limit: Limit,
+        /// The most that it takes [default: no limit]
+        #[arg(value_name = "N")]
+        most: Option<u32>,
     },
     /// Change a KME's delays
     Delay {
@@ -56,23 +71,61 @@ pub(super) enum Command {
     },
 }
 
+/// What `inject` and `clear` take.
+#[derive(Clone)]
+pub(super) enum AnyFault {
+    Fault(Fault),
+    Condition(Condition),
+}
+
+impl FromStr for AnyFault {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let fault = name.parse().map(Self::Fault);
+        fault.or_else(|_| name.parse().map(Self::Condition))
+    }
+}
+
 pub(super) fn run(dir: &Path, command: Command) -> Result<()> {
     let change =
         |site, change| control::send(dir, &control::Command::Change(site, change)).map(drop);
     match command {
         Command::Counts { json } => {
-            let counts = control::send(dir, &control::Command::Counts)?;
+            let snapshot = control::snapshot(dir)?;
             table::print(&match json {
-                true => serde_json::to_string_pretty(&counts)? + "\n",
-                false => tables(&counts),
+                true => serde_json::to_string_pretty(&snapshot)? + "\n",
+                false => tables(&snapshot),
             })?;
         }
         Command::Faults => {
             let row = |fault: &Fault| [fault.name(), fault.description()].map(String::from);
-            table::print(&table::render(Fault::ALL.iter().map(row)))?;
+            let conditions = Condition::examples()
+                .into_iter()
+                .map(|it| [it.to_string(), it.description().into()]);
+            table::print(&table::render(Fault::ALL.iter().map(row).chain(conditions)))?;
         }
-        Command::Inject { site, fault, times } => change(site, Change::Inject(fault, times))?,
-        Command::Clear { site, fault } => change(site, Change::Clear(fault))?,
+        Command::Inject { site, fault, times } => match fault {
+            AnyFault::Fault(fault) => change(site, Change::Inject(fault, times))?,
+            AnyFault::Condition(condition) => {
+                ensure!(
+                    times.is_none(),
+                    "{condition} lasts until it is cleared, not a number of times"
+                );
+                control::adjust(dir, &site, Adjustment::Impose(condition))?;
+            }
+        },
+        Command::Clear { site, fault } => match fault {
+            None => change(site, Change::Clear(None))?,
+            Some(AnyFault::Fault(fault)) => change(site, Change::Clear(Some(fault)))?,
+            Some(AnyFault::Condition(condition)) => {
+                control::adjust(dir, &site, Adjustment::Lift(condition))?
+            }
+        },
+        Command::Forget { site } => control::adjust(dir, &site, Adjustment::ForgetKeys)?,
+        Command::Limit { site, limit, most } => {
+            control::adjust(dir, &site, Adjustment::Limit(limit, most))?
+        }
         Command::Restart { site } => change(site, Change::Restart)?,
         Command::Delay {
             site,
@@ -91,7 +144,16 @@ pub(super) fn run(dir: &Path, command: Command) -> Result<()> {
     Ok(())
 }
 
-fn tables(counts: &Counts) -> String {
+fn tables(snapshot: &Snapshot) -> String {
+    [
+        keys(&snapshot.counts),
+        requests(snapshot),
+        traffic(snapshot),
+    ]
+    .join("\n")
+}
+
+fn requests(snapshot: &Snapshot) -> String {
     let heads = [
         "KME",
         "connections",
@@ -100,8 +162,11 @@ fn tables(counts: &Counts) -> String {
         "open streams",
         "faults",
     ];
-    let kmes = counts.kmes.iter().map(|(name, kme)| {
-        let faults: Vec<_> = kme.faults.iter().map(|fault| fault.name()).collect();
+    let kmes = snapshot.counts.kmes.iter().map(|(name, kme)| {
+        let mut faults: Vec<_> = kme.faults.iter().map(Fault::to_string).collect();
+        if let Some(traffic) = snapshot.traffic.get(name) {
+            faults.extend(traffic.conditions.iter().map(Condition::to_string));
+        }
         [
             name.clone(),
             kme.connections.to_string(),
@@ -111,8 +176,36 @@ fn tables(counts: &Counts) -> String {
             faults.join(", "),
         ]
     });
-    let traffic = table::render(iter::once(heads.map(String::from)).chain(kmes));
+    table::render(iter::once(heads.map(String::from)).chain(kmes))
+}
 
+fn traffic(snapshot: &Snapshot) -> String {
+    let heads = [
+        "Traffic",
+        "peak calls",
+        "turned away",
+        "peak connections",
+        "turned away",
+        "limits",
+    ];
+    let kmes = snapshot.traffic.iter().map(|(name, traffic)| {
+        let limits = traffic
+            .limits
+            .iter()
+            .map(|(limit, most)| format!("{limit} {most}"));
+        [
+            name.clone(),
+            traffic.peak_calls.to_string(),
+            traffic.calls_turned_away.to_string(),
+            traffic.peak_connections.to_string(),
+            traffic.connections_turned_away.to_string(),
+            Vec::from_iter(limits).join(", "),
+        ]
+    });
+    table::render(iter::once(heads.map(String::from)).chain(kmes))
+}
+
+fn keys(counts: &Counts) -> String {
     let row = |name: String, keys: KeyCounts, stock: String| {
         let KeyCounts {
             drawn,
@@ -142,6 +235,5 @@ fn tables(counts: &Counts) -> String {
         .links
         .iter()
         .map(|link| row(link.sites.join(" - "), link.keys, link.stock.to_string()));
-    let keys = table::render(iter::once(heads.map(String::from)).chain(kmes).chain(links));
-    format!("{keys}\n{traffic}")
+    table::render(iter::once(heads.map(String::from)).chain(kmes).chain(links))
 }

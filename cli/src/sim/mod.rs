@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use qkdkem_simulator::{Api, Profile, Simulator, Site, Spec};
+use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Site, Spec};
 
 use crate::{init::cnf, module};
 
@@ -95,7 +95,8 @@ pub(crate) fn find_module(named: Option<&Path>) -> Result<Option<PathBuf>> {
 }
 
 fn serve(dir: &Path, start: &Start) -> Result<()> {
-    let spec = start.spec()?;
+    let file = start.network.as_deref().map(NetworkFile::read);
+    let file = file.transpose()?.unwrap_or_default();
     let module = find_module(start.module.as_deref())?;
     if module.is_none() {
         // The KMEs are of use without it, and OpenSSL finds it by name once it is installed.
@@ -105,8 +106,11 @@ fn serve(dir: &Path, start: &Start) -> Result<()> {
     // Blocked before the simulator's thread starts, so that it inherits the mask.
     let stop = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     stop.thread_block()?;
-    let simulator = Simulator::start(spec, dir)?;
+    let simulator = Simulator::start(start.spec(file.spec), dir)?;
     for site in simulator.sites() {
+        for (&limit, &most) in &file.limits {
+            site.set_limit(limit, Some(most));
+        }
         write_openssl_cnf(site, module.as_deref(), &start.groups)?;
     }
     describe(&simulator);
@@ -138,14 +142,8 @@ fn describe(simulator: &Simulator) {
 
 impl Start {
     /// The network in the file, with the flags laid over it.
-    fn spec(&self) -> Result<Spec> {
-        let file = self
-            .network
-            .as_deref()
-            .map(Spec::from_file)
-            .transpose()?
-            .unwrap_or_default();
-        Ok(Spec {
+    fn spec(&self, file: Spec) -> Spec {
+        Spec {
             profile: self.profile.unwrap_or(file.profile),
             api: self.api.unwrap_or(file.api),
             connection_delay: self.connection_delay.or(file.connection_delay),
@@ -153,6 +151,6 @@ impl Start {
             store: self.store.or(file.store),
             keys_per_second: self.keys_per_second.or(file.keys_per_second),
             ..file
-        })
+        }
     }
 }

@@ -3,7 +3,7 @@
 mod frame;
 mod streams;
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use uuid::Uuid;
@@ -13,6 +13,7 @@ pub(crate) use self::streams::Streams;
 use crate::{
     Fault, OVERSIZED_BYTES,
     ledger::SiteIndex,
+    limit::InUse,
     network::{Network, State},
     port::Caller,
 };
@@ -21,7 +22,7 @@ use crate::{
 /// request that cannot be read ends the connection.
 pub(crate) async fn serve(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    network: &Network,
+    network: &Arc<Network>,
     site: SiteIndex,
     caller: Caller,
 ) -> io::Result<()> {
@@ -35,11 +36,12 @@ pub(crate) async fn serve(
         kept = true;
         count(network, site, kind);
         let request = Request::parse(kind, &payload).ok_or(io::ErrorKind::InvalidData)?;
+        let call = InUse::call(network, site);
         tokio::select! {
             biased;
             () = network.hold_request(site) => {}
             // Calls do not overlap, so anything now means that the caller has given up.
-            _ = stream.read_u8() => return Ok(()),
+            _ = stream.read_u8(), if !network.queues(site) => return Ok(()),
         }
 
         let reply = if strikes(Fault::Rubbish) {
@@ -51,6 +53,7 @@ pub(crate) async fn serve(
         } else {
             frame::reply(kind, &answer(network, site, request).await.payload())
         };
+        drop(call);
         if kind != frame::CLOSE && strikes(Fault::LostReply) {
             return Ok(());
         }

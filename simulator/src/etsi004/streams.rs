@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::frame::{Open, Qos, Response, Status};
 use crate::{
-    Fault,
+    Condition, Fault,
     ledger::{Ledger, Loss, SiteIndex, random_uuid},
 };
 
@@ -55,6 +55,9 @@ impl Streams {
         let Some(peer) = find_peer(ledger, site, &open) else {
             return Response::Status(Status::NoQkdConnection);
         };
+        if !open.ksid.is_nil() && self.times_out(ledger, site, open.ksid) {
+            return Response::Status(Status::Timeout);
+        }
         let joins = self.by_ksid.contains_key(&open.ksid);
         let (ksid, qos) = if let Some(stream) = self.by_ksid.get_mut(&open.ksid) {
             if stream.sites != [peer, site] || stream.ends[1] != End::Absent {
@@ -98,6 +101,9 @@ impl Streams {
         index: u32,
         metadata_capacity: usize,
     ) -> Response {
+        if self.times_out(ledger, site, ksid) {
+            return Response::Status(Status::Timeout);
+        }
         let open = self
             .open_end(site, ksid)
             .filter(|(stream, _)| stream.ends[1] != End::Absent);
@@ -167,6 +173,15 @@ impl Streams {
         for ksid in known.map(|(&ksid, _)| ksid).collect::<Vec<_>>() {
             self.remove(ledger, ksid, Loss::Forgotten);
         }
+    }
+
+    /// Whether this ID is to be answered with status 6, which counts as a failed lookup.
+    fn times_out(&self, ledger: &mut Ledger, site: SiteIndex, ksid: Uuid) -> bool {
+        let kme = &mut ledger.kmes[site];
+        let times_out =
+            kme.gate.has(&Condition::UnknownStreamTimesOut) && !self.by_ksid.contains_key(&ksid);
+        kme.counts.failed_lookups += u64::from(times_out);
+        times_out
     }
 
     fn open_end(&mut self, site: SiteIndex, ksid: Uuid) -> Option<(&mut Stream, usize)> {

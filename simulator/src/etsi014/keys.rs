@@ -150,6 +150,24 @@ impl Keys {
         }
     }
 
+    /// Drops the keys that `site` could collect. Other receivers can still collect theirs.
+    pub(crate) fn forget_incoming(&mut self, ledger: &mut Ledger, site: SiteIndex) {
+        let mut done = Vec::new();
+        for (&serial, key) in &mut self.waiting {
+            for receiver in key.receivers.iter_mut().filter(|it| it.site == site) {
+                if std::mem::replace(&mut receiver.claim, Claim::Spent) == Claim::Open {
+                    ledger.record_lost(key.master, site, Loss::Forgotten);
+                }
+            }
+            if key.receivers.iter().all(|it| it.claim == Claim::Spent) {
+                done.push(serial);
+            }
+        }
+        for serial in done {
+            self.remove(ledger, serial, Loss::Forgotten);
+        }
+    }
+
     /// The serial number of a key that `site` may collect now, and its place among the receivers.
     fn find(
         &self,

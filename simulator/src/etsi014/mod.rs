@@ -9,7 +9,10 @@ use std::{
     future::poll_fn,
     io,
     pin::pin,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
     task::Poll,
 };
 
@@ -30,7 +33,10 @@ use self::{
     refusal::Refusal,
     request::{Route, Target},
 };
-use crate::{Fault, OVERSIZED_BYTES, ledger::SiteIndex, network::Network, port::Caller};
+use crate::{
+    Condition, Fault, OVERSIZED_BYTES, ledger::SiteIndex, limit::InUse, network::Network,
+    port::Caller,
+};
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 
@@ -39,18 +45,18 @@ type Reply = Response<Full<Bytes>>;
 /// Serves one connection until either end closes it.
 pub(crate) async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    network: &Network,
+    network: &Arc<Network>,
     site: SiteIndex,
     caller: Caller,
 ) -> io::Result<()> {
-    let connection = Connection {
-        network,
+    let connection = Arc::new(Connection {
+        network: network.clone(),
         site,
         caller,
         requests: AtomicU64::new(0),
         closing: AtomicBool::new(false),
-    };
-    let service = service_fn(|request| connection.handle(request));
+    });
+    let service = service_fn(|request| connection.clone().handle(request));
     let mut served = pin!(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
     poll_fn(|context| match served.as_mut().poll(context) {
         // hyper has written the reply by the time it waits again. Its own ways to close would
@@ -61,42 +67,81 @@ pub(crate) async fn serve(
     .await
 }
 
-struct Connection<'a> {
-    network: &'a Network,
+struct Connection {
+    network: Arc<Network>,
     site: SiteIndex,
     caller: Caller,
     requests: AtomicU64,
     closing: AtomicBool,
 }
 
-impl Connection<'_> {
+impl Connection {
     /// An error closes the connection without a reply.
-    async fn handle(&self, request: Request<Incoming>) -> io::Result<Reply> {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Reply> {
         let kept = self.requests.fetch_add(1, Ordering::Relaxed) > 0;
         if kept && self.strikes(Fault::DropsKeptConnections) {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
         let (head, body) = request.into_parts();
         let target = Target::parse(head.uri.path(), &self.network.spec.url_prefix);
-        let route = target.as_ref().map(|target| target.route);
-        self.count(route);
+        self.count(target.as_ref().map(|target| target.route));
         let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
-        self.network.hold_request(self.site).await;
-        if route != Some(Route::Status) && self.strikes(Fault::HangsOnKeys) {
+        let body = body.ok().map(|body| body.to_bytes());
+        let accepted = self.network.state().ledger.kmes[self.site]
+            .gate
+            .accept_http();
+        if let Err(by) = accepted {
+            return Ok(Refusal::TurnedAway(by).into_reply(self.network.spec.profile));
+        }
+        let call = InUse::call(&self.network, self.site);
+        self.hang(target.as_ref()).await;
+
+        let queues = self.network.queues(self.site);
+        let work = async move {
+            let _call = call;
+            self.network.hold_request(self.site).await;
+            self.answer(&head, target, body)
+        };
+        match queues {
+            // A task of its own is not cancelled when the caller closes the connection.
+            true => tokio::spawn(work).await?,
+            false => work.await,
+        }
+    }
+
+    /// Holds a request that the KME hangs on. It takes no place in the queue meanwhile.
+    async fn hang(&self, target: Option<&Target>) {
+        let for_keys = target.is_none_or(|target| target.route != Route::Status);
+        if for_keys && self.strikes(Fault::HangsOnKeys) {
             std::future::pending::<()>().await;
         }
+        let Some(Target { peer, .. }) = target else {
+            return;
+        };
+        self.network
+            .hold_during(self.site, &Condition::HangsOnLink(peer.clone()))
+            .await;
+        if for_keys {
+            self.network
+                .hold_during(self.site, &Condition::HangsOnLinkKeys(peer.clone()))
+                .await;
+        }
+    }
 
-        let reply = self.faulty_reply(&head).unwrap_or_else(|| {
-            let answer = self.admit(&head).and_then(|()| {
-                let body = body.map_err(|_| Refusal::bad_request("a request may be at most 1 MiB"));
+    /// Does the work of a request. It has no `body` if that was too large.
+    fn answer(
+        &self,
+        head: &Parts,
+        target: Option<Target>,
+        body: Option<Bytes>,
+    ) -> io::Result<Reply> {
+        let route = target.as_ref().map(|target| target.route);
+        let reply = self.faulty_reply(head).unwrap_or_else(|| {
+            let answer = self.admit(head).and_then(|()| {
+                let body =
+                    body.ok_or_else(|| Refusal::bad_request("a request may be at most 1 MiB"));
                 let target = target.ok_or(Refusal::NoSuchRoute)?;
-                routes::answer(
-                    &mut self.network.state(),
-                    self.site,
-                    &target,
-                    &head,
-                    &body?.to_bytes(),
-                )
+                routes::answer(&mut self.network.state(), self.site, &target, head, &body?)
             });
             match answer {
                 Ok(json) => reply(StatusCode::OK, "application/json", json),

@@ -4,12 +4,13 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::{Reply, reply};
-use crate::Profile;
+use crate::{Profile, limit::TurnedAway};
 
 const CERTIFICATE_PAGE: &str = "<html><head><title>400 The SSL certificate error</title></head>\
                                 <body><h1>400 Bad Request</h1></body></html>";
 
 pub(super) enum Refusal {
+    TurnedAway(TurnedAway),
     Certificate,
     Unauthorized,
     Unavailable,
@@ -47,6 +48,16 @@ impl Refusal {
     pub(super) fn into_reply(self, profile: Profile) -> Reply {
         let qukaydee = profile == Profile::Qukaydee;
         let (status, message, detail) = match &self {
+            Self::TurnedAway(TurnedAway::Kme) => (429, "too many requests", None),
+            Self::TurnedAway(TurnedAway::BusyProxy) => {
+                return proxy_page(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "Service Temporarily Unavailable",
+                );
+            }
+            Self::TurnedAway(TurnedAway::BrokenProxy) => {
+                return proxy_page(StatusCode::BAD_GATEWAY, "Bad Gateway");
+            }
             Self::Certificate => {
                 return reply(StatusCode::BAD_REQUEST, "text/html", CERTIFICATE_PAGE);
             }
@@ -102,4 +113,11 @@ impl Refusal {
         let status = StatusCode::from_u16(status).expect("the codes above are valid");
         reply(status, "application/json", body.to_string())
     }
+}
+
+fn proxy_page(status: StatusCode, text: &str) -> Reply {
+    let title = format!("{} {text}", status.as_u16());
+    let page =
+        format!("<html><head><title>{title}</title></head><body><h1>{title}</h1></body></html>");
+    reply(status, "text/html", page)
 }

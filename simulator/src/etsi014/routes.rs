@@ -10,7 +10,7 @@ use super::{
     request::{self, KeyRequest, Route, Target},
 };
 use crate::{
-    Fault, Profile, kme_id,
+    Condition, Fault, Profile, kme_id,
     ledger::{Ledger, SiteIndex, random_uuid},
     network::State,
 };
@@ -42,7 +42,11 @@ pub(super) fn answer(
     }
     let peer = find_peer(ledger, site, &target.peer)?;
     let keys = match target.route {
-        Route::Status => return Ok(status(ledger, site, peer).to_string().into_bytes()),
+        Route::Status => {
+            return Ok(status(ledger, site, peer, &target.peer)
+                .to_string()
+                .into_bytes());
+        }
         Route::EncKeys
             if head.method == Method::GET && ledger.strikes(site, Fault::IgnoresQuery) =>
         {
@@ -54,11 +58,11 @@ pub(super) fn answer(
     Ok(container(&mut state.ledger, site, keys))
 }
 
-fn status(ledger: &mut Ledger, site: SiteIndex, peer: SiteIndex) -> Value {
+fn status(ledger: &mut Ledger, site: SiteIndex, peer: SiteIndex, other: &str) -> Value {
     let model = ledger.model;
     let scale = u64::from(!ledger.strikes(site, Fault::ZeroLimits));
     let stock = ledger.stock(site, peer);
-    let (own, other) = (&ledger.kmes[site].sae_id, &ledger.kmes[peer].sae_id);
+    let own = &ledger.kmes[site].sae_id;
     let mut status = json!({
         "source_KME_ID": kme_id(own),
         "target_KME_ID": kme_id(other),
@@ -168,7 +172,14 @@ fn dec_keys(
 }
 
 fn find_peer(ledger: &Ledger, site: SiteIndex, sae_id: &str) -> Result<SiteIndex, Refusal> {
-    let peer = ledger.find(sae_id).filter(|&peer| peer != site);
+    let peer = match ledger.find(sae_id) {
+        Some(peer) => (peer != site).then_some(peer),
+        // Made-up peers share a link from the KME to itself, so that they cost no memory.
+        None => ledger.kmes[site]
+            .gate
+            .has(&Condition::AnyPeer)
+            .then_some(site),
+    };
     peer.ok_or_else(|| Refusal::UnknownSae(sae_id.to_owned()))
 }
 

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use qkdkem_tests::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 fn sim(dir: &Path, args: &[&str]) -> Command {
     let mut command = qkdkem();
@@ -76,6 +76,57 @@ fn the_written_files_make_a_handshake_and_the_network_can_be_changed() {
 }
 
 #[test]
+fn limits_and_lasting_faults_can_be_set_and_read() {
+    let temporary = tempfile::tempdir().unwrap();
+    let [dir, file] = ["network", "network.toml"].map(|name| temporary.path().join(name));
+    fs::write(&file, "[limits]\ncalls = 1\nproxy-calls-per-second = 10").unwrap();
+    let network = Process::spawn(sim(&dir, &["--network"]).arg(&file));
+    network.wait_for("Ready");
+    let tell = |line: &str| run(&mut sim(&dir, &Vec::from_iter(line.split(' '))));
+    let traffic = |site: &str, field: &str| {
+        let counts: Value = serde_json::from_str(&tell("counts --json").succeeded().text).unwrap();
+        counts["traffic"][site][field].clone()
+    };
+
+    for line in [
+        "limit bob calls",
+        "limit bob connections 2",
+        "inject bob hangs-on-link=alice",
+        "inject bob bad-gateway",
+        "inject bob any-peer",
+        "clear bob any-peer",
+    ] {
+        tell(line).succeeded();
+    }
+    assert_eq!(
+        traffic("alice", "limits"),
+        json!({ "calls": 1, "proxy-calls-per-second": 10 })
+    );
+    tell("counts")
+        .says("proxy-calls-per-second 10, connections 2")
+        .says("hangs-on-link=alice, bad-gateway\n");
+    tell("clear bob").succeeded();
+    assert_eq!(traffic("bob", "conditions"), json!([]));
+
+    let mut draw = Command::new("curl");
+    draw.current_dir(dir.join("alice"))
+        .args("-q -sS --fail --cacert ca.pem --cert sae.pem --key sae.key".split(' '));
+    run(draw.arg(network.wait_for("KME           ") + "/api/v1/keys/bob/enc_keys")).succeeded();
+    tell("forget bob").succeeded();
+    tell("counts --json").says("\"forgotten\": 1");
+    assert_eq!(traffic("alice", "peak_calls"), 1);
+
+    tell("faults").says("hangs-on-link-keys=PEER");
+    tell("inject bob hangs-on-link")
+        .failed()
+        .says("no such fault");
+    tell("inject bob bad-gateway --times 1")
+        .failed()
+        .says("until it is cleared");
+    tell("limit bob speed 1").failed().says("the limits are");
+}
+
+#[test]
 fn mistakes_are_named_and_overwrite_nothing() {
     let dir = tempfile::tempdir().unwrap();
     let (file, network) = (dir.path().join("ca.pem"), dir.path().join("network"));
@@ -83,6 +134,8 @@ fn mistakes_are_named_and_overwrite_nothing() {
         ("stor = 5", "unknown field `stor`"),
         ("request_delay = \"100\"", "like \"100ms\""),
         ("keys_per_second = -1", "zero or more"),
+        ("[limits]\ncals = 1", "calls-per-second"),
+        ("[limits]\ncalls = -1", "line 2"),
         ("profile = \"other\"", "cerberis-xgr"),
         ("[[site]]\nsae_id = \"a\"", "at least two"),
         (
@@ -107,10 +160,16 @@ fn mistakes_are_named_and_overwrite_nothing() {
 }
 
 #[test]
-fn the_manual_lists_every_fault() {
+fn the_manual_lists_every_fault_and_limit() {
     let page = fs::read_to_string(root().join("docs/simulator.md")).unwrap();
-    for fault in Fault::ALL {
-        let row = format!("| `{fault}` | {} |", fault.description());
+    let faults = Fault::ALL
+        .iter()
+        .map(|it| format!("| `{it}` | {} |", it.description()));
+    let conditions = Condition::examples()
+        .into_iter()
+        .map(|it| format!("| `{it}` | {} |", it.description()));
+    let limits = Limit::ALL.iter().map(|it| format!("| `{it}` |"));
+    for row in faults.chain(conditions).chain(limits) {
         assert!(page.contains(&row), "docs/simulator.md lacks {row}");
     }
 }

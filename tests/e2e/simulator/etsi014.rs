@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 const NOT_FOUND: &str = "one or more keys specified are not found on KME";
 
 /// curl, about to call the KME of `site` with the certificate of `caller`.
-fn curl(lab: &Lab, site: &Site, caller: Option<&Site>, path: &str) -> Command {
+pub(super) fn curl(lab: &Lab, site: &Site, caller: Option<&Site>, path: &str) -> Command {
     let mut curl = lab.host(site.sae_id()).command("curl");
     curl.env("OPENSSL_CONF", "/dev/null");
     curl.args(["-q", "-sS", "-w", "\n%{http_code}", "--cacert"])
@@ -29,7 +29,7 @@ fn curl(lab: &Lab, site: &Site, caller: Option<&Site>, path: &str) -> Command {
 }
 
 #[track_caller]
-fn reply(curl: &mut Command) -> (u16, Value) {
+pub(super) fn reply(curl: &mut Command) -> (u16, Value) {
     let output = run(curl);
     let (body, status) = output.succeeded().text.rsplit_once('\n').unwrap();
     (
@@ -39,7 +39,7 @@ fn reply(curl: &mut Command) -> (u16, Value) {
 }
 
 #[track_caller]
-fn get(lab: &Lab, sae_id: &str, path: &str) -> (u16, Value) {
+pub(super) fn get(lab: &Lab, sae_id: &str, path: &str) -> (u16, Value) {
     let site = lab.site(sae_id);
     reply(&mut curl(lab, site, Some(site), path))
 }
@@ -57,14 +57,14 @@ fn post(lab: &Lab, sae_id: &str, path: &str, body: Value) -> (u16, Value) {
 
 /// Alice draws a key for Bob.
 #[track_caller]
-fn draw(lab: &Lab) -> Value {
+pub(super) fn draw(lab: &Lab) -> Value {
     let (status, body) = get(lab, "alice", "bob/enc_keys");
     assert_eq!(status, 200, "{body}");
     body["keys"][0].clone()
 }
 
 #[track_caller]
-fn collect(lab: &Lab, sae_id: &str, keys: &[&Value]) -> (u16, Value) {
+pub(super) fn collect(lab: &Lab, sae_id: &str, keys: &[&Value]) -> (u16, Value) {
     let ids: Vec<_> = keys
         .iter()
         .map(|key| json!({ "key_ID": key["key_ID"] }))

@@ -3,3 +3,4 @@
 mod command;
 mod etsi004;
 mod etsi014;
+mod limits;
