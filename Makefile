@@ -70,6 +70,7 @@ soak: export SOAK_HANDSHAKES ?= 200000
 soak: build
 	scripts/setup.sh test
 	$(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test soak -- --nocapture
+	LOAD_FULL=1 $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test load -- --nocapture
 
 # PREFIX, DESTDIR, LIBDIR and MODULESDIR are described in docs/install.md.
 .PHONY: install uninstall package test-packaging

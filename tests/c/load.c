@@ -1,8 +1,11 @@
 /*
  * Fetches a page from a loopback port over and over, each time with a full handshake, until a
- * line or the end comes on standard input. Then it prints the longest attempt in milliseconds.
+ * line or the end comes on standard input. Then it prints the longest attempt in milliseconds,
+ * and the mean in microseconds.
  *
- * usage: load PORT THREADS FINISHED_FILE FAILED_FILE
+ * usage: load PORT THREADS FINISHED_FILE FAILED_FILE [RATE COUNT]
+ * With RATE and COUNT it makes COUNT attempts, RATE a second, and ends by itself. An attempt starts
+ * on time however long the earlier ones take, as long as a thread is free.
  * For a page that came it appends the UUID that the ServerHello named to the first file, as a
  * line. For a failure it appends one byte to the second.
  */
@@ -23,13 +26,15 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 
-enum { ID_LINE = 37, MAX_THREADS = 16, HANG_SECONDS = 60 };
+enum { ID_LINE = 37, MAX_THREADS = 256, HANG_SECONDS = 60 };
 enum { KEY_SHARE = 51, PAPER = 0x3768, TRIPLE = 0xfed0, PAPER_BASE = 1088, TRIPLE_BASE = 1120 };
 enum { KEY_ID_FIELD = 3 };
 
 static SSL_CTX *ctx;
 static int port, finished_file, failed_file;
+static long rate, total, began;
 static atomic_int stop;
+static atomic_long turns, attempts, spent;
 
 static void die(const char *why)
 {
@@ -91,29 +96,46 @@ static int fetch(char *id)
     return came;
 }
 
-static long milliseconds(void)
+static long microseconds(void)
 {
     struct timespec now;
 
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+/* Waits until the next attempt is due, and returns 0 if there is none. */
+static int take_turn(void)
+{
+    long turn, early;
+
+    if (!rate)
+        return !stop;
+    if ((turn = turns++) >= total)
+        return 0;
+    early = began + turn * 1000000 / rate - microseconds();
+    if (early > 0)
+        usleep(early);
+    return 1;
 }
 
 static void *work(void *argument)
 {
     long *longest = argument;
 
-    while (!stop) {
+    while (take_turn()) {
         char id[ID_LINE] = "no key ID in the server's hello.....";
-        long started = milliseconds();
+        long started = microseconds();
         int came = fetch(id);
-        long took = milliseconds() - started;
+        long took = microseconds() - started;
 
+        attempts++;
+        spent += took;
         *longest = took > *longest ? took : *longest;
         id[ID_LINE - 1] = '\n';
         if (came ? write(finished_file, id, ID_LINE) != ID_LINE : write(failed_file, "x", 1) != 1)
             die("cannot write");
-        if (!came)
+        if (!came && !rate)
             usleep(10000);
     }
     return NULL;
@@ -125,24 +147,30 @@ int main(int argc, char **argv)
     long longest[MAX_THREADS] = { 0 }, most = 0;
     int count;
 
-    if (argc != 5 || (count = atoi(argv[2])) > MAX_THREADS)
-        die("usage: load PORT THREADS FINISHED_FILE FAILED_FILE");
+    if ((argc != 5 && argc != 7) || (count = atoi(argv[2])) > MAX_THREADS)
+        die("usage: load PORT THREADS FINISHED_FILE FAILED_FILE [RATE COUNT]");
+    if (argc == 7) {
+        rate = atol(argv[5]);
+        total = atol(argv[6]);
+    }
     signal(SIGPIPE, SIG_IGN);
     port = atoi(argv[1]);
     finished_file = open(argv[3], O_WRONLY | O_CREAT | O_APPEND, 0600);
     failed_file = open(argv[4], O_WRONLY | O_CREAT | O_APPEND, 0600);
     if (finished_file < 0 || failed_file < 0 || !(ctx = SSL_CTX_new(TLS_client_method())))
         die("cannot start");
+    began = microseconds();
     for (int i = 0; i < count; i++)
         if (pthread_create(&threads[i], NULL, work, &longest[i]))
             die("cannot start a thread");
-    getchar();
+    if (!rate)
+        getchar();
     stop = 1;
     for (int i = 0; i < count; i++) {
         pthread_join(threads[i], NULL);
         most = longest[i] > most ? longest[i] : most;
     }
     SSL_CTX_free(ctx);
-    printf("longest %ld\n", most);
+    printf("longest %ld\nmean %ld\n", most / 1000, attempts ? spent / attempts : 0);
     return 0;
 }

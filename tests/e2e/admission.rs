@@ -6,7 +6,7 @@ use std::thread;
 
 use qkdkem_tests::*;
 
-use crate::drain::{flood, is_served};
+use crate::drain::flood;
 
 /// A new host at alice's site with a new admission key, and the key's public half.
 fn signer(lab: &Lab) -> (Host, String) {

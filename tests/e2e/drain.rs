@@ -2,22 +2,10 @@
 
 use std::time::Instant;
 
-use qkdkem_hybrid::Trailer;
 use qkdkem_tests::*;
 
 /// It does not refill while a test runs.
 const BUDGET: &str = "[budget]\nkeys_per_second = 0.001\nburst = 20";
-
-/// Whether a hello in the triple hybrid gets a share in return.
-pub(crate) fn is_served(port: u16, sender: &str, key_id: Option<&str>) -> bool {
-    let trailer = Trailer {
-        sender,
-        key_id,
-        ..Trailer::default()
-    };
-    let share = [client_base(TRIPLE), trailer.encode().unwrap()].concat();
-    matches!(send_hello(port, TRIPLE, &share), Reply::Share(_))
-}
 
 /// Sends `count` hellos as alice that ask for a new key, and says how many were served.
 pub(crate) fn flood(port: u16, count: usize) -> usize {
@@ -85,7 +73,7 @@ fn unknown_ids_and_their_retries_have_a_budget() {
             .with("unknown_ids_burst = 8");
         let nginx = Nginx::start(&bob, 4);
         for n in 1..=50 {
-            let id = format!("00000000-0000-4000-8000-{n:012}");
+            let id = invented_id(n);
             assert!(!is_served(nginx.port, "alice", Some(&id)));
         }
         nginx.wait_for("budget.unknown_ids_per_second");
@@ -161,4 +149,47 @@ fn a_key_that_the_kme_hands_out_again_is_used_by_no_other_worker() {
         );
         nginx.wait_for("KME key was seen before");
     }
+}
+
+#[test]
+fn a_handshake_that_the_budget_refuses_has_not_waited_for_the_kme() {
+    let lab = Lab::default();
+    let bob = lab
+        .host("bob")
+        .groups(TRIPLE)
+        .with(BUDGET)
+        .without_pool()
+        .with_agent("");
+    let (agent, server) = (Agent::start(&bob), OpenSsl::system().server(&bob, &[]));
+    assert_eq!(flood(server.port, 30), 20);
+    assert_eq!(agent.metric("key_exchanges_total", "\"budget\""), 10);
+    assert_eq!(agent.metric("key_exchanges_waited_total", ""), 20);
+}
+
+#[test]
+fn status_6_for_an_invented_stream_is_charged_to_the_budget_and_is_no_outage() {
+    let lab = Lab::new(
+        Spec::default()
+            .api(Api::Etsi004)
+            .sites(["bob", "alice", "carol"]),
+    );
+    let bob = lab
+        .host("bob")
+        .groups(TRIPLE)
+        .with(BUDGET)
+        .with("unknown_ids_burst = 8")
+        .with_agent("");
+    bob.site.impose(Condition::UnknownStreamTimesOut);
+    let (agent, server) = (Agent::start(&bob), OpenSsl::system().server(&bob, &[]));
+    for n in 1..=20 {
+        assert!(!is_served(server.port, "alice", Some(&invented_id(n))));
+    }
+    let [down, refused] =
+        ["kme_down", "\"budget\""].map(|it| agent.metric("key_exchanges_total", it));
+    assert!(
+        down == 0 && refused >= 12,
+        "of 20 hellos, {down} met an outage and {refused} the budget"
+    );
+    assert_eq!(agent.metric("kme_up", ""), 1);
+    run(&mut lab.host("carol").groups(TRIPLE).curl(server.port)).succeeded();
 }

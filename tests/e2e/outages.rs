@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use qkdkem_tests::*;
 
-use crate::drain::{flood, is_served};
+use crate::drain::flood;
 
 fn fails_at_once_after_three_failures_and_returns(fault: Fault, api: Api) {
     let lab = Lab::new(Spec::default().api(api));
@@ -152,4 +152,31 @@ fn an_empty_kme_is_not_hammered_and_the_log_is_not_flooded() {
 
     lab.site("bob").clear(Fault::Empty);
     until("service is back", || flood(server.port, 1) == 1);
+}
+
+fn the_other_peer_is_served(condition: Condition) {
+    let lab = Lab::new(Spec::default().sites(["hub", "bob", "carol"]));
+    let hub = lab
+        .host("hub")
+        .groups(TRIPLE)
+        .kme("timeout = \"2s\"")
+        .with_agent("");
+    let (_agent, server) = (Agent::start(&hub), OpenSsl::system().server(&hub, &[]));
+    let carol = lab.host("carol").groups(TRIPLE);
+    hub.site.impose(condition);
+    for _ in 0..4 {
+        assert!(!is_served(server.port, "bob", None));
+    }
+    let tally = Paced::start(&carol, server.port, 10, 30).wait();
+    assert_eq!((tally.finished, tally.failed), (30, 0));
+}
+
+#[test]
+fn a_hub_whose_kme_hangs_on_the_first_peers_link_serves_the_other() {
+    the_other_peer_is_served(Condition::HangsOnLink("bob".into()));
+}
+
+#[test]
+fn a_hub_whose_kme_hangs_on_the_first_peers_keys_serves_the_other() {
+    the_other_peer_is_served(Condition::HangsOnLinkKeys("bob".into()));
 }

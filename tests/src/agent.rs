@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::process::Command;
 
 use nix::sys::signal::Signal;
 
@@ -17,7 +18,13 @@ impl Agent {
     /// Starts the agent of a host made [`with_agent`](Host::with_agent).
     #[track_caller]
     pub fn start(host: &Host) -> Self {
-        let process = Process::spawn(qkdkem().args(["agent", "--config"]).arg(host.settings()));
+        Self::start_with(&mut qkdkem(), host)
+    }
+
+    /// The same with a `qkdkem` command of the caller's, which has no arguments yet.
+    #[track_caller]
+    pub fn start_with(qkdkem: &mut Command, host: &Host) -> Self {
+        let process = Process::spawn(qkdkem.args(["agent", "--config"]).arg(host.settings()));
         let metrics = process
             .wait_for("metrics at http://")
             .replace("/metrics", "");

@@ -1,10 +1,12 @@
-//! A bare ClientHello with any key share, from a client that has no KME.
+//! A bare ClientHello or ServerHello with any key share, from an end that has no KME.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
-use qkdkem_hybrid::{Group, OsRandom};
+use qkdkem_hybrid::{Group, OsRandom, Side, Trailer};
+
+use crate::TRIPLE;
 
 /// What a server answered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,11 +27,27 @@ pub fn client_base(group: &str) -> Vec<u8> {
         .to_vec()
 }
 
+/// A key ID that no KME knows.
+pub fn invented_id(n: u64) -> String {
+    format!("00000000-0000-4000-8000-{n:012}")
+}
+
+/// Whether a hello in the triple hybrid gets a share in return.
+#[track_caller]
+pub fn is_served(port: u16, sender: &str, key_id: Option<&str>) -> bool {
+    let trailer = Trailer {
+        sender,
+        key_id,
+        ..Trailer::default()
+    };
+    let share = [client_base(TRIPLE), trailer.encode().unwrap()].concat();
+    matches!(send_hello(port, TRIPLE, &share), Reply::Share(_))
+}
+
 /// Sends one hello that offers only `group` to a loopback port, and reads the first answer.
 #[track_caller]
 pub fn send_hello(port: u16, group: &str, share: &[u8]) -> Reply {
     let code = Group::named(group).unwrap().code_point.to_be_bytes();
-    let extension = |kind: u8, body: &[u8]| [&[0, kind][..], &sized(2, body)].concat();
     let extensions = [
         extension(43, &sized(1, &[3, 4])),
         extension(10, &sized(2, &code)),
@@ -69,12 +87,68 @@ pub fn send_hello(port: u16, group: &str, share: &[u8]) -> Reply {
     }
 
     // Past the header, version, random, empty session ID, suite, compression and a length.
-    let mut extensions = &answer[4 + 2 + 32 + 1 + 2 + 1 + 2..];
+    let extensions = find_key_share(&answer[4 + 2 + 32 + 1 + 2 + 1 + 2..]);
+    assert_eq!(extensions[4..6], code, "the server chose another group");
+    Reply::Share(extensions[8..][..number(&extensions[6..8])].to_vec())
+}
+
+/// Reads a hello in the triple hybrid, and answers it with a valid base and the suffix that
+/// `reply` makes of the hello's trailer. It returns when the client has closed the connection.
+pub fn answer_hello(mut stream: TcpStream, reply: impl FnOnce(Trailer<'_>) -> Vec<u8>) {
+    let mut header = [0; 5];
+    stream
+        .set_read_timeout(Some(Duration::from_secs(90)))
+        .unwrap();
+    stream.read_exact(&mut header).unwrap();
+    let mut hello = vec![0; number(&header[3..])];
+    stream.read_exact(&mut hello).unwrap();
+
+    // Past the header, version and random come the session ID, suites, compression and extensions.
+    let mut rest = &hello[4 + 2 + 32..];
+    let [session, _, _, extensions] = [1, 2, 1, 2].map(|width| {
+        let field;
+        (field, rest) = rest[width..].split_at(number(&rest[..width]));
+        field
+    });
+    let (group, entry) = (
+        Group::named(TRIPLE).unwrap(),
+        &find_key_share(extensions)[6..],
+    );
+    let (base, suffix) = entry[4..][..number(&entry[2..4])].split_at(group.base_len(Side::Client));
+    let (base, _) = group.encapsulate(base, &mut OsRandom).unwrap();
+    let share = [base, reply(Trailer::decode(suffix).unwrap())].concat();
+
+    let extensions = [
+        extension(43, &[3, 4]),
+        extension(51, &[&entry[..2], &sized(2, &share)].concat()),
+    ];
+    let (random, aes_128_gcm, no_compression) = ([7; 32], [0x13, 1], [0]);
+    let body = [
+        &[3, 3][..],
+        &random,
+        &sized(1, session),
+        &aes_128_gcm,
+        &no_compression,
+        &sized(2, &extensions.concat()),
+    ];
+    let message = [vec![2], sized(3, &body.concat())].concat();
+    stream
+        .write_all(&[&[22, 3, 3][..], &sized(2, &message)].concat())
+        .unwrap();
+    let _ = stream.shutdown(Shutdown::Write);
+    let _ = stream.read_to_end(&mut Vec::new());
+}
+
+/// The extensions from `key_share` on.
+fn find_key_share(mut extensions: &[u8]) -> &[u8] {
     while number(&extensions[..2]) != 51 {
         extensions = &extensions[4 + number(&extensions[2..4])..];
     }
-    assert_eq!(extensions[4..6], code, "the server chose another group");
-    Reply::Share(extensions[8..][..number(&extensions[6..8])].to_vec())
+    extensions
+}
+
+fn extension(kind: u8, body: &[u8]) -> Vec<u8> {
+    [&[0, kind][..], &sized(2, body)].concat()
 }
 
 fn sized(width: usize, bytes: &[u8]) -> Vec<u8> {

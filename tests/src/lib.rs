@@ -10,6 +10,8 @@ mod kem;
 mod lab;
 mod nginx;
 mod openssl;
+mod paced;
+mod pair;
 mod process;
 mod service;
 
@@ -21,11 +23,13 @@ use std::process::Command;
 pub use qkdkem_simulator::{Api, Condition, Fault, Limit, Profile, Simulator, Spec};
 
 pub use crate::agent::Agent;
-pub use crate::hello::{Reply, client_base, send_hello};
+pub use crate::hello::{Reply, answer_hello, client_base, invented_id, is_served, send_hello};
 pub use crate::kem::{Kem, Pending};
 pub use crate::lab::{Host, Lab};
 pub use crate::nginx::Nginx;
 pub use crate::openssl::{OpenSsl, Server};
+pub use crate::paced::{Paced, Tally};
+pub use crate::pair::Pair;
 pub use crate::process::{Output, Process, free_port, run, until};
 pub use crate::service::{ORIGIN_PAGE, Service, listen, recipe};
 

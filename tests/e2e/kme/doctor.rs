@@ -79,6 +79,14 @@ fn compare(here: &Host, there: &Host) -> Findings {
 }
 
 #[test]
+fn a_server_that_accepts_key_ids_from_anyone_is_told_of_accept_flows() {
+    let lab = Lab::default();
+    run(&mut command(&lab.host("bob")))
+        .succeeded()
+        .says("accept_flows");
+}
+
+#[test]
 fn a_healthy_site_passes_and_spends_nothing_unasked() {
     let lab = Lab::new(Spec::default().sites(["alice", "bob", "carol"]));
     let alice = lab.host("alice").with(BUDGET);

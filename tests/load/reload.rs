@@ -1,0 +1,48 @@
+//! SIGHUP to an agent that always has a KME call under way.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use qkdkem_tests::*;
+
+use crate::{CALL, alone, distant_lab, scale};
+
+/// Reloads the server's agent under load, and returns how many keys its first KME then gave in
+/// how many seconds.
+fn keys_after_reload(change: impl FnOnce(Host) -> Host) -> (u64, f64) {
+    let lab = distant_lab();
+    let pair = Pair::start(&lab, |host| host);
+    let load = pair.load(500, 500 * 60);
+    load.reach(1000);
+    change(pair.bob.clone());
+    pair.bob_agent.reload();
+    assert_eq!(pair.bob_agent.metric("last_reload_successful", ""), 1);
+    // The calls that were sent before the reload still bring their keys.
+    sleep(5 * CALL);
+    let (started, before) = (Instant::now(), lab.keys().0);
+    sleep(Duration::from_secs(scale(2, 5)));
+    (lab.keys().0 - before, started.elapsed().as_secs_f64())
+}
+
+#[test]
+fn a_new_budget_holds_at_once() {
+    let _alone = alone();
+    let (keys, seconds) =
+        keys_after_reload(|bob| bob.with("[budget]\nkeys_per_second = 4\nburst = 20"));
+    println!("a new budget of 4 a second: {keys} keys in {seconds:.1} s");
+    assert!(keys as f64 <= 20.0 + 4.0 * seconds);
+}
+
+#[test]
+fn a_new_address_and_new_credentials_hold_at_once() {
+    let (_alone, other) = (alone(), distant_lab());
+    let new = other.site("bob");
+    let (keys, seconds) = keys_after_reload(|bob| {
+        bob.kme(&format!("url = {:?}", new.url(Api::Etsi014)))
+            .kme(&format!("ca = {:?}", new.ca()))
+            .kme(&format!("cert = {:?}", new.cert()))
+            .kme(&format!("key = {:?}", new.key()))
+    });
+    println!("a new KME: {keys} keys from the old one in {seconds:.1} s");
+    assert!(keys == 0 && other.keys().0 > 0);
+}

@@ -1,0 +1,51 @@
+//! Hellos with invented key IDs, under so many names that no one name's budget is spent.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use qkdkem_tests::*;
+
+use crate::many_peers::{name, with_peers};
+use crate::{CALL, alone, distant_lab, scale};
+
+const WORKERS: usize = 4;
+
+/// Sends 14 hellos a second, each on time, and waits for their refusals.
+fn send_invented_ids(port: u16, first: u64, seconds: u64) {
+    thread::scope(|scope| {
+        for n in first..first + 14 * seconds {
+            scope.spawn(move || assert!(!is_served(port, &name(n % 20), Some(&invented_id(n)))));
+            sleep(Duration::from_secs(1) / 14);
+        }
+    });
+}
+
+#[test]
+fn invented_ids_take_little_of_the_workers_time() {
+    let (_alone, lab) = (alone(), distant_lab());
+    let bob = with_peers(&lab, 20)
+        .groups(&format!("{TRIPLE}:X25519"))
+        .kme("timeout = \"2s\"");
+    let (nginx, classical) = (
+        Nginx::start(&bob, WORKERS),
+        lab.host("alice").groups("X25519"),
+    );
+    let quiet = Paced::start(&classical, nginx.port, 40, 20).wait();
+
+    // Any allowance for a burst is used up first.
+    let seconds = scale(3, 10);
+    send_invented_ids(nginx.port, 1, seconds);
+    let (started, before) = (Instant::now(), bob.site.counts().failed_lookups);
+    let load = Paced::start(&classical, nginx.port, 20, 20 * seconds);
+    send_invented_ids(nginx.port, 1000, seconds);
+    let (busy, lookups) = (load.wait(), bob.site.counts().failed_lookups - before);
+
+    let share = lookups as f64 * CALL.div_duration_f64(started.elapsed()) / WORKERS as f64;
+    println!(
+        "invented IDs: {lookups} lookups took {:.0}% of the workers' time; a classical handshake took {:.1?}, {:.1} times as long",
+        100.0 * share,
+        busy.mean,
+        busy.mean.div_duration_f64(quiet.mean)
+    );
+    assert!(before > 0 && busy.failed == 0 && share <= 0.1);
+}
