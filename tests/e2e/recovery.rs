@@ -57,11 +57,9 @@ fn a_status_that_failed_is_asked_for_again_and_the_pool_may_then_grow() {
     let nginx = Nginx::start(&lab.host("bob").groups(TRIPLE), 1);
     let mut served = 0;
     until("the pool holds more than 40 keys", || {
-        served += flood(nginx.port, 10) as u64;
+        served += flood(nginx.port, 200) as u64;
         // A pause lets the keys that were ordered pile up.
-        until("the draws have ended", || {
-            kme.traffic().open_calls == 0 || served % 200 != 0
-        });
+        until("the draws have ended", || kme.traffic().open_calls == 0);
         kme.counts().keys.drawn > served + 40
     });
     assert!(kme.counts().requests.status >= 2);

@@ -32,5 +32,9 @@ fn scale(short: u64, full: u64) -> u64 {
 }
 
 fn distant_lab() -> Lab {
-    Lab::new(Spec::default().delays(Duration::ZERO, CALL))
+    Lab::new(distant_spec())
+}
+
+fn distant_spec() -> Spec {
+    Spec::default().delays(Duration::ZERO, CALL)
 }
