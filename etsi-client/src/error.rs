@@ -76,6 +76,21 @@ impl Error {
         .spent(true)
     }
 
+    /// The same failure, understood differently.
+    pub(crate) fn reworded(
+        &self,
+        kind: ErrorKind,
+        cause: impl fmt::Display,
+        fix: impl fmt::Display,
+    ) -> Self {
+        Self {
+            kind,
+            problem: cause.to_string().into(),
+            fix: fix.to_string().into(),
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn spent(self, spent: bool) -> Self {
         Self { spent, ..self }
     }

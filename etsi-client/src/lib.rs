@@ -41,9 +41,10 @@
 //!
 //! # Copies of keys
 //!
-//! [`KeyBytes`] is wiped on drop. So are this crate's reply buffers, hyper's read buffer and the
-//! live part of rustls's record buffer. rustls also copies each record into a vector that it frees
-//! unwiped, and shrinks its buffer after a record of more than 4 KiB. To clear those too, use a
+//! [`KeyBytes`] is wiped on drop, and so are this crate's reply buffers. Over 004, so is the live
+//! part of rustls's record buffer. Over 014, reqwest's connections keep their last replies in
+//! buffers that we cannot reach, so they are closed within [`v014::MAX_BUFFER_AGE`] while the
+//! runtime runs. rustls, hyper and serde_json free their copies unwiped. To clear those too, use a
 //! global allocator that wipes what it frees.
 
 mod error;

@@ -1,23 +1,16 @@
-//! One address of a KME: its kept connections and its health.
+//! One address of a KME: its health, and when a kept connection may be used.
 
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
-use rustls::ClientConfig;
-use tokio::time::{timeout, timeout_at};
+use tokio::time::timeout_at;
 
-use super::connection::{Connection, timed_out};
-use super::{Failure, LinkInfo, Request, Target};
+use super::{Request, Transport};
 use crate::{Error, ErrorKind};
 
-const MAX_IDLE_CONNECTIONS: usize = 64;
-/// Firewalls drop idle connections without a word, rarely in under a minute.
-const MAX_IDLE_TIME: Duration = Duration::from_secs(50);
 /// How long a KME is remembered to close its connections without notice.
-const WARY_TIME: Duration = Duration::from_secs(600);
-/// Few servers close a connection for having been idle for less than this.
-const SHORT_IDLE_TIME: Duration = Duration::from_secs(4);
+pub(crate) const WARY_TIME: Duration = Duration::from_secs(600);
 /// How often an address that failed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -33,44 +26,24 @@ enum Health {
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Connection>,
     health: Health,
+    /// Whether the last answer came on a kept connection.
+    reuse_works: bool,
     /// When a connection last broke on its second request, unless one has answered twice since.
     dropped_second: Option<Instant>,
-    /// When the KME last closed a connection that had just been in use.
-    hung_up: Option<Instant>,
-    /// Whether that was unusual, and nothing has been answered since.
-    is_away: bool,
-    /// Whether it has answered again after that.
-    may_have_restarted: bool,
+    /// When the certificate on the newest connection expires.
+    peer_not_after: Option<SystemTime>,
 }
 
-impl State {
-    /// A quick restart refuses no call. Its only trace is that the kept connections are closed.
-    fn look_for_restart(&mut self) {
-        let closed = self
-            .idle
-            .pop_if(|newest| newest.idle_since.elapsed() < SHORT_IDLE_TIME && !newest.is_quiet());
-        if closed.is_some() {
-            self.idle.retain(Connection::is_quiet);
-            let before = self.hung_up.replace(Instant::now());
-            let is_habit = before.is_some_and(|at| at.elapsed() < WARY_TIME);
-            self.is_away |= !is_habit;
-        }
-    }
-}
-
-pub(super) struct Endpoint {
-    target: Target,
-    tls: Option<Arc<ClientConfig>>,
+pub(super) struct Endpoint<T> {
+    pub(super) transport: T,
     state: Mutex<State>,
 }
 
-impl Endpoint {
-    pub(super) fn new(target: Target, tls: Option<Arc<ClientConfig>>) -> Self {
+impl<T: Transport> Endpoint<T> {
+    pub(super) fn new(transport: T) -> Self {
         Self {
-            target,
-            tls,
+            transport,
             state: Mutex::default(),
         }
     }
@@ -81,6 +54,10 @@ impl Endpoint {
 
     pub(super) fn is_down(&self) -> bool {
         matches!(self.state().health, Health::Down { .. })
+    }
+
+    pub(super) fn peer_not_after(&self) -> Option<SystemTime> {
+        self.state().peer_not_after
     }
 
     /// Whether it is down and due another try, which is then the caller's to make within `limit`.
@@ -95,117 +72,69 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn take_sign_of_restart(&self) -> bool {
-        std::mem::take(&mut self.state().may_have_restarted)
-    }
-
-    /// Opens a connection, keeps it for the next request and describes it.
-    pub(super) async fn inspect(&self, deadline: Instant) -> Result<LinkInfo, Error> {
-        let connection = Connection::open(&self.target, self.tls.as_ref(), deadline).await?;
-        let info = connection.info();
-        self.keep(connection);
-        Ok(info)
-    }
-
-    pub(super) async fn send<R: Request>(
+    pub(super) async fn send(
         &self,
-        request: &R,
+        request: &T::Request,
         connect_by: Instant,
         reply_by: Instant,
-    ) -> Result<R::Reply, Error> {
-        if let Some(kept) = self.take_kept(request.is_repeatable()) {
-            let served = kept.served;
-            match self.exchange(kept, request, reply_by).await {
-                // The KME closed it just as we wrote.
-                Err(error) if error.kind() == ErrorKind::Unreachable => {
-                    if served == 1 {
-                        self.state().dropped_second = Some(Instant::now());
-                    }
-                    if !request.is_repeatable() {
-                        return Err(error.on_kept_connection());
-                    }
-                }
-                outcome => return outcome,
-            }
-        }
-        let opened = Connection::open(&self.target, self.tls.as_ref(), connect_by).await;
-        self.exchange(opened.inspect_err(|_| self.mark_down())?, request, reply_by)
-            .await
-    }
-
-    async fn exchange<R: Request>(
-        &self,
-        mut connection: Connection,
-        request: &R,
-        deadline: Instant,
-    ) -> Result<R::Reply, Error> {
-        let outcome = {
-            let mut exchange = pin!(request.exchange(connection.io(), &self.target));
-            match timeout_at(deadline.into(), &mut exchange).await {
-                Err(_) if !request.grace().is_zero() => {
-                    self.mark_down();
-                    timeout(request.grace(), exchange).await
-                }
-                outcome => outcome,
-            }
-        };
-        connection.wipe();
-        let error = match outcome {
-            Ok(Ok((reply, reusable))) => {
-                connection.served += 1;
-                {
-                    let mut state = self.state();
-                    state.health = Health::Up;
-                    state.may_have_restarted |= std::mem::take(&mut state.is_away);
-                    if connection.served > 1 {
-                        state.dropped_second = None;
-                    }
-                }
-                if reusable && connection.is_drained() {
-                    self.keep(connection);
-                }
-                return Ok(reply);
-            }
-            Ok(Err(Failure::Io(error))) => connection.explain(&self.target, &error),
-            Ok(Err(Failure::Reply(error))) => error,
-            Err(_) => timed_out(&self.target, "answer").spent(true),
-        };
-        self.mark_down();
-        Err(error)
-    }
-
-    fn take_kept(&self, repeatable: bool) -> Option<Connection> {
-        let mut state = self.state();
-        state.look_for_restart();
+    ) -> Result<T::Reply, Error> {
         // Some servers close after each reply without saying so. Do not stake a key on those.
-        if !repeatable
-            && state
-                .dropped_second
-                .is_some_and(|at| at.elapsed() < WARY_TIME)
-        {
-            state.idle.clear();
+        let dropped_second = self.state().dropped_second;
+        let is_wary = dropped_second.is_some_and(|at| at.elapsed() < WARY_TIME);
+        let reuse = request.is_repeatable() || !is_wary;
+        match self.exchange(request, reuse, connect_by, reply_by).await {
+            Err(error) if error.broke_kept_connection() && request.is_repeatable() => {
+                self.exchange(request, false, connect_by, reply_by).await
+            }
+            result => result,
         }
-        state
-            .idle
-            .retain(|kept| kept.idle_since.elapsed() < MAX_IDLE_TIME);
-        std::iter::from_fn(|| state.idle.pop()).find(Connection::is_quiet)
     }
 
-    fn keep(&self, mut connection: Connection) {
-        connection.idle_since = Instant::now();
+    async fn exchange(
+        &self,
+        request: &T::Request,
+        reuse: bool,
+        connect_by: Instant,
+        reply_by: Instant,
+    ) -> Result<T::Reply, Error> {
+        let give_up = reply_by + request.grace();
+        let mut exchange = pin!(self.transport.exchange(request, reuse, connect_by, give_up));
+        let outcome = match timeout_at(reply_by.into(), &mut exchange).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                self.mark_down();
+                exchange.await
+            }
+        };
+        if outcome.result.is_err() {
+            self.mark_down();
+        }
         let mut state = self.state();
-        if state.idle.len() < MAX_IDLE_CONNECTIONS {
-            state.idle.push(connection);
+        state.peer_not_after = outcome.peer_not_after.or(state.peer_not_after);
+        match outcome.result {
+            Ok(reply) => {
+                state.health = Health::Up;
+                state.reuse_works = outcome.reused;
+                state.dropped_second.take_if(|_| outcome.reused);
+                Ok(reply)
+            }
+            // The KME closed it just as we wrote.
+            Err(error) if outcome.reused && error.kind() == ErrorKind::Unreachable => {
+                if !state.reuse_works {
+                    state.dropped_second = Some(Instant::now());
+                }
+                Err(error.on_kept_connection())
+            }
+            Err(error) => Err(error),
         }
     }
 
     fn mark_down(&self) {
-        let mut state = self.state();
-        state.health = Health::Down {
+        self.state().health = Health::Down {
             retry_at: Instant::now() + RETRY_INTERVAL,
         };
         // Whatever broke one connection has probably broken the others.
-        state.idle.clear();
+        self.transport.close_idle();
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -2,15 +2,18 @@
 
 mod connection;
 mod endpoint;
+mod failure;
 mod target;
 
+use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fmt, io};
+use std::time::{Duration, Instant, SystemTime};
 
-pub(crate) use connection::Io;
 pub use connection::LinkInfo;
+pub(crate) use connection::{Connection, Dialer, Io, connect, resolve};
 use endpoint::Endpoint;
+pub(crate) use endpoint::WARY_TIME;
+pub(crate) use failure::{Stage, explain, find, timed_out};
 pub(crate) use target::Target;
 
 use crate::tls::Credentials;
@@ -22,17 +25,43 @@ pub const MAX_ADDRESSES: usize = 16;
 /// How long a failed address gets to answer a background probe.
 const PROBE_TIME: Duration = Duration::from_secs(3);
 
-/// One request and its reply, in some wire format.
-pub(crate) trait Request: Send + Sync + Sized + 'static {
+/// The most connections that are kept to one address.
+pub(crate) const MAX_IDLE_CONNECTIONS: usize = 64;
+/// Firewalls drop idle connections without a word, rarely in under a minute.
+pub(crate) const MAX_IDLE_TIME: Duration = Duration::from_secs(50);
+
+/// One API's connections to one address.
+pub(crate) trait Transport: Send + Sync + 'static {
+    type Request: Request;
     type Reply: Send;
 
-    /// Writes the request and reads the reply. The flag says whether `io` can carry another.
+    /// Opens no connection, and needs no runtime.
+    fn new(dialer: Dialer) -> Self;
+
+    /// Sends `request` once, on a kept connection if there is one and `reuse` allows it.
     fn exchange(
         &self,
-        io: &mut dyn Io,
-        target: &Target,
-    ) -> impl Future<Output = Result<(Self::Reply, bool), Failure>> + Send;
+        request: &Self::Request,
+        reuse: bool,
+        connect_by: Instant,
+        reply_by: Instant,
+    ) -> impl Future<Output = Outcome<Self::Reply>> + Send;
 
+    fn close_idle(&self);
+}
+
+/// How an exchange went.
+pub(crate) struct Outcome<R> {
+    /// An error means that the address has failed. A KME's refusal is a reply.
+    pub(crate) result: Result<R, Error>,
+    /// Whether it went on a kept connection.
+    pub(crate) reused: bool,
+    /// When the KME's certificate expires, if the exchange showed that.
+    pub(crate) peer_not_after: Option<SystemTime>,
+}
+
+/// What fail-over needs to know of a request.
+pub(crate) trait Request: Send + Sync + Sized + 'static {
     /// Whether serving it twice does no harm.
     fn is_repeatable(&self) -> bool;
 
@@ -45,29 +74,10 @@ pub(crate) trait Request: Send + Sync + Sized + 'static {
     }
 }
 
-/// Why an exchange gave no reply. Either way the address counts as failed.
-pub(crate) enum Failure {
-    Io(io::Error),
-    Reply(Error),
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Reply(error)
-    }
-}
-
 /// The addresses of one KME, in order of preference. Never empty.
-#[derive(Clone)]
-pub(crate) struct Link(Arc<[Arc<Endpoint>]>);
+pub(crate) struct Link<T>(Arc<[Arc<Endpoint<T>>]>);
 
-impl Link {
+impl<T: Transport> Link<T> {
     pub(crate) fn new(
         targets: Vec<Target>,
         credentials: Option<&Credentials>,
@@ -92,28 +102,31 @@ impl Link {
         };
         let endpoint = |target: Target| {
             let tls = tls.clone().filter(|_| target.tls);
-            Arc::new(Endpoint::new(target, tls))
+            Arc::new(Endpoint::new(T::new(Dialer { target, tls })))
         };
         Ok(Self(targets.into_iter().map(endpoint).collect()))
     }
 
-    /// Connects to the first address.
-    pub(crate) async fn inspect(&self, deadline: Instant) -> Result<LinkInfo, Error> {
-        self.0[0].inspect(deadline).await
+    /// The transport of the preferred address.
+    pub(crate) fn first(&self) -> &T {
+        &self.0[0].transport
     }
 
-    /// Whether any address has shown a sign of a restart since this was last asked.
-    pub(crate) fn take_sign_of_restart(&self) -> bool {
-        let signs = self.0.iter().filter(|e| e.take_sign_of_restart());
-        signs.count() > 0
+    pub(crate) fn transports(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|endpoint| &endpoint.transport)
+    }
+
+    /// The first expiry among the certificates that the addresses last presented.
+    pub(crate) fn peer_not_after(&self) -> Option<SystemTime> {
+        self.0.iter().filter_map(|e| e.peer_not_after()).min()
     }
 
     /// Tries the addresses in turn, those that failed lately last.
-    pub(crate) async fn call<R: Request>(
+    pub(crate) async fn call(
         &self,
-        request: &R,
+        request: &T::Request,
         deadline: Instant,
-    ) -> Result<R::Reply, Error> {
+    ) -> Result<T::Reply, Error> {
         let (mut order, down): (Vec<_>, Vec<_>) = self.0.iter().partition(|e| !e.is_down());
         if !order.is_empty() {
             down.iter()
@@ -154,19 +167,25 @@ impl Link {
     }
 }
 
-impl fmt::Debug for Link {
+impl<T> Clone for Link<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> fmt::Debug for Link<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Link({} addresses)", self.0.len())
     }
 }
 
 /// Tries the first of `left` addresses, keeping time back for the others.
-async fn attempt<R: Request>(
-    endpoint: &Endpoint,
-    request: &R,
+async fn attempt<T: Transport>(
+    endpoint: &Endpoint<T>,
+    request: &T::Request,
     deadline: Instant,
     left: usize,
-) -> Result<R::Reply, Error> {
+) -> Result<T::Reply, Error> {
     let limit = share(deadline, left);
     if request.is_repeatable() {
         return endpoint.send(request, limit, limit).await;
@@ -182,7 +201,7 @@ async fn attempt<R: Request>(
         .await
 }
 
-fn probe_in_background<R: Request>(endpoint: &Arc<Endpoint>, request: &R) {
+fn probe_in_background<T: Transport>(endpoint: &Arc<Endpoint<T>>, request: &T::Request) {
     if endpoint.claim_retry(PROBE_TIME) {
         let (endpoint, probe) = (endpoint.clone(), request.probe());
         let deadline = Instant::now() + PROBE_TIME;

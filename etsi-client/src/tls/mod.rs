@@ -4,7 +4,9 @@
 //! an expected name or by a [`Pin`].
 
 mod certificate;
+mod client_auth;
 mod file;
+mod groups;
 mod identity;
 mod pin;
 mod trust;
@@ -13,9 +15,10 @@ mod verify;
 use std::sync::Arc;
 
 use rustls::client::Resumption;
-use rustls::sign::SingleCertAndKey;
+use rustls::crypto::CryptoProvider;
 
 pub use certificate::CertificateInfo;
+pub(crate) use client_auth::ClientAuth;
 pub use file::MAX_FILE_LEN;
 pub use identity::Identity;
 pub use pin::Pin;
@@ -40,9 +43,11 @@ impl Credentials {
     }
 
     pub(crate) fn client_config(&self) -> Result<Arc<rustls::ClientConfig>, Error> {
-        // This provider offers X25519MLKEM768 first.
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let ours = SingleCertAndKey::from(self.identity.certified_key(&provider)?);
+        let provider = Arc::new(CryptoProvider {
+            kx_groups: groups::all(),
+            ..rustls::crypto::aws_lc_rs::default_provider()
+        });
+        let ours = client_auth::Resolver(self.identity.certified_key(&provider)?.into());
         let verifier = verify::Verifier {
             trust: self.trust.clone(),
             algorithms: provider.signature_verification_algorithms,

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::qubip::{self, Request};
+use super::transport::Frames;
 use super::{Address, GetKeyReply, OpenReply, Qos, Status, StreamId};
 use crate::link::Link;
 use crate::tls::Credentials;
@@ -12,7 +13,7 @@ use crate::{Error, LinkInfo};
 /// error. Clones share their kept connections.
 #[derive(Clone, Debug)]
 pub struct Client {
-    link: Link,
+    pub(super) link: Link<Frames>,
 }
 
 impl Client {
@@ -34,7 +35,7 @@ impl Client {
     /// Opens a connection for the next call, and describes it. In TLS 1.3 only that call shows
     /// whether the KME accepts our certificate.
     pub async fn connect(&self, deadline: Instant) -> Result<LinkInfo, Error> {
-        self.link.inspect(deadline).await
+        self.link.first().connect(deadline).await
     }
 
     /// OPEN_CONNECT: opens a new stream between two URIs, or joins the stream `id`.

@@ -1,7 +1,7 @@
 //! Opens streams and reads keys in whatever way a device accepts.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::oneshot;
 use tokio::time::timeout_at;
@@ -135,6 +135,12 @@ impl Kme {
     /// Shows that the KME answers, by closing the all-zero stream, which cannot exist.
     pub async fn ping(&self, deadline: Instant) -> Result<(), Error> {
         self.client.close(StreamId::NIL, deadline).await.map(drop)
+    }
+
+    /// When the KME's certificate expires, once a call has been answered over TLS. With several
+    /// addresses, it is the earliest of the certificates that they last presented.
+    pub fn peer_not_after(&self) -> Option<SystemTime> {
+        self.client.link.peer_not_after()
     }
 
     async fn negotiate(&self, opening: &Opening) -> Result<StreamId, Error> {

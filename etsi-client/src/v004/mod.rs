@@ -10,6 +10,7 @@ mod address;
 mod client;
 mod kme;
 mod qubip;
+mod transport;
 mod types;
 
 pub use address::Address;

@@ -1,5 +1,6 @@
 //! QUBIP's wire format: a header of version, type and length, then big-endian fields.
 
+use std::io;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -7,7 +8,7 @@ use zeroize::Zeroizing;
 
 use super::{Chunk, GetKeyReply, OpenReply, Qos, Status, StreamId};
 use crate::error::quote;
-use crate::link::{self, Failure, Io, Target};
+use crate::link::{self, Io};
 use crate::{Error, KeyBytes};
 
 /// The largest payload of a reply, in bytes.
@@ -81,12 +82,12 @@ impl Request {
             grace: Duration::ZERO,
         }
     }
-}
 
-impl link::Request for Request {
-    type Reply = Zeroizing<Vec<u8>>;
-
-    async fn exchange(&self, io: &mut dyn Io, _: &Target) -> Result<(Self::Reply, bool), Failure> {
+    /// Writes the request and reads its reply's payload, unless the header is wrong.
+    pub(super) async fn exchange(
+        &self,
+        io: &mut dyn Io,
+    ) -> io::Result<Result<Zeroizing<Vec<u8>>, Error>> {
         let len = (self.payload.len() as u32).to_be_bytes();
         io.write_all(&[&VERSION[..], &[self.kind], &len, &self.payload].concat())
             .await?;
@@ -94,11 +95,16 @@ impl link::Request for Request {
 
         let mut head = [0; 8];
         io.read_exact(&mut head).await?;
-        let mut payload = Zeroizing::new(vec![0; header(head, self.kind + 1)?]);
+        let mut payload = match header(head, self.kind + 1) {
+            Ok(len) => Zeroizing::new(vec![0; len]),
+            Err(error) => return Ok(Err(error)),
+        };
         io.read_exact(&mut payload).await?;
-        Ok((payload, true))
+        Ok(Ok(payload))
     }
+}
 
+impl link::Request for Request {
     fn is_repeatable(&self) -> bool {
         self.kind != OPEN_CONNECT
     }

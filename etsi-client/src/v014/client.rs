@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
-use hyper::header::HeaderValue;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::HeaderValue;
 use serde::Serialize;
 use zeroize::Zeroizing;
 
 use super::http::{Reply, Request};
 use super::refusal::Call;
+use super::transport::Https;
 use super::{Address, KeyContainer, KeyIds, KeyRequest, Method, Status, reply};
 use crate::error::quote;
 use crate::link::Link;
@@ -27,7 +28,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
 /// The standard's calls to one address, one to one. Clones share their kept connections.
 #[derive(Clone, Debug)]
 pub struct Client {
-    pub(super) link: Link,
+    pub(super) link: Link<Https>,
     authorization: Option<HeaderValue>,
 }
 
@@ -60,10 +61,10 @@ impl Client {
         })
     }
 
-    /// Opens a connection for the next call, and describes it. In TLS 1.3 only that call shows
-    /// whether the KME accepts our certificate.
+    /// Opens a connection, describes it and closes it. In TLS 1.3 only a call shows whether
+    /// the KME accepts our certificate.
     pub async fn connect(&self, deadline: Instant) -> Result<LinkInfo, Error> {
-        self.link.inspect(deadline).await
+        Ok(self.link.first().dialer.open(deadline).await?.info)
     }
 
     /// "Get status" of the link to the SAE `slave`.

@@ -1,30 +1,22 @@
-//! One HTTP/1.1 exchange on a borrowed connection.
-//!
-//! hyper gets the connection for one request at a time and is polled in place. So no task
-//! outlives a call, it is known whether a request was sent, and hyper's buffer can be wiped.
+//! One HTTP request and its reply.
 
-use std::error::Error as _;
-use std::io;
-use std::pin::pin;
+use std::time::SystemTime;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Body;
-use hyper::client::conn::http1;
-use hyper::header::{self, HeaderMap, HeaderValue};
-use hyper::{StatusCode, Version};
-use hyper_util::rt::TokioIo;
+use reqwest::header::{self, HeaderValue};
+use reqwest::tls::TlsInfo;
+use reqwest::{Client, StatusCode, Version};
+use tower::BoxError;
 use zeroize::{Zeroize, Zeroizing};
 
 use super::address::ROUTES;
 use super::refusal::{Call, refusal};
 use crate::Error;
-use crate::link::{self, Failure, Io, Target};
+use crate::link::{self, Target};
+use crate::tls::CertificateInfo;
 
 /// The largest reply body, in bytes.
 pub const MAX_REPLY_LEN: usize = 1 << 20;
-/// The largest reply header, in bytes.
-const MAX_HEAD_LEN: usize = 64 << 10;
 
 pub(super) struct Request {
     pub(super) call: Call,
@@ -40,39 +32,15 @@ pub(super) struct Request {
 /// The body of a successful reply, or the KME's refusal.
 pub(super) type Reply = Result<Zeroizing<Vec<u8>>, Error>;
 
+/// A whole reply, with the little that its head tells us.
+pub(super) struct Response {
+    reply: Reply,
+    /// Whether the KME means to keep the connection open.
+    pub(super) keeps_alive: bool,
+    tls: Option<TlsInfo>,
+}
+
 impl link::Request for Request {
-    type Reply = Reply;
-
-    async fn exchange(&self, io: &mut dyn Io, target: &Target) -> Result<(Reply, bool), Failure> {
-        // Declared first, so that it is dropped after hyper has let go of its buffer.
-        let mut chunks = Chunks::default();
-        let (head, open) = self.transfer(io, target, &mut chunks).await?;
-        let body = Zeroizing::new(chunks.0.concat());
-
-        let closing = head
-            .headers
-            .get_all(header::CONNECTION)
-            .iter()
-            .any(|value| {
-                value
-                    .to_str()
-                    .is_ok_and(|value| value.to_ascii_lowercase().contains("close"))
-            });
-        let reusable =
-            open && !closing && head.version == Version::HTTP_11 && is_framed(&head.headers);
-        if head.status.is_success() {
-            return Ok((Ok(body), reusable));
-        }
-        let challenged = head.status == StatusCode::UNAUTHORIZED
-            && head.headers.contains_key(header::WWW_AUTHENTICATE);
-        let error = refusal(self.call, head.status.as_u16(), challenged, &body);
-        match head.status {
-            // A proxy has lost its KME: another address may do better.
-            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Err(error.into()),
-            _ => Ok((Err(error), reusable)),
-        }
-    }
-
     fn is_repeatable(&self) -> bool {
         // A second dec_keys gets either the same key or "not found".
         self.call != Call::Draw
@@ -90,112 +58,97 @@ impl link::Request for Request {
 }
 
 impl Request {
-    /// Returns the reply's head, and whether hyper still considers the connection open.
-    async fn transfer(
+    pub(super) async fn send(
         &self,
-        io: &mut dyn Io,
+        client: &Client,
         target: &Target,
-        chunks: &mut Chunks,
-    ) -> Result<(hyper::http::response::Parts, bool), Failure> {
-        let request = self.build(target)?;
-        let (mut sender, connection) = http1::Builder::new()
-            .title_case_headers(true)
-            .max_buf_size(MAX_HEAD_LEN)
-            .handshake(TokioIo::new(io))
-            .await?;
-        let mut reply = pin!(async {
-            let (head, mut body) = sender.send_request(request).await?.into_parts();
-            let mut len = 0;
-            loop {
-                if len as u64 + body.size_hint().lower().min(u32::MAX.into()) > MAX_REPLY_LEN as u64
-                {
-                    return Err(Failure::Reply(Error::bad_reply("is larger than 1 MiB")));
-                }
-                let frame = match body.frame().await.transpose().map_err(Failure::from) {
-                    Ok(Some(frame)) => frame,
-                    Ok(None) => return Ok(head),
-                    // Python's servers, for one, hang up without TLS's close_notify. A body that
-                    // was cut short is still noticed, since it is then not JSON.
-                    Err(Failure::Io(_)) if len > 0 && !is_framed(&head.headers) => return Ok(head),
-                    Err(failure) => return Err(failure),
-                };
-                if let Ok(data) = frame.into_data() {
-                    // Each chunk keeps its part of hyper's buffer alive, so tiny ones count for more.
-                    len += data.len().max(16);
-                    chunks.0.push(data);
-                }
-            }
-        });
-        let ended = tokio::select! {
-            biased;
-            head = &mut reply => return Ok((head?, true)),
-            ended = connection => ended,
+    ) -> Result<Response, BoxError> {
+        let (prefix, route) = (&target.path, self.call.route());
+        let url = format!(
+            "https://{target}{prefix}{ROUTES}/{}/{route}{}",
+            self.peer, self.query
+        );
+        let mut request = match &self.body {
+            Some(json) => client
+                .post(url)
+                .header(header::CONTENT_TYPE, "application/json")
+                .body(json.clone()),
+            None => client.get(url),
         };
-        // What hyper read before the connection ended is still to be had.
-        match (reply.await, ended) {
-            (Ok(head), _) => Ok((head, false)),
-            (Err(Failure::Io(_)), Err(cause)) => Err(cause.into()),
-            (Err(failure), _) => Err(failure),
-        }
-    }
-
-    fn build(&self, target: &Target) -> Result<hyper::Request<Full<Bytes>>, Error> {
-        let host = target.to_string();
-        let mut request = hyper::Request::builder()
-            .uri(format!(
-                "{}{ROUTES}/{}/{}{}",
-                target.path,
-                self.peer,
-                self.call.route(),
-                self.query
-            ))
-            .header(header::HOST, host.strip_suffix(":443").unwrap_or(&host))
-            .header(header::ACCEPT, "application/json")
-            .header(
-                header::USER_AGENT,
-                concat!("etsi-client/", env!("CARGO_PKG_VERSION")),
-            );
         if let Some(authorization) = &self.authorization {
             request = request.header(header::AUTHORIZATION, authorization);
         }
-        if self.body.is_some() {
-            request = request
-                .method(hyper::Method::POST)
-                .header(header::CONTENT_TYPE, "application/json");
-        }
-        request
-            .body(Full::new(self.body.clone().unwrap_or_default()))
-            .map_err(|e| {
-                Error::config(
-                    format_args!("no request can be made to the KME: {e}"),
-                    "check its address",
-                )
-            })
+        let request = request.header(header::ACCEPT, "application/json");
+        Response::read(self.call, request.send().await?).await
     }
 }
 
-/// Whether a reply says where its body ends, other than by the end of the connection.
-fn is_framed(headers: &HeaderMap) -> bool {
-    headers.contains_key(header::CONTENT_LENGTH) || headers.contains_key(header::TRANSFER_ENCODING)
-}
+impl Response {
+    async fn read(call: Call, mut response: reqwest::Response) -> Result<Self, BoxError> {
+        let (status, headers) = (response.status(), response.headers());
+        let challenged =
+            status == StatusCode::UNAUTHORIZED && headers.contains_key(header::WWW_AUTHENTICATE);
+        let is_framed = headers.contains_key(header::CONTENT_LENGTH)
+            || headers.contains_key(header::TRANSFER_ENCODING);
+        let closing = headers.get_all(header::CONNECTION).iter().any(|value| {
+            let value = value.to_str().unwrap_or_default();
+            value.to_ascii_lowercase().contains("close")
+        });
+        let keeps_alive = is_framed && !closing && response.version() == Version::HTTP_11;
+        let tls = response.extensions_mut().remove();
 
-impl From<hyper::Error> for Failure {
-    fn from(error: hyper::Error) -> Self {
-        if error.is_parse() {
-            return Error::bad_reply(format_args!("is not HTTP/1.1 ({error})")).into();
+        let body = read_body(response, is_framed).await?;
+        let reply = match status.is_success() {
+            true => Ok(body),
+            false => Err(refusal(call, status.as_u16(), challenged, &body)),
+        };
+        Ok(Self {
+            reply,
+            keeps_alive,
+            tls,
+        })
+    }
+
+    /// When the certificate of the KME that sent it expires.
+    pub(super) fn peer_not_after(&self) -> Option<SystemTime> {
+        Some(CertificateInfo::from_der(self.tls.as_ref()?.peer_certificate()?)?.not_after)
+    }
+
+    /// Fails if a proxy has lost its KME, since another address may do better.
+    pub(super) fn into_reply(self) -> Result<Reply, Error> {
+        match self.reply {
+            Err(error) if matches!(error.status(), Some(502 | 504)) => Err(error),
+            reply => Ok(reply),
         }
-        let cause = error
-            .source()
-            .and_then(|cause| cause.downcast_ref::<io::Error>());
-        Self::Io(
-            cause
-                .map_or(io::ErrorKind::UnexpectedEof, io::Error::kind)
-                .into(),
-        )
     }
 }
 
-/// A body as hyper hands it over: views into its read buffers, which are wiped on drop.
+/// `is_framed` is whether the reply says where its body ends, other than by hanging up.
+async fn read_body(
+    response: reqwest::Response,
+    is_framed: bool,
+) -> Result<Zeroizing<Vec<u8>>, BoxError> {
+    // In this order the chunks are dropped last, after the headers that share their buffer.
+    let (mut chunks, mut response) = (Chunks::default(), response);
+    let mut len = 0_u64;
+    while len.saturating_add(response.content_length().unwrap_or(0)) <= MAX_REPLY_LEN as u64 {
+        match response.chunk().await {
+            Ok(Some(chunk)) => {
+                // Each chunk keeps its part of hyper's buffer alive, so tiny ones count for more.
+                len += chunk.len().max(16) as u64;
+                chunks.0.push(chunk);
+            }
+            Err(error) if is_framed || len == 0 => return Err(error.into()),
+            // Python's servers, for one, hang up without TLS's close_notify. A body that was cut
+            // short is still noticed, since it is then not JSON.
+            Ok(None) | Err(_) => return Ok(Zeroizing::new(chunks.0.concat())),
+        }
+    }
+    Err(Error::bad_reply("is larger than 1 MiB").into())
+}
+
+/// A body as hyper hands it over: views into its read buffers, which are wiped on drop
+/// unless hyper still reads into them.
 #[derive(Default)]
 struct Chunks(Vec<Bytes>);
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::client::check_size;
 use super::habits::{
@@ -66,7 +66,14 @@ impl Kme {
     /// that had just been in use, and does not often close them. It may then have restarted and
     /// forgotten the keys drawn.
     pub fn take_sign_of_restart(&self) -> bool {
-        self.client.link.take_sign_of_restart()
+        let addresses = self.client.link.transports();
+        addresses.filter(|it| it.take_sign_of_restart()).count() > 0
+    }
+
+    /// When the KME's certificate expires, once a call has been answered over TLS. With several
+    /// addresses, it is the earliest of the certificates that they last presented.
+    pub fn peer_not_after(&self) -> Option<SystemTime> {
+        self.client.link.peer_not_after()
     }
 
     /// The best present belief of how many keys one draw can get, at most [`MAX_BATCH`].

@@ -10,12 +10,14 @@ mod http;
 mod kme;
 mod refusal;
 mod reply;
+mod transport;
 mod types;
 
 pub use address::Address;
 pub use client::Client;
 pub use http::MAX_REPLY_LEN;
 pub use kme::{Kme, MAX_BATCH};
+pub use transport::MAX_BUFFER_AGE;
 pub use types::{
     DeliveredKey, Extension, KeyContainer, KeyIds, KeyRequest, Method, Status, WantedKey,
 };

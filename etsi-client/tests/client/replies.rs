@@ -143,7 +143,7 @@ fn a_status_may_lack_fields_or_quote_its_numbers() {
 async fn a_bad_reply_fails_the_draw_and_is_not_repeated() {
     let pki = Pki::new();
     let endless = format!("HTTP/1.1 200 OK\r\n\r\n{}", " ".repeat(MAX_REPLY_LEN + 1));
-    let long_head = format!("HTTP/1.1 200 OK\r\nX: {}", "x".repeat(200_000));
+    let long_head = format!("HTTP/1.1 200 OK\r\nX: {}", "x".repeat(1 << 20));
     let moved = "HTTP/1.1 307 X\r\nLocation: /elsewhere\r\nContent-Length: 0\r\n\r\n";
     for (bytes, kind, words) in [
         (http(200, "<html>"), BadReply, "not JSON"),
