@@ -4,13 +4,14 @@ use std::fmt;
 
 use crate::Layout::{self, Paper, Trailer};
 use crate::kem::Kem;
-use crate::kem::ecdh::{P256, P384, X25519};
+use crate::kem::ecdh::{P256, P384};
 use crate::kem::hqc::{HQC_128, HQC_192, HQC_256};
 use crate::kem::liboqs::{
     BIKE_L1, BIKE_L3, BIKE_L5, FRODO_640_AES, FRODO_640_SHAKE, FRODO_976_AES, FRODO_976_SHAKE,
     FRODO_1344_AES, FRODO_1344_SHAKE,
 };
 use crate::kem::mlkem::{ML_KEM_512, ML_KEM_768, ML_KEM_1024};
+use crate::kem::x25519::X25519;
 use crate::{QKD_KEY_LEN, Side};
 use Status::{Production, Recommended, Research};
 

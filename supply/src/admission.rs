@@ -9,9 +9,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use pem::{EncodeConfig, LineEnding, Pem};
 use qkdkem_hybrid::trailer::{Admission, SIGNATURE_LEN};
 use qkdkem_hybrid::{ShareDigest, Trailer};
-use zeroize::Zeroizing;
+use zeroize::{Zeroize, Zeroizing};
 
 use crate::recent::Recent;
 use crate::settings::{PeerSettings, read_text};
@@ -20,7 +21,7 @@ use crate::{Error, Reason};
 /// How far a hello's time may be from the server's clock, in seconds.
 const MAX_SKEW: u64 = 30;
 const PREFIX: &str = "ed25519:";
-const PEM: [&str; 2] = ["-----BEGIN PRIVATE KEY-----", "-----END PRIVATE KEY-----"];
+const PEM_TAG: &str = "PRIVATE KEY";
 
 /// The private key that signs a host's hellos, in PKCS#8.
 pub struct SigningKey(Zeroizing<Vec<u8>>);
@@ -37,24 +38,25 @@ impl SigningKey {
     /// Reads a PEM file. The key itself is checked when it is first used.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let text = read_text(path).map_err(unusable)?;
-        let body = text
-            .split_once(PEM[0])
-            .and_then(|(_, rest)| rest.split_once(PEM[1]));
-        let body =
-            body.map(|(body, _)| Zeroizing::new(body.split_whitespace().collect::<String>()));
-        let der = body.and_then(|body| BASE64_STANDARD.decode(&*body).ok());
-        der.map(|der| Self(Zeroizing::new(der))).ok_or_else(|| {
-            unusable(format!(
-                "{} holds no unencrypted PEM private key",
-                path.display()
-            ))
-        })
+        // The parser would take what comes before a blank line for headers, and this key has none.
+        let blocks = pem::parse_many(Zeroizing::new(text.replace('\n', " ")));
+        let key = blocks.into_iter().flatten().find(|it| it.tag() == PEM_TAG);
+        key.map(|key| Self(key.into_contents().into()))
+            .ok_or_else(|| {
+                unusable(format!(
+                    "{} holds no unencrypted PEM private key",
+                    path.display()
+                ))
+            })
     }
 
     /// The key as a PEM file.
     pub fn to_pem(&self) -> Zeroizing<String> {
-        let body = Zeroizing::new(BASE64_STANDARD.encode(&*self.0));
-        Zeroizing::new([PEM[0], &body, PEM[1], ""].join("\n"))
+        let block = Pem::new(PEM_TAG, self.0.as_slice());
+        let unix = EncodeConfig::new().set_line_ending(LineEnding::LF);
+        let text = pem::encode_config(&block, unix);
+        block.into_contents().zeroize();
+        text.into()
     }
 
     /// The half that servers list under this host's `[[peer]]`.
@@ -175,6 +177,19 @@ pub(crate) fn check(
 mod tests {
     use super::*;
     use crate::PlainHost;
+
+    #[test]
+    fn a_key_file_loads_however_it_was_saved() {
+        let key = SigningKey::generate().unwrap();
+        let (pem, file) = (key.to_pem(), tempfile::NamedTempFile::new().unwrap());
+        assert_eq!(pem.lines().map(str::len).collect::<Vec<_>>(), [27, 64, 25]);
+        for line_end in ["\n", "\r\n", "\r", "\n\n", "\n  ", " "] {
+            let text = format!("\u{feff}A note\n{}", *pem).replace('\n', line_end);
+            std::fs::write(&file, text).unwrap();
+            let loaded = SigningKey::load(file.path()).unwrap();
+            assert_eq!(loaded.public_key().unwrap(), key.public_key().unwrap());
+        }
+    }
 
     #[test]
     fn admits_a_fresh_signed_hello_once() {

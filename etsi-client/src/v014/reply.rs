@@ -1,12 +1,12 @@
-//! Parses successful replies, making no copy of a key that is not wiped.
+//! Parses successful replies, and wipes the copies of keys that it makes.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde::Deserialize;
 use serde_json::Value;
-use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
 use super::{DeliveredKey, Extension, KeyContainer, Status};
@@ -24,9 +24,9 @@ struct WireContainer<'a> {
 struct WireKey<'a> {
     #[serde(rename = "key_ID", alias = "key_id")]
     id: String,
-    // Raw, because serde_json would undo escapes in a buffer of its own.
+    // It is borrowed from the reply unless it has escapes.
     #[serde(borrow)]
-    key: &'a RawValue,
+    key: Cow<'a, str>,
     #[serde(rename = "key_ID_extension")]
     id_extension: Option<Value>,
     key_extension: Option<Value>,
@@ -75,7 +75,7 @@ pub fn key_container(body: &[u8]) -> Result<KeyContainer, Error> {
         if !seen.insert(wire.id.to_ascii_lowercase()) {
             return Err(Error::bad_reply("has the same key ID twice"));
         }
-        let bytes = decode(wire.key.get())
+        let bytes = decode(Zeroizing::new(wire.key.into_owned().into_bytes()))
             .ok_or_else(|| Error::bad_reply("has a key that is not base64"))?;
         bytes.check_not_blank()?;
         Ok(DeliveredKey {
@@ -105,39 +105,18 @@ fn json<'a, T: Deserialize<'a>>(body: &'a [u8], what: &str) -> Result<T, Error> 
     })
 }
 
-/// Decodes a JSON string literal that holds base64: either alphabet, padded or not, and with the
-/// escapes and line breaks that various encoders put in.
-fn decode(literal: &str) -> Option<KeyBytes> {
-    let mut rest = literal.strip_prefix('"')?.strip_suffix('"')?.as_bytes();
-    let mut text = Zeroizing::new(Vec::with_capacity(rest.len()));
-    while !rest.is_empty() {
-        let (byte, len) = match rest {
-            [b'\\', b'/', ..] => (b'/', 2),
-            [b'\\', b'n' | b'r', ..] => (b'\n', 2),
-            [b'\\', b'u', b'0', b'0', high, low, ..] => {
-                let mut byte = [0];
-                hex::decode_to_slice([*high, *low], &mut byte).ok()?;
-                (byte[0], 6)
-            }
-            _ => (rest[0], 1),
-        };
+/// Decodes base64 in either alphabet, padded or not, and with or without line breaks.
+fn decode(mut text: Zeroizing<Vec<u8>>) -> Option<KeyBytes> {
+    text.retain_mut(|byte| {
         match byte {
-            b'\n' => {}
-            b'-' => text.push(b'+'),
-            b'_' => text.push(b'/'),
-            _ => text.push(byte),
+            b'-' => *byte = b'+',
+            b'_' => *byte = b'/',
+            _ => {}
         }
-        rest = &rest[len..];
-    }
-    let padding = text
-        .iter()
-        .rev()
-        .take(2)
-        .take_while(|&&byte| byte == b'=')
-        .count();
+        !matches!(byte, b'\r' | b'\n')
+    });
+    let unpadded = text.strip_suffix(b"==").or(text.strip_suffix(b"="));
     let mut key = Zeroizing::new(vec![0; text.len()]);
-    let len = STANDARD_NO_PAD
-        .decode_slice(&text[..text.len() - padding], &mut key)
-        .ok()?;
-    Some(KeyBytes::copy_from(&key[..len]))
+    let len = STANDARD_NO_PAD.decode_slice(unpadded.unwrap_or(&text), &mut key);
+    Some(KeyBytes::copy_from(&key[..len.ok()?]))
 }

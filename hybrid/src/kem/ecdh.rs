@@ -1,4 +1,4 @@
-//! Elliptic-curve Diffie-Hellman as a KEM: the ciphertext is the server's public key.
+//! Diffie-Hellman on the NIST curves as a KEM: the ciphertext is the server's public key.
 
 use aws_lc_rs::agreement::{self, UnparsedPublicKey};
 use zeroize::Zeroizing;
@@ -6,23 +6,12 @@ use zeroize::Zeroizing;
 use super::{Algorithm, Kem, PrivateKey};
 use crate::{BaseSecret, Error, Random};
 
-pub(crate) const X25519: Kem = kem(
-    "X25519",
-    32,
-    &Curve {
-        algorithm: &agreement::X25519,
-        scalar_len: 32,
-        point_prefix: &[],
-        invalid: "a low-order X25519 point",
-    },
-);
 pub(crate) const P256: Kem = kem(
     "P-256",
     65,
     &Curve {
         algorithm: &agreement::ECDH_P256,
         scalar_len: 32,
-        point_prefix: UNCOMPRESSED,
         invalid: "an invalid P-256 point",
     },
 );
@@ -32,7 +21,6 @@ pub(crate) const P384: Kem = kem(
     &Curve {
         algorithm: &agreement::ECDH_P384,
         scalar_len: 48,
-        point_prefix: UNCOMPRESSED,
         invalid: "an invalid P-384 point",
     },
 );
@@ -58,7 +46,6 @@ const fn kem(name: &'static str, point_len: usize, curve: &'static Curve) -> Kem
 struct Curve {
     algorithm: &'static agreement::Algorithm,
     scalar_len: usize,
-    point_prefix: &'static [u8],
     invalid: &'static str,
 }
 
@@ -100,10 +87,10 @@ struct Scalar {
 impl PrivateKey for Scalar {
     fn decapsulate(&self, point: &[u8], secret: &mut BaseSecret) -> Result<(), Error> {
         let invalid = Error::InvalidShare(self.curve.invalid);
-        if !point.starts_with(self.curve.point_prefix) {
+        if !point.starts_with(UNCOMPRESSED) {
             return Err(invalid);
         }
-        // The library refuses points off the curve, and an all-zero X25519 result.
+        // The library refuses points off the curve.
         let point = UnparsedPublicKey::new(self.curve.algorithm, point);
         agreement::agree(&self.key, point, invalid, |shared| {
             secret.push(shared);
@@ -118,6 +105,7 @@ mod tests {
 
     use super::*;
     use crate::Group;
+    use crate::kem::x25519::X25519;
 
     /// The curve's secret, or `None` if the point is refused.
     fn agree(kem: &Kem, mut scalar: &[u8], point: &[u8]) -> Option<Vec<u8>> {

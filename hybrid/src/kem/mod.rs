@@ -4,6 +4,7 @@ pub(crate) mod ecdh;
 pub(crate) mod hqc;
 pub(crate) mod liboqs;
 pub(crate) mod mlkem;
+pub(crate) mod x25519;
 
 use crate::{BaseSecret, Error, Random, Side};
 

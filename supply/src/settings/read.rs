@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
+use encoding_rs::UTF_8;
 use zeroize::Zeroizing;
 
 /// The most bytes in a settings or credentials file.
@@ -36,54 +37,27 @@ fn read_limited(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes `\n`.
 pub(crate) fn read_text(path: &Path) -> Result<Zeroizing<String>, String> {
-    let text = decode(&read_bytes(path)?).map_err(|line| {
-        format!(
-            "{}:{line}: this is not UTF-8 text (save the file as UTF-8)",
-            path.display()
-        )
-    })?;
-    let mut clean = Zeroizing::new(String::with_capacity(text.len()));
-    // DOS editors end a file with Ctrl-Z.
-    let mut chars = text
+    let bytes = read_bytes(path)?;
+    let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
+    let text = Zeroizing::new(text.into_owned());
+    // DOS editors end a file with Ctrl-Z, which in UTF-16 is half a character.
+    let is_padding = |c| matches!(c, '\x1a' | '\0') || (c == '\u{fffd}' && encoding != UTF_8);
+    let text = text
         .trim_start_matches('\u{feff}')
-        .trim_end_matches(['\x1a', '\0'])
-        .chars()
-        .peekable();
-    while let Some(c) = chars.next() {
-        match (c, chars.peek()) {
-            ('\r', Some('\n' | '\r')) => {}
-            ('\r', _) => clean.push('\n'),
-            _ => clean.push(c),
-        }
+        .trim_end_matches(is_padding);
+    if let Some(at) = text.find(|c| c == '\0' || (c == '\u{fffd}' && is_malformed)) {
+        let (path, line) = (path.display(), text[..at].split('\n').count());
+        return Err(format!(
+            "{path}:{line}: this is not UTF-8 text (save the file as UTF-8)"
+        ));
     }
+    let mut clean = Zeroizing::new(String::with_capacity(text.len() + 1));
+    for line in text.split('\n') {
+        let lines = line.trim_end_matches('\r').split('\r');
+        clean.extend(lines.flat_map(|line| [line, "\n"]));
+    }
+    clean.pop();
     Ok(clean)
-}
-
-/// Fails with the number of the first line that is not text.
-fn decode(bytes: &[u8]) -> Result<Zeroizing<String>, usize> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units = Zeroizing::new(
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(unit)
-                .collect::<Vec<_>>(),
-        );
-        String::from_utf16(&units).or(Err(1))
-    };
-    match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        [0, _, ..] | [_, 0, ..] => Err(1),
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            bytes[..error.valid_up_to()]
-                .split(|byte| *byte == b'\n')
-                .count()
-        }),
-    }
-    .map(Zeroizing::new)
 }
 
 pub(super) fn others_can_read(path: &Path) -> bool {
