@@ -11,7 +11,9 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     if let Ok(identity) = Identity::from_bytes(file, None, Some("word")) {
         let _ = identity.certificate();
     }
-    let _ = Trust::new(Some(file), None, Vec::new());
+    if let Ok(trust) = Trust::new(Some(file), None, Vec::new()) {
+        let _ = trust.with_crl(file).map(|trust| trust.crl_next_update());
+    }
 
     let Ok(text) = str::from_utf8(file) else {
         return;

@@ -44,6 +44,8 @@ pub struct Error {
     fix: Arc<str>,
     spent: bool,
     kept_connection: bool,
+    /// Whether it refuses a draw in words that an empty store and a fault could both explain.
+    pub(crate) is_ambiguous: bool,
     status: Option<u32>,
     certificate: Option<Arc<CertificateInfo>>,
 }
@@ -56,6 +58,7 @@ impl Error {
             fix: fix.to_string().into(),
             spent: false,
             kept_connection: false,
+            is_ambiguous: false,
             status: None,
             certificate: None,
         }
@@ -93,6 +96,13 @@ impl Error {
 
     pub(crate) fn spent(self, spent: bool) -> Self {
         Self { spent, ..self }
+    }
+
+    pub(crate) fn ambiguous(self, is_ambiguous: bool) -> Self {
+        Self {
+            is_ambiguous,
+            ..self
+        }
     }
 
     pub(crate) fn on_kept_connection(mut self) -> Self {

@@ -161,6 +161,11 @@ fn explain_tls(target: &Target, error: &rustls::Error, stage: Stage) -> Error {
             "refused our client certificate",
             "use a current certificate from a CA that it trusts, and have this SAE registered there",
         ),
+        (AlertReceived(Alert::IllegalParameter), Stage::Connecting(ClientAuth::Sent)) => (
+            Refused,
+            "refused our client certificate",
+            "add the curve of our key to its key exchange groups, as TLS 1.2 requires",
+        ),
         (AlertReceived(Alert::HandshakeFailure), _) => (
             Refused,
             "refused the TLS handshake",

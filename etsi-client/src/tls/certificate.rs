@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, X509Certificate};
+use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, GeneralSubtree, X509Certificate};
 
 use super::Pin;
 
@@ -66,7 +66,61 @@ pub(super) fn names_issuer(child: &X509Certificate<'_>, issuer: &X509Certificate
     child.issuer().as_raw() == issuer.subject().as_raw()
 }
 
-fn system_time(time: ASN1Time) -> SystemTime {
+/// Whether it may sign certificates. webpki does not ask that of a trust anchor.
+pub(super) fn may_issue(certificate: &X509Certificate<'_>) -> bool {
+    match (certificate.basic_constraints(), certificate.key_usage()) {
+        (Err(_), _) | (_, Err(_)) => false,
+        (_, Ok(Some(usage))) if !usage.value.key_cert_sign() => false,
+        (Ok(Some(constraints)), _) => constraints.value.ca,
+        (Ok(None), Ok(Some(_))) => true,
+        (Ok(None), Ok(None)) => is_v1(certificate) && names_issuer(certificate, certificate),
+    }
+}
+
+pub(super) fn is_v1(certificate: &X509Certificate<'_>) -> bool {
+    certificate.version().0 == 0
+}
+
+/// Whether a CA's name constraints leave room for `name`, which webpki has not seen as a name.
+///
+/// It is read as a DNS name, so no CA with constraints on names can vouch for an IP address here.
+pub(super) fn may_name(ca: &X509Certificate<'_>, name: &str) -> bool {
+    let constraints = match ca.name_constraints() {
+        Ok(Some(constraints)) => constraints.value,
+        absent_or_damaged => return absent_or_damaged.is_ok(),
+    };
+    let name = name.trim_end_matches('.').to_ascii_lowercase();
+    let covers = |subtree: &GeneralSubtree<'_>| match subtree.base {
+        GeneralName::DNSName(base) => {
+            let base = base.to_ascii_lowercase();
+            let is_whole = |labels: &str| {
+                base.is_empty()
+                    || base.starts_with('.')
+                    || labels.is_empty()
+                    || labels.ends_with('.')
+            };
+            Some(name.strip_suffix(&base).is_some_and(is_whole))
+        }
+        GeneralName::IPAddress(_) => Some(false),
+        _ => None,
+    };
+    let [permitted, excluded] = [
+        &constraints.permitted_subtrees,
+        &constraints.excluded_subtrees,
+    ]
+    .map(|subtrees| {
+        subtrees
+            .iter()
+            .flatten()
+            .filter_map(covers)
+            .collect::<Vec<_>>()
+    });
+    (permitted.is_empty() || permitted.contains(&true))
+        && !excluded.contains(&true)
+        && (excluded.is_empty() || name.parse::<IpAddr>().is_err())
+}
+
+pub(super) fn system_time(time: ASN1Time) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(time.timestamp().try_into().unwrap_or(0))
 }
 

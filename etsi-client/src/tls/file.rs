@@ -1,4 +1,4 @@
-//! Finds the certificates and keys in a file, whatever its format.
+//! Finds the certificates, keys and revocation lists in a file, whatever its format.
 
 use cbc::cipher::block_padding::Pkcs7;
 use cbc::cipher::{BlockModeDecrypt, KeyIvInit};
@@ -7,14 +7,15 @@ use p12_keystore::Pkcs12Archive;
 use pem::Pem;
 use pkcs8::EncryptedPrivateKeyInfoRef;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{FromDer, X509Certificate, parse_x509_crl};
 use zeroize::Zeroizing;
 
 use crate::Error;
 
-/// The largest certificate, key or CA file, in bytes.
+/// The largest certificate, key, CA or CRL file, in bytes.
 pub const MAX_FILE_LEN: usize = 1 << 20;
 
+const BEGIN: &str = "-----BEGIN ";
 const REENCRYPT: &str = "convert it with `openssl pkcs8 -topk8 -v2 aes-256-cbc -in OLD -out NEW`";
 
 pub(super) type SecretKey = Zeroizing<PrivateKeyDer<'static>>;
@@ -24,6 +25,8 @@ pub(super) type SecretKey = Zeroizing<PrivateKeyDer<'static>>;
 pub(super) struct Contents {
     pub(super) certificates: Vec<CertificateDer<'static>>,
     pub(super) keys: Vec<SecretKey>,
+    /// Revocation lists, in DER.
+    pub(super) crls: Vec<Vec<u8>>,
 }
 
 /// How to read one file.
@@ -41,13 +44,13 @@ impl Reader<'_> {
             return Err(self.error("is larger than 1 MiB", "check that it is the right file"));
         }
         let text = tidy(bytes);
-        match text.windows(11).any(|window| window == b"-----BEGIN ") {
+        match text.contains(BEGIN) {
             true => self.pem(&text),
             false => self.binary(bytes),
         }
     }
 
-    fn pem(&self, text: &[u8]) -> Result<Contents, Error> {
+    fn pem(&self, text: &str) -> Result<Contents, Error> {
         let damaged = || {
             self.error(
                 "is damaged PEM",
@@ -66,13 +69,12 @@ impl Reader<'_> {
                         split_certificate(block.contents()).ok_or_else(damaged)?;
                     found.certificates.push(certificate);
                 }
+                "X509 CRL" => found.crls.push(block.into_contents()),
                 "PKCS7" => {
                     let fix = "convert it with `openssl pkcs7 -print_certs -in OLD -out NEW`";
                     return Err(self.error("is a PKCS#7 bundle", fix));
                 }
-                "CERTIFICATE REQUEST"
-                    if text.windows(11).filter(|w| w == b"-----BEGIN ").count() == 1 =>
-                {
+                "CERTIFICATE REQUEST" if text.matches(BEGIN).count() == 1 => {
                     let fix = "have the KME's CA sign it, and use the certificate that comes back";
                     return Err(self.error("is a certificate request", fix));
                 }
@@ -99,6 +101,10 @@ impl Reader<'_> {
 
     fn binary(&self, bytes: &[u8]) -> Result<Contents, Error> {
         let mut found = Contents::default();
+        if parse_x509_crl(bytes).is_ok() {
+            found.crls.push(bytes.to_vec());
+            return Ok(found);
+        }
         let mut rest = bytes;
         while let Some((certificate, after)) = split_certificate(rest) {
             found.certificates.push(certificate);
@@ -147,6 +153,7 @@ impl Reader<'_> {
                 .iter()
                 .filter_map(|bag| plain_key(bag.key.as_der()))
                 .collect(),
+            crls: Vec::new(),
         })
     }
 
@@ -225,22 +232,16 @@ impl Reader<'_> {
     }
 }
 
-/// Undoes what editors do to text: UTF-16, byte-order marks, indentation and other line ends.
-fn tidy(bytes: &[u8]) -> Zeroizing<Vec<u8>> {
-    let utf16 = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
-    let mut text = Zeroizing::new(Vec::with_capacity(bytes.len()));
-    for (at, &byte) in bytes.iter().enumerate() {
-        let line_start = text.last().is_none_or(|&last| last == b'\n');
-        match byte {
-            0 if utf16 => {}
-            0x80.. => {}
-            b' ' | b'\t' if line_start => {}
-            b'\r' if bytes[at + 1..].iter().find(|&&next| next != 0) == Some(&b'\n') => {}
-            b'\r' => text.push(b'\n'),
-            _ => text.push(byte),
-        }
-    }
-    text
+/// The text without what editors add: UTF-16, invisible characters, indentation, other line ends.
+fn tidy(bytes: &[u8]) -> Zeroizing<String> {
+    let mut text = Zeroizing::new(encoding_rs::UTF_8.decode(bytes).0.into_owned());
+    text.retain(|c| c.is_ascii() && c != '\0');
+    let lines: Vec<_> = text
+        .lines()
+        .flat_map(|line| line.split('\r'))
+        .map(str::trim_start)
+        .collect();
+    lines.join("\n").into()
 }
 
 fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {

@@ -1,8 +1,11 @@
 //! What makes a certificate the KME's.
 
+use std::cmp::Reverse;
 use std::time::SystemTime;
 
 use rustls::pki_types::CertificateDer;
+use webpki::BorrowedCertRevocationList;
+use x509_parser::parse_x509_crl;
 
 use super::file::Reader;
 use super::{Pin, certificate};
@@ -17,12 +20,15 @@ use crate::Error;
 /// | both | checked | `name`, if given | one of the pins |
 ///
 /// A name is matched to subjectAltName, or to the common name if that lists no DNS name or IP
-/// address. A self-signed KME certificate serves as its own CA.
+/// address. Either must lie within the CAs' name constraints. A self-signed KME certificate
+/// serves as its own CA.
 #[derive(Clone, Debug)]
 pub struct Trust {
     pub(super) authorities: Vec<CertificateDer<'static>>,
     pub(super) name: Option<String>,
     pub(super) pins: Vec<Pin>,
+    /// Revocation lists in DER, one for each issuer and scope.
+    pub(super) crls: Vec<Vec<u8>>,
 }
 
 impl Trust {
@@ -60,7 +66,60 @@ impl Trust {
             authorities,
             name,
             pins,
+            crls: Vec::new(),
         })
+    }
+
+    /// Also refuses a KME whose certificate, or that of an intermediate CA, is revoked.
+    ///
+    /// `crl` is the contents of a DER file with one revocation list, or a PEM file with one or
+    /// more. Each CA in the KME's chain needs a list. A list stays in force past its next update.
+    pub fn with_crl(mut self, crl: &[u8]) -> Result<Self, Error> {
+        let file = Reader {
+            role: "CRL file",
+            password: None,
+            keys: false,
+        };
+        if self.authorities.is_empty() {
+            return Err(file.error(
+                "has no CA to be checked against",
+                "set `ca` as well as `crl`",
+            ));
+        }
+        let crls = file.read(crl)?.crls;
+        if crls.is_empty() {
+            return Err(file.error("holds no revocation list", "name the CRL of the KME's CA"));
+        }
+        let mut dated = Vec::new();
+        for der in &crls {
+            let unusable = |flaw: &dyn std::fmt::Debug| {
+                file.error(
+                    &format!("holds a list that cannot be used ({flaw:?})"),
+                    "get a complete version 2 CRL, which `openssl ca` makes if `crlnumber` is set",
+                )
+            };
+            let list = BorrowedCertRevocationList::from_der(der).map_err(|e| unusable(&e))?;
+            let list = webpki::CertRevocationList::from(list);
+            let (_, parsed) = parse_x509_crl(der).map_err(|e| unusable(&e))?;
+            let scope = [
+                list.issuer(),
+                list.issuing_distribution_point().unwrap_or_default(),
+            ];
+            let age = Reverse((parsed.last_update(), parsed.crl_number().cloned()));
+            dated.push((scope.concat(), age, der.clone()));
+        }
+        // webpki consults only the first list that covers a certificate, so keep the newest.
+        dated.sort();
+        dated.dedup_by(|older, newer| older.0 == newer.0);
+        self.crls = dated.into_iter().map(|(_, _, der)| der).collect();
+        Ok(self)
+    }
+
+    /// When the first of the revocation lists is due to be replaced; `None` without any.
+    pub fn crl_next_update(&self) -> Option<SystemTime> {
+        let next_update = |der: &Vec<u8>| parse_x509_crl(der).ok()?.1.next_update();
+        let first = self.crls.iter().filter_map(next_update).min();
+        first.map(certificate::system_time)
     }
 
     /// When the last of the CA certificates expires; `None` with pins alone.

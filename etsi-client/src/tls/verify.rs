@@ -1,19 +1,28 @@
 //! Applies a [`Trust`] to the certificate that a KME presents.
+//!
+//! webpki checks the chain, revocation and subjectAltName. Devices need two things that it refuses,
+//! and each is checked here in one place:
+//!
+//! - [`Verifier::is_trusted_directly`]: a certificate that is itself in `ca`, or that `openssl`
+//!   made with its defaults and a trusted CA signed.
+//! - [`Verifier::check_name`]: a name that is only text in the certificate, as a common name is.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{
     CertificateDer, ServerName, SignatureVerificationAlgorithm, SubjectPublicKeyInfoDer, UnixTime,
 };
-use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, DigitallySignedStruct, OtherError, RootCertStore, SignatureScheme};
-use x509_parser::prelude::X509Certificate;
+use rustls::{CertificateError, DigitallySignedStruct, OtherError, SignatureScheme};
+use webpki::{
+    BorrowedCertRevocationList, CertRevocationList, EndEntityCert, KeyUsage,
+    RevocationOptionsBuilder, anchor_from_trusted_cert,
+};
+use x509_parser::prelude::{ParsedExtension, X509Certificate};
 
-use super::certificate::{self, names_issuer};
+use super::certificate::{self, is_v1, may_issue, may_name, names_issuer};
 use super::{CertificateInfo, Trust};
 use crate::error::quote;
 use crate::{Error, ErrorKind};
@@ -43,40 +52,61 @@ impl Leaf<'_> {
     }
 
     /// Puts webpki's `reason` into words.
-    fn refuse_chain(&self, reason: &rustls::Error) -> Error {
-        use CertificateError::{
-            BadSignature, InvalidPurposeContext, UnknownIssuer,
-            UnsupportedSignatureAlgorithmContext,
-        };
-        use rustls::Error::InvalidCertificate;
+    fn refuse_chain(&self, reason: &webpki::Error) -> Error {
+        use webpki::Error as Why;
 
         let issuer = quote(&self.info.issuer);
         let set_ca = "set `ca` to its issuer's certificate";
+        let reissue = "have it reissued";
         let untrusted = format!("is not signed by a trusted CA (its issuer is {issuer})");
-        let (flaw, fix) = match reason {
-            InvalidCertificate(UnknownIssuer) => (untrusted, set_ca),
-            _ if is_homemade(&self.parsed) => (untrusted, set_ca),
-            InvalidCertificate(BadSignature) => (
-                format!("does not verify: it was signed by another CA that is also named {issuer}"),
+        let (flaw, fix): (&str, _) = match reason {
+            // A pin would switch revocation off, so these do not suggest one.
+            Why::CertRevoked => {
+                let fix = "do not use this KME until its operator has a new certificate";
+                return self.refuse("is revoked, or that of its CA is", fix);
+            }
+            Why::UnknownRevocationStatus | Why::InvalidCrlSignatureForPublicKey => {
+                let flaw = format!("from {issuer} has a CA that signed no list in `crl`");
+                return self.refuse(&flaw, "put the CRL of each CA in its chain into that file");
+            }
+            Why::UnknownIssuer => (&untrusted, set_ca),
+            _ if is_homemade(&self.parsed) => (
+                &format!(
+                    "{untrusted} in the way that an X.509 v1 or CA certificate must be: directly, and without name constraints"
+                ),
                 set_ca,
             ),
-            InvalidCertificate(InvalidPurposeContext { .. }) => (
-                "does not verify: its extended key usage lacks serverAuth".into(),
+            Why::InvalidSignatureForPublicKey => (
+                &format!(
+                    "does not verify: it was signed by another CA that is also named {issuer}, or by a key of under 2048 bits"
+                ),
+                set_ca,
+            ),
+            Why::RequiredEkuNotFoundContext(_) => (
+                "does not verify: its extended key usage lacks serverAuth",
                 "have it reissued for a server",
             ),
-            InvalidCertificate(UnsupportedSignatureAlgorithmContext { .. }) => (
-                "does not verify: it is signed with an unsupported algorithm, such as SHA-1".into(),
-                "have it reissued with SHA-256",
+            Why::UnsupportedSignatureAlgorithmContext(_)
+            | Why::UnsupportedSignatureAlgorithmForPublicKeyContext(_) => (
+                "does not verify: it is signed with an unsupported algorithm, such as SHA-1",
+                "have it reissued with SHA-256, by RSA PKCS#1, ECDSA on a NIST curve or Ed25519",
+            ),
+            Why::NameConstraintViolation => {
+                ("bears a name outside its CA's name constraints", reissue)
+            }
+            Why::CertExpired { .. } | Why::CertNotValidYet { .. } => (
+                "comes with an intermediate CA certificate that is expired or not yet valid",
+                "have the KME send a current one",
             ),
             _ => (
-                format!(
+                &format!(
                     "from {issuer} does not verify: {}",
                     quote(&reason.to_string())
                 ),
                 set_ca,
             ),
         };
-        self.refuse(&flaw, &format!("{fix} or, {}", self.pin_instead()))
+        self.refuse(flaw, &format!("{fix} or, {}", self.pin_instead()))
     }
 
     fn pin_instead(&self) -> String {
@@ -99,15 +129,15 @@ impl Verifier {
         Err(leaf.refuse("has a public key that matches no pin", &fix))
     }
 
+    /// Returns the CA certificates on the path to it.
     fn check_chain(
         &self,
         leaf: &Leaf<'_>,
         rest: &[CertificateDer<'_>],
         now: UnixTime,
-    ) -> Result<(), Error> {
-        let authorities = &self.trust.authorities;
-        if authorities.is_empty() {
-            return Ok(());
+    ) -> Result<Vec<CertificateDer<'static>>, Error> {
+        if self.trust.authorities.is_empty() {
+            return Ok(Vec::new());
         }
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(now.as_secs());
         let dates = leaf.parsed.validity();
@@ -119,50 +149,95 @@ impl Verifier {
             let fix = "correct this machine's clock or the KME's";
             return Err(leaf.refuse(&format!("is not valid before {}", dates.not_before), fix));
         }
-        if authorities.contains(leaf.der) || self.is_homemade_but_signed(leaf) {
-            return Ok(());
+        match self.build_path(leaf, rest, now) {
+            Ok(path) => Ok(path),
+            Err(reason) if !self.is_trusted_directly(leaf) => Err(leaf.refuse_chain(&reason)),
+            Err(_) if self.trust.crls.is_empty() => Ok(Vec::new()),
+            Err(reason @ webpki::Error::CertRevoked) => Err(leaf.refuse_chain(&reason)),
+            Err(_) => Err(leaf.refuse(
+                "cannot be checked against `crl`, which takes an X.509 v3 certificate that is no CA, with its issuer in `ca` and that issuer's CRL",
+                "have it reissued, complete those files, or remove `crl`",
+            )),
         }
-
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(authorities.iter().cloned());
-        let verified = ParsedCertificate::try_from(leaf.der).and_then(|parsed| {
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &roots,
-                rest,
-                now,
-                self.algorithms.all,
-            )
-        });
-        verified.map_err(|reason| leaf.refuse_chain(&reason))
     }
 
-    /// webpki refuses what `openssl` makes by default, so such a certificate is checked here,
-    /// and only when a trusted CA that is free of name constraints signed it directly.
-    fn is_homemade_but_signed(&self, leaf: &Leaf<'_>) -> bool {
+    fn build_path(
+        &self,
+        leaf: &Leaf<'_>,
+        rest: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<Vec<CertificateDer<'static>>, webpki::Error> {
+        let (roots, anchors): (Vec<_>, Vec<_>) = self
+            .issuers()
+            .filter_map(|(der, _)| Some((der, anchor_from_trusted_cert(der).ok()?)))
+            .unzip();
+        let crls = self.trust.crls.iter();
+        let crls: Vec<CertRevocationList<'_>> = crls
+            .map(|der| BorrowedCertRevocationList::from_der(der).map(Into::into))
+            .collect::<Result<_, _>>()?;
+        let crls: Vec<_> = crls.iter().collect();
+        // By default, each certificate below the root needs a list. Without lists there is no check.
+        let revocation = RevocationOptionsBuilder::new(&crls).ok();
+
+        let end = EndEntityCert::try_from(leaf.der)?;
+        let path = end.verify_for_usage(
+            self.algorithms.all,
+            &anchors,
+            rest,
+            now,
+            KeyUsage::server_auth(),
+            revocation.map(RevocationOptionsBuilder::build),
+            None,
+        )?;
+        let root = roots
+            .iter()
+            .zip(&anchors)
+            .find(|(_, it)| *it == path.anchor());
+        let intermediates = path
+            .intermediate_certificates()
+            .map(|it| it.der().into_owned());
+        Ok(intermediates
+            .chain(root.map(|(&der, _)| der.clone()))
+            .collect())
+    }
+
+    /// The trusted certificates that may sign others.
+    fn issuers(&self) -> impl Iterator<Item = (&CertificateDer<'static>, X509Certificate<'_>)> {
+        let all = self.trust.authorities.iter();
+        all.filter_map(|der| Some((der, certificate::parse(der).filter(may_issue)?)))
+    }
+
+    /// Whether it is fit for a server, and either is in `ca` itself or is homemade and signed by a
+    /// trusted CA that has no name constraints.
+    fn is_trusted_directly(&self, leaf: &Leaf<'_>) -> bool {
+        let is_listed = self.trust.authorities.contains(leaf.der);
         let leaf = &leaf.parsed;
-        let for_servers = leaf
-            .extended_key_usage()
-            .is_ok_and(|usage| usage.is_none_or(|usage| usage.value.server_auth));
-        let understood = leaf
+        let is_fit = leaf
             .extensions()
             .iter()
-            .all(|extension| !(extension.critical && extension.parsed_extension().unsupported()));
+            .all(|it| match it.parsed_extension() {
+                ParsedExtension::ExtendedKeyUsage(usage) => usage.server_auth,
+                ParsedExtension::BasicConstraints(_)
+                | ParsedExtension::KeyUsage(_)
+                | ParsedExtension::SubjectAlternativeName(_) => true,
+                ParsedExtension::ParseError { .. } => false,
+                _ => is_listed || !it.critical,
+            });
         let signed_by = |ca: X509Certificate<'_>| {
             let (message, signature) = (leaf.tbs_certificate.as_ref(), &leaf.signature_value.data);
             names_issuer(leaf, &ca)
                 && matches!(ca.name_constraints(), Ok(None))
                 && is_signed(ca.public_key().raw, self.algorithms.all, message, signature)
         };
-        let mut authorities = self
-            .trust
-            .authorities
-            .iter()
-            .filter_map(|der| certificate::parse(der));
-        is_homemade(leaf) && for_servers && understood && authorities.any(signed_by)
+        is_fit && (is_listed || (is_homemade(leaf) && self.issuers().any(|(_, ca)| signed_by(ca))))
     }
 
-    fn check_name(&self, leaf: &Leaf<'_>, host: &ServerName<'_>) -> Result<(), Error> {
+    fn check_name(
+        &self,
+        leaf: &Leaf<'_>,
+        host: &ServerName<'_>,
+        path: &[CertificateDer<'_>],
+    ) -> Result<(), Error> {
         let host = host.to_str();
         let expected = match &self.trust.name {
             Some(name) => name.as_str(),
@@ -170,24 +245,42 @@ impl Verifier {
             // A pin says more than a name could.
             None => return Ok(()),
         };
-        let is_expected = |name: &String| name.eq_ignore_ascii_case(expected);
-        let matches = match leaf.info.alt_names.as_slice() {
-            [] => leaf.info.common_name.as_ref().is_some_and(is_expected),
-            names => {
-                let parsed = ParsedCertificate::try_from(leaf.der).ok();
-                let both = parsed.zip(ServerName::try_from(expected).ok());
-                names.iter().any(is_expected)
-                    || both.is_some_and(|(parsed, name)| verify_server_name(&parsed, &name).is_ok())
-            }
+        if let (Ok(end), Ok(name)) = (EndEntityCert::try_from(leaf.der), expected.try_into())
+            && end.verify_is_valid_for_subject_name(&name).is_ok()
+        {
+            return Ok(());
+        }
+
+        let texts = match leaf.info.alt_names.as_slice() {
+            _ if leaf.parsed.subject_alternative_name().is_err() => &[],
+            [] => leaf.info.common_name.as_slice(),
+            // A wildcard, or an IP address listed as a DNS name, counts only if `name` spells it.
+            names if self.trust.name.is_some() => names,
+            _ => &[],
         };
-        match (matches, leaf.info.name().map(quote)) {
-            (true, _) => Ok(()),
-            (false, Some(name)) => Err(leaf.refuse(
+        let allows = |der: &CertificateDer<'_>| {
+            certificate::parse(der).is_some_and(|ca| may_name(&ca, expected))
+        };
+        let matches = texts.iter().any(|text| text.eq_ignore_ascii_case(expected));
+        Err(match (matches, leaf.info.name().map(quote)) {
+            (true, _) if path.iter().all(allows) => return Ok(()),
+            (true, _) => leaf.refuse(
+                &format!(
+                    "is for {}, which its CA's name constraints do not allow",
+                    quote(expected)
+                ),
+                "have it reissued with a subjectAltName that they allow",
+            ),
+            (false, Some(name)) if name == quote(expected) => leaf.refuse(
+                &format!("lists {name} as the wrong kind of subjectAltName"),
+                &format!("if that is the right KME, set name = {name}"),
+            ),
+            (false, Some(name)) => leaf.refuse(
                 &format!("is for {name}, not {}", quote(expected)),
                 &format!("if that is the right KME, set name = {name}"),
-            )),
-            (false, None) => Err(leaf.refuse("bears no name", &leaf.pin_instead())),
-        }
+            ),
+            (false, None) => leaf.refuse("bears no name", &leaf.pin_instead()),
+        })
     }
 }
 
@@ -208,7 +301,7 @@ impl ServerCertVerifier for Verifier {
         };
         self.check_pin(&leaf)
             .and_then(|()| self.check_chain(&leaf, intermediates, now))
-            .and_then(|()| self.check_name(&leaf, host))
+            .and_then(|path| self.check_name(&leaf, host, &path))
             .map(|()| ServerCertVerified::assertion())
             .map_err(|refusal| CertificateError::Other(OtherError(Arc::new(refusal))).into())
     }
@@ -254,7 +347,7 @@ impl ServerCertVerifier for Verifier {
 
 /// X.509 v1, from `openssl x509 -req`, or marked as a CA, from `openssl req -x509`.
 fn is_homemade(certificate: &X509Certificate<'_>) -> bool {
-    certificate.version().0 == 0 || certificate.is_ca()
+    is_v1(certificate) || certificate.is_ca()
 }
 
 fn is_signed(

@@ -2,11 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{MAX_BATCH, Method, Status};
+use super::{MAX_BATCH, MAX_MIN_KEY_SIZE, Method, Status};
 use crate::{Error, ErrorKind};
 
 /// How long a batch limit found by trial is believed. A passing fault can look like a limit.
 pub(super) const LIMIT_LIFETIME: Duration = Duration::from_secs(600);
+
+/// How long the status route's verdict on a refusal holds for others in the same words.
+const VERDICT_LIFETIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
 pub(super) struct Habits {
@@ -15,7 +18,13 @@ pub(super) struct Habits {
     /// `max_key_per_request`, if a status gave a usable one.
     pub(super) stated_limit: Option<usize>,
     /// The default key size in bits, if a status gave one.
-    pub(super) key_size: Option<u64>,
+    key_size: Option<u64>,
+    /// `min_key_size` in bits, rounded up to whole bytes, if a status gave a usable one.
+    min_key_size: Option<u32>,
+    /// Whether the status route has said that it does not exist.
+    pub(super) lacks_status: bool,
+    /// The last ambiguous refusal without its digits, what it turned out to mean, and until when.
+    verdict: Option<(String, ErrorKind, Instant)>,
     /// Whether the status route has answered, if only to say that it does not exist.
     pub(super) asked_status: bool,
     /// Whether a draw has brought keys of the size asked for.
@@ -38,6 +47,31 @@ impl Habits {
         let stated = status.max_key_per_request.filter(|&limit| limit > 0);
         self.stated_limit = stated.and_then(|limit| limit.try_into().ok());
         self.key_size = status.key_size;
+        let least = status
+            .min_key_size
+            .and_then(|bits| u32::try_from(bits).ok());
+        let least = least.filter(|&bits| bits <= MAX_MIN_KEY_SIZE);
+        self.min_key_size = least.map(|bits| bits.next_multiple_of(8));
+    }
+
+    /// The size to ask for, to get keys of at least `bits` bits.
+    pub(super) fn size_for(&self, bits: u32) -> u32 {
+        bits.max(self.min_key_size.unwrap_or(0))
+    }
+
+    /// Whether the status explains a key of `len` bytes where `bits` bits are wanted.
+    pub(super) fn explains_length(&self, len: usize, bits: u32) -> bool {
+        let (got, least) = (8 * len as u64, self.size_for(bits));
+        self.key_size == Some(got) || (least > bits && got >= least.into())
+    }
+
+    pub(super) fn verdict_on(&self, refusal: &Error) -> Option<ErrorKind> {
+        let (words, kind, until) = self.verdict.as_ref()?;
+        (Instant::now() < *until && *words == wording(refusal)).then_some(*kind)
+    }
+
+    pub(super) fn learn_verdict(&mut self, refusal: &Error, kind: ErrorKind) {
+        self.verdict = Some((wording(refusal), kind, Instant::now() + VERDICT_LIFETIME));
     }
 
     pub(super) fn draw_limit(&self) -> usize {
@@ -67,6 +101,24 @@ impl Route {
     pub(super) fn learn_limit(&mut self, limit: usize, lifetime: Duration) {
         self.limit = Some((limit, Instant::now() + lifetime));
     }
+}
+
+/// Counts and times in a message differ from one refusal to the next.
+fn wording(refusal: &Error) -> String {
+    refusal.problem().replace(|c: char| c.is_ascii_digit(), "")
+}
+
+/// Whether a status shows enough for a key of `bits` bits, if it shows the stock at all.
+pub(super) fn has_stock(status: &Status, bits: u32) -> Option<bool> {
+    // Some KMEs report every count and limit as 0.
+    let count = status
+        .stored_key_count
+        .filter(|&count| count > 0 || status.max_key_count != Some(0))?;
+    let each = status
+        .key_size
+        .filter(|&size| size > 0)
+        .unwrap_or(bits.into());
+    Some(count.saturating_mul(each) >= bits.into())
 }
 
 /// Whether the KME may have refused only because too many keys were named.

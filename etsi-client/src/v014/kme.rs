@@ -6,14 +6,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::client::check_size;
 use super::habits::{
-    Habits, LIMIT_LIFETIME, Route, is_about_method, may_be_batch_limit, may_want_get,
+    Habits, LIMIT_LIFETIME, Route, has_stock, is_about_method, may_be_batch_limit, may_want_get,
 };
+use super::refusal::{settled, shows_fault};
 use super::{Address, Client, KeyContainer, KeyRequest, Method, Status};
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind, Key, KeyBytes, KeyId};
 
 /// The most keys that [`Kme`] names in one request.
 pub const MAX_BATCH: usize = 128;
+
+/// The largest `min_key_size` that [`Kme`] meets, in bits. A full batch then still fits in a reply.
+pub const MAX_MIN_KEY_SIZE: u32 = 32_768;
 
 /// How long IDs go singly after a batch was "not found" although each of its keys was there.
 /// Short, because keys that arrive late look the same.
@@ -22,7 +26,7 @@ const SINGLES_LIFETIME: Duration = Duration::from_secs(10);
 /// One KME, at one address or several. Calls may run concurrently.
 ///
 /// It learns from refusals, which cost no key: how many keys a request may name (apart for
-/// drawing and collecting), and whether to use POST or GET.
+/// drawing and collecting), how small a key may be, and whether to use POST or GET.
 ///
 /// Addresses are tried in order, each with an equal share of the time left. One that failed is
 /// passed over, and probed in the background until it answers again. A draw that has been sent
@@ -59,6 +63,7 @@ impl Kme {
             Err(_) => return status,
         }
         habits.asked_status = true;
+        habits.lacks_status = status.as_ref().is_err_and(|e| e.status() != Some(429));
         status
     }
 
@@ -84,7 +89,9 @@ impl Kme {
     /// Draws 1 to `up_to` keys of `bits` bits for `peer`, by one successful request.
     ///
     /// The batch shrinks if the KME refuses its size or has too few keys, so
-    /// [`ErrorKind::OutOfKeys`] means that there was not even one.
+    /// [`ErrorKind::OutOfKeys`] means that there was not even one. A refusal that could mean
+    /// either that or a fault is settled by the status route. From a KME whose smallest key is
+    /// longer, both ends use the first `bits` bits of one.
     pub async fn draw(
         &self,
         peer: &str,
@@ -99,11 +106,30 @@ impl Kme {
                 .min(habits.ramp.unwrap_or(MAX_BATCH))
         };
         let mut too_many = false;
+        // Each of these allows one more try, and once only.
+        let (mut may_resize, mut may_have_refilled) = (true, true);
         let container = loop {
-            let error = match self.enc_keys(peer, number, bits, deadline).await {
+            let size = self.habits().size_for(bits);
+            let mut error = match self.enc_keys(peer, number, size, deadline).await {
                 Ok(container) => break container,
                 Err(error) => error,
             };
+            let mut has_keys_now = false;
+            if number == 1 && error.is_ambiguous {
+                let (kind, has_stock) = self.settle(&error, peer, size, deadline).await;
+                // The store that the status shows may have been empty a moment before.
+                has_keys_now = has_stock && error.kind() == ErrorKind::OutOfKeys;
+                error = settled(&error, kind);
+            } else if may_be_batch_limit(&error) {
+                self.ask_status_once(peer, deadline).await;
+            }
+            let wants_longer = self.habits().size_for(bits) != size;
+            if !error.may_have_spent_keys()
+                && ((wants_longer && std::mem::take(&mut may_resize))
+                    || (has_keys_now && std::mem::take(&mut may_have_refilled)))
+            {
+                continue;
+            }
             if error.kind() == ErrorKind::OutOfKeys {
                 self.habits().ramp = Some(1);
             }
@@ -313,6 +339,41 @@ impl Kme {
         outcome
     }
 
+    /// What an ambiguous refusal of one key means, by the status or else by its wording, and
+    /// whether the status showed keys.
+    async fn settle(
+        &self,
+        refusal: &Error,
+        peer: &str,
+        bits: u32,
+        deadline: Instant,
+    ) -> (ErrorKind, bool) {
+        let known = {
+            let habits = self.habits();
+            let by_wording = habits.lacks_status.then_some(refusal.kind());
+            habits.verdict_on(refusal).or(by_wording)
+        };
+        if let Some(kind) = known {
+            return (kind, false);
+        }
+        let fault = match refusal.kind() {
+            ErrorKind::Rejected => ErrorKind::Rejected,
+            _ => ErrorKind::Server,
+        };
+        let kind = match self.status(peer, deadline).await {
+            Ok(status) => match has_stock(&status, bits) {
+                // This verdict is not kept, since the KME may be empty the next time.
+                Some(true) => return (fault, true),
+                Some(false) => ErrorKind::OutOfKeys,
+                None => refusal.kind(),
+            },
+            Err(error) if shows_fault(&error) => return (fault, false),
+            Err(_) => refusal.kind(),
+        };
+        self.habits().learn_verdict(refusal, kind);
+        (kind, false)
+    }
+
     /// The next batch size to try after `refused`: the stated limit if it is lower, or else half.
     async fn fewer(&self, peer: &str, refused: usize, deadline: Instant) -> usize {
         self.ask_status_once(peer, deadline).await;
@@ -322,8 +383,8 @@ impl Kme {
         }
     }
 
-    /// Checks the size of each key. A KME that ignores `size` sends its default; if its status
-    /// confirms that, and the key is longer, both ends can use the start of it.
+    /// Checks the size of each key. A KME that ignores `size` sends its default, and some have
+    /// no keys so short. If its status confirms either, both ends can use the start of a longer key.
     async fn fit(
         &self,
         container: KeyContainer,
@@ -341,7 +402,7 @@ impl Kme {
             let len = key.bytes.expose().len();
             if len > wanted {
                 self.ask_status_once(peer, deadline).await;
-                if self.habits().key_size == Some(8 * len as u64) {
+                if self.habits().explains_length(len, bits) {
                     key.bytes = KeyBytes::copy_from(&key.bytes.expose()[..wanted]);
                     key.bytes.check_not_blank()?;
                 }

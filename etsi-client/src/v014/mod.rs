@@ -16,7 +16,7 @@ mod types;
 pub use address::Address;
 pub use client::Client;
 pub use http::MAX_REPLY_LEN;
-pub use kme::{Kme, MAX_BATCH};
+pub use kme::{Kme, MAX_BATCH, MAX_MIN_KEY_SIZE};
 pub use transport::MAX_BUFFER_AGE;
 pub use types::{
     DeliveredKey, Extension, KeyContainer, KeyIds, KeyRequest, Method, Status, WantedKey,

@@ -1,7 +1,8 @@
 //! Tells what a KME means when it turns a request down.
 //!
 //! The standard has three status codes and no signal for an empty store, and devices use more.
-//! So the wording counts first, and the code decides when the wording says nothing.
+//! So the wording counts first, and the code decides when the wording says nothing. Where that
+//! leaves it open whether the store is empty, the error is marked for the status route to settle.
 
 use serde_json::Value;
 
@@ -62,7 +63,10 @@ const BROKEN: &[&str] = &[
     "down",
     "database",
     "server error",
+    "access error",
 ];
+/// Words that cast doubt on an empty store, and prove no fault either.
+const DOUBTFUL: &[&str] = &["error", "fail", "cannot", "unable", "offline"];
 
 /// The three routes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,12 +114,44 @@ pub fn refusal(call: Call, code: u16, challenged: bool, body: &[u8]) -> Error {
     let cause = format!("the KME {meaning} (HTTP {code} to {}{text})", call.route());
     // A server that fails halfway may already have taken the keys from its store.
     let spent = call != Call::Status && kind == ErrorKind::Server && !matches!(code, 501 | 503);
-    Error::new(kind, cause, fix).with_status(code).spent(spent)
+    let error = Error::new(kind, cause, fix).with_status(code).spent(spent);
+    let says_empty = said.has(EMPTY) && !said.has(BROKEN) && !said.has(DOUBTFUL);
+    let is_open = matches!(
+        (kind, code),
+        (ErrorKind::OutOfKeys | ErrorKind::Server, 503) | (ErrorKind::Rejected, 400 | 422)
+    );
+    error.ambiguous(call == Call::Draw && is_open && !says_empty)
+}
+
+/// The same refusal of a draw, as the `kind` that the status route has shown it to be.
+pub(super) fn settled(error: &Error, kind: ErrorKind) -> Error {
+    let (meaning, fix) = match kind {
+        _ if kind == error.kind() => return error.clone(),
+        ErrorKind::OutOfKeys => advice(kind, 503),
+        _ => (
+            "failed, and by its status it is not for lack of keys",
+            "read its log, and try again later",
+        ),
+    };
+    let (_, reply) = error.problem().split_once(" (").unwrap_or_default();
+    error.reworded(kind, format_args!("the KME {meaning} ({reply}"), fix)
+}
+
+/// Whether a refusal of the status shows that the KME is broken. A bare 503 does not, since an
+/// empty KME may answer every route so.
+pub(super) fn shows_fault(error: &Error) -> bool {
+    let has_words = error.problem().contains('"');
+    error.kind() == ErrorKind::Server
+        && match error.status() {
+            Some(501) => false,
+            Some(503) => has_words,
+            _ => true,
+        }
 }
 
 fn by_wording(call: Call, code: u16, said: &Said) -> Option<ErrorKind> {
     let message = said.message.to_lowercase();
-    let has = |words: &[&str]| words.iter().any(|word| message.contains(word));
+    let has = |words: &[&str]| said.has(words);
     let about_key = has(&["key"]) || said.details.to_lowercase().contains("key_id");
     let about_sae = has(&["sae", "slave", "master"]);
     let key_first = message
@@ -137,8 +173,7 @@ fn by_wording(call: Call, code: u16, said: &Said) -> Option<ErrorKind> {
 }
 
 fn by_code(call: Call, code: u16, said: &Said) -> ErrorKind {
-    let message = said.message.to_lowercase();
-    let broken = said.html || BROKEN.iter().any(|word| message.contains(word));
+    let broken = said.html || said.has(BROKEN);
     match (code, call) {
         // Proxies in front of a KME refuse a client certificate with a page.
         (400, _) if said.html => ErrorKind::Refused,
@@ -194,6 +229,11 @@ fn advice(kind: ErrorKind, code: u16) -> (&'static str, &'static str) {
 }
 
 impl Said {
+    fn has(&self, words: &[&str]) -> bool {
+        let message = self.message.to_lowercase();
+        words.iter().any(|word| message.contains(word))
+    }
+
     fn read(body: &[u8]) -> Self {
         let body = without_bom(body).trim_ascii();
         let bounded = |text: &str| text.chars().take(MAX_TEXT).collect::<String>();

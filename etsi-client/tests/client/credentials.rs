@@ -202,6 +202,7 @@ async fn pem_as_editors_save_it() {
         clean.replace('\n', "\r").into(),
         clean.replace('\n', "\n    ").into(),
         clean.replace('\n', " \n").into(),
+        clean.replace('\n', "\n\u{a0}\u{200b}").into(),
         clean.trim_end().into(),
         utf16,
     ] {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use etsi_client::ErrorKind::{BadReply, KeyNotFound, OutOfKeys, Rejected, UnknownSae};
+use etsi_client::ErrorKind::{BadReply, KeyNotFound, OutOfKeys, Rejected, Server, UnknownSae};
 use etsi_client::v014::Kme;
 
 use crate::mock::{Act, Http, Mock, container, key_of, refuse, reply};
@@ -151,7 +151,7 @@ async fn a_low_store_is_drained_and_an_empty_one_is_not_hammered() {
     }
     assert_eq!(
         (kme.draw_limit(), mock.summary().as_str()),
-        (128, "POST64 POST1 POST2 POST4 POST1 POST1")
+        (128, "POST64 POST1 POST2 POST4 POST1 status POST1")
     );
 }
 
@@ -273,5 +273,97 @@ async fn keys_may_come_reordered_in_part_and_in_upper_case() {
             .id
             .as_str(),
         "ID0"
+    );
+}
+
+#[tokio::test]
+async fn the_status_settles_a_refusal_before_its_wording_does() {
+    const STANDARD: &str = "key data access error";
+    let full = (200, r#"{"stored_key_count": 90, "max_key_count": 100}"#);
+    let empty = (200, r#"{"stored_key_count": 0, "max_key_count": 100}"#);
+    let zeros = (200, r#"{"stored_key_count": 0, "max_key_count": 0}"#);
+    let too_little = (200, r#"{"stored_key_count": 3, "key_size": 64}"#);
+    let (missing, failing) = ((404, "<html>"), (503, "try later"));
+    let (once, always) = ("POST1 status POST1", "POST1 status POST1 status");
+    let twice_over = &format!("{always} {always}");
+    // Each row is two draws.
+    for (code, message, status, kind, requests) in [
+        (503, STANDARD, full, Server, always),
+        (503, STANDARD, empty, OutOfKeys, once),
+        (503, STANDARD, too_little, OutOfKeys, once),
+        (503, STANDARD, zeros, Server, once),
+        (503, STANDARD, missing, Server, once),
+        (503, "database busy", empty, OutOfKeys, once),
+        (503, "code 17", full, Server, twice_over),
+        (503, "failed to read key material", full, Server, twice_over),
+        (503, "code 17", failing, Server, always),
+        (503, "code 17", missing, OutOfKeys, once),
+        (503, "not enough keys", full, OutOfKeys, "POST1 POST1"),
+        (400, "no", empty, OutOfKeys, "POST1 GET1 status POST1 GET1"),
+        (400, "no", missing, Rejected, "POST1 GET1 status POST1 GET1"),
+    ] {
+        let (mock, kme) = start(move |request| match request.is_status() {
+            true => reply(status.0, status.1),
+            false => refuse(code, message),
+        });
+        for _ in 0..2 {
+            let error = fails(kme.draw("bob", 1, 256, later()).await, kind, message);
+            assert_eq!(error.status(), Some(code.into()));
+            assert_eq!(error.to_string().contains("refill"), kind == OutOfKeys);
+            assert!(!error.may_have_spent_keys());
+        }
+        assert_eq!(mock.summary(), requests, "{message} {status:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_store_that_refills_before_its_status_is_read_is_not_taken_for_broken() {
+    let draws = AtomicUsize::new(0);
+    let (mock, kme) = start(move |request| match request.is_status() {
+        true => reply(200, r#"{"stored_key_count": 1}"#),
+        false if draws.fetch_add(1, SeqCst) == 0 => refuse(503, ""),
+        false => request.serve(),
+    });
+    assert_eq!(drawn(&kme, 1).await, 1);
+    assert_eq!(mock.summary(), "POST1 status POST1");
+}
+
+/// A KME that refuses keys of under `least` bits with `code`.
+fn with_least_size(least: u64, code: u16) -> (Mock<Http>, Kme) {
+    start(move |request| match request.body["size"].as_u64() {
+        _ if request.is_status() => reply(
+            200,
+            &format!(r#"{{"key_size": 2048, "min_key_size": {least}, "stored_key_count": 9}}"#),
+        ),
+        Some(size) if size >= least => reply(200, &container(&request.ids(), size as usize / 8)),
+        _ if request.line.contains("enc_keys") => refuse(code, "size is too small"),
+        _ => reply(200, &container(&request.ids(), least.div_ceil(8) as usize)),
+    })
+}
+
+#[tokio::test]
+async fn a_kme_without_keys_so_short_gives_both_ends_the_start_of_a_longer_one() {
+    for (least, code, number, requests) in [
+        (512, 400, 1, "POST1 GET1 status POST1 POST1"),
+        (300, 400, 4, "POST4 status POST4 POST4"),
+        (512, 503, 1, "POST1 status POST1 POST1"),
+        (32_768, 400, 128, "POST128 status POST128 POST128"),
+    ] {
+        let (mock, kme) = with_least_size(least, code);
+        for _ in 0..2 {
+            let keys = kme.draw("bob", number, 256, later()).await.unwrap();
+            assert_eq!(keys.len(), number);
+            assert_eq!(keys[0].bytes.expose(), key_of("id0", 32));
+        }
+        assert_eq!((mock.summary().as_str(), kme.draw_limit()), (requests, 128));
+
+        let (_mock, far) = with_least_size(least, code);
+        assert!(missing(&far, &["id0"]).await.is_empty());
+    }
+    let (_mock, kme) = with_least_size(32_769, 400);
+    fails(
+        kme.draw("bob", 1, 256, later()).await,
+        Rejected,
+        "too small",
     );
 }

@@ -118,7 +118,11 @@ fn damaged_credential_files() {
     pki.openssl("ec -in sae.key -outform DER -out key.der");
     pki.openssl("ec -in sae.key -aes128 -passout pass:word -out old.key");
     pki.openssl("pkcs12 -export -in sae.pem -inkey sae.key -passout pass:word -iter 1 -out p12");
+    pki.crl("crl", "ca", &["kme"]);
+    pki.openssl("crl -in crl -outform DER -out crl.der");
+    let trust = pki.credentials().trust;
     let samples = [
+        "crl.der",
         "sae.pem sae.key",
         "cert.der key.der",
         "sae.pem old.key",
@@ -128,6 +132,7 @@ fn damaged_credential_files() {
     let outcome = TestRunner::new(config()).run(&files, |file| {
         tidy(Identity::from_bytes(&file, None, Some("word")));
         tidy(Trust::new(Some(&file), None, Vec::new()));
+        tidy(trust.clone().with_crl(&file));
         Ok(())
     });
     outcome.unwrap();

@@ -71,6 +71,21 @@ impl Pki {
         }
     }
 
+    /// Writes a list by `issuer` that revokes `names`, with a higher number than the last.
+    pub(crate) fn crl(&self, file: &str, issuer: &str, names: &[&str]) {
+        if !self.0.path().join("number").exists() {
+            self.write("number", "01");
+        }
+        self.write("revoked", "");
+        let own = "database=revoked\ncrlnumber=number\ndefault_md=sha256\ndefault_crl_days=1";
+        self.write("crl.cnf", format!("[ca]\ndefault_ca=own\n[own]\n{own}\n"));
+        let ca = format!("ca -config crl.cnf -cert {issuer}.pem -keyfile {issuer}.key");
+        for name in names {
+            self.openssl(&format!("{ca} -revoke {name}.pem"));
+        }
+        self.openssl(&format!("{ca} -gencrl -out {file}"));
+    }
+
     pub(crate) fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.0.path().join(name), contents).unwrap();
     }

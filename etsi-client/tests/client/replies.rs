@@ -25,6 +25,7 @@ fn each_spelling_of_a_refusal_is_understood() {
         (Draw, 404, "No keys available for this SAE", OutOfKeys),
         (Draw, 500, "Key pool exhausted", OutOfKeys),
         (Draw, 503, "Internal error", Server),
+        (Draw, 503, "key data access error", Server),
         (Draw, 503, "<html>Service Unavailable</html>", Server),
         (Draw, 500, "", Server),
         (Draw, 400, "size shall be a multiple of 8", Rejected),

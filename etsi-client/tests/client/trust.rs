@@ -1,8 +1,10 @@
 //! How a KME is recognised, against `openssl s_server`.
 
-use etsi_client::ErrorKind::{Config, Unreachable, Untrusted};
+use std::time::{Duration, SystemTime};
+
+use etsi_client::ErrorKind::{Config, Refused, Unreachable, Untrusted};
 use etsi_client::tls::{Credentials, Pin, Trust};
-use etsi_client::v014::Client;
+use etsi_client::v014::{Client, Kme};
 
 use crate::mock::{Http, Mock};
 use crate::pki::{CLIENT, P256, Pki, SERVER};
@@ -279,4 +281,235 @@ async fn a_chain_that_does_not_verify_is_explained_in_words() {
         let credentials = trusting(&pki, Some(ca), None, &[]);
         fails(server.visit(&credentials).await, Untrusted, words);
     }
+}
+
+#[tokio::test]
+async fn each_kind_of_key_and_group_works_in_both_tls_versions() {
+    let pki = Pki::new();
+    pki.issue("sae", "ca", "rsa:2048", CLIENT);
+    let curve = |name| format!("ec -pkeyopt ec_paramgen_curve:{name}");
+    for (key, groups) in [
+        (curve("P-521"), "X25519:P-521"),
+        (curve("P-521"), "P-521"),
+        (curve("P-384"), "P-384"),
+        ("ed25519".into(), "X25519"),
+        ("rsa:2048".into(), "P-256"),
+    ] {
+        pki.issue("kme", "ca", &key, SERVER);
+        for version in ["-tls1_2", "-tls1_3"] {
+            let server = pki.serve("kme", &format!("{version} -groups {groups}"));
+            let link = server.visit(&pki.credentials()).await;
+            assert!(link.expect(&key).sent_certificate);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_handshake_is_blamed_on_our_certificate_only_if_the_kme_saw_it() {
+    let pki = Pki::new();
+    for (options, kind, words) in [
+        ("-tls1_2 -cipher AES128+SHA", Unreachable, "no cipher suite"),
+        ("-groups X448", Unreachable, "no cipher suite, curve"),
+        (
+            "-tls1 -cipher ALL:@SECLEVEL=0",
+            Unreachable,
+            "neither TLS 1.2",
+        ),
+        ("-tls1_2 -groups X25519", Refused, "curve of our key"),
+        (
+            "-tls1_2 -client_sigalgs ed25519",
+            Refused,
+            "that our key has",
+        ),
+        (
+            "-tls1_3 -client_sigalgs ed25519",
+            Refused,
+            "that our key has",
+        ),
+    ] {
+        let server = pki.serve("kme", options);
+        let kme = Kme::new(&[server.address.parse().unwrap()], &pki.credentials(), None);
+        let drawn = kme.unwrap().draw("bob", 1, 256, later()).await;
+        assert!(!fails(drawn, kind, words).may_have_spent_keys());
+    }
+}
+
+#[tokio::test]
+async fn name_constraints_bind_every_name_that_is_accepted() {
+    let pki = Pki::new();
+    let (outside, inside) = ("kme.site-b.example", "kme.other.example");
+    let (dotted, whole) = (
+        "permitted;DNS:.other.example",
+        "permitted;DNS:other.example",
+    );
+    for (constraint, name, extensions, is_allowed) in [
+        (dotted, outside, NO_NAMES, false),
+        (dotted, outside, "subjectAltName=email:a@b.example", false),
+        (
+            dotted,
+            outside,
+            "subjectAltName=DNS:kme.site-b.example",
+            false,
+        ),
+        (dotted, outside, "basicConstraints=CA:TRUE", false),
+        (dotted, outside, "", false),
+        (dotted, "127.0.0.1", NO_NAMES, false),
+        (dotted, inside, NO_NAMES, true),
+        (dotted, inside, "subjectAltName=DNS:kme.other.example", true),
+        (whole, "other.example", NO_NAMES, true),
+        (whole, "another.example", NO_NAMES, false),
+        ("excluded;DNS:SITE-B.example", outside, NO_NAMES, false),
+        ("excluded;DNS:site-b.example", inside, NO_NAMES, true),
+        (
+            "excluded;IP:127.0.0.0/255.0.0.0",
+            "127.0.0.1",
+            NO_NAMES,
+            false,
+        ),
+        (
+            "permitted;IP:192.0.2.0/255.255.255.0",
+            "127.0.0.1",
+            "subjectAltName=DNS:127.0.0.1",
+            false,
+        ),
+    ] {
+        let ca = format!("basicConstraints=CA:TRUE\nnameConstraints=critical,{constraint}");
+        pki.issue("sub", "ca", P256, &ca);
+        pki.issue(name, "sub", P256, extensions);
+        let server = pki.serve(name, "-cert_chain sub.pem");
+        // The constrained CA is an intermediate, and then the trusted one itself.
+        for ca in ["ca.pem", "sub.pem"] {
+            let outcome = server
+                .visit(&trusting(&pki, Some(ca), Some(name), &[]))
+                .await;
+            match is_allowed {
+                true => drop(outcome.expect(constraint)),
+                false => drop(fails(outcome, Untrusted, "name constraints")),
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn what_goes_around_webpki_takes_no_more_than_it_must() {
+    let pki = Pki::new();
+    let refused = async |name, ca, words| {
+        let credentials = trusting(&pki, Some(ca), None, &[]);
+        fails(
+            pki.serve(name, "").visit(&credentials).await,
+            Untrusted,
+            words,
+        );
+    };
+    // A trusted certificate that is no CA vouches for no other.
+    for issuer in [
+        NO_NAMES,
+        CLIENT,
+        "",
+        "basicConstraints=CA:TRUE\nkeyUsage=digitalSignature",
+    ] {
+        pki.issue("device", "ca", P256, issuer);
+        for extensions in ["", SERVER] {
+            pki.issue("127.0.0.1", "device", P256, extensions);
+            refused("127.0.0.1", "device.pem", "trusted CA").await;
+        }
+    }
+    // Nor does a client's certificate make a KME by being in `ca`.
+    pki.issue("127.0.0.1", "ca", P256, CLIENT);
+    refused("127.0.0.1", "127.0.0.1.pem", "lacks serverAuth").await;
+    // A damaged subjectAltName does not hand over to the common name.
+    pki.issue("127.0.0.1", "ca", P256, "2.5.29.17=DER:3003820561");
+    refused("127.0.0.1", "ca.pem", "127.0.0.1").await;
+    // A critical extension that nobody enforces is not passed over.
+    let policy = "basicConstraints=CA:TRUE\npolicyConstraints=critical,requireExplicitPolicy:0";
+    pki.issue("127.0.0.1", "ca", P256, policy);
+    refused("127.0.0.1", "ca.pem", "trusted CA").await;
+
+    pki.issue("kme", "ca", P256, "subjectAltName=DNS:127.0.0.1");
+    refused("kme", "ca.pem", r#"set name = "127.0.0.1""#).await;
+    let named = trusting(&pki, Some("ca.pem"), Some("127.0.0.1"), &[]);
+    pki.serve("kme", "").visit(&named).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_crl_refuses_a_revoked_kme_or_intermediate_ca() {
+    let (pki, namesake) = (Pki::new(), Pki::new());
+    pki.issue("sub", "ca", P256, "basicConstraints=CA:TRUE");
+    pki.issue("deep", "sub", P256, SERVER);
+    pki.issue("127.0.0.1", "ca", P256, "");
+    pki.crl("clean.crl", "ca", &[]);
+    pki.crl("kme.crl", "ca", &["kme"]);
+    pki.crl("no-sub.crl", "ca", &["sub"]);
+    pki.crl("sub.crl", "sub", &[]);
+    pki.openssl("crl -in kme.crl -outform DER -out kme.der");
+    namesake.crl("forged.crl", "ca", &[]);
+    pki.write("forged.crl", namesake.read("forged.crl"));
+    for (name, ca, crl, refusal) in [
+        ("kme", "ca.pem", "clean.crl", None),
+        ("kme", "ca.pem", "kme.crl", Some("is revoked")),
+        ("kme", "ca.pem", "kme.der", Some("is revoked")),
+        ("kme", "ca.pem", "clean.crl kme.crl", Some("is revoked")),
+        ("kme", "ca.pem kme.pem", "kme.crl", Some("is revoked")),
+        ("kme", "kme.pem", "kme.crl", Some("cannot be checked")),
+        ("kme", "ca.pem", "sub.crl", Some("signed no list")),
+        ("kme", "ca.pem", "forged.crl", Some("signed no list")),
+        ("deep", "ca.pem", "sub.crl kme.crl", None),
+        ("deep", "ca.pem", "sub.crl no-sub.crl", Some("is revoked")),
+        ("deep", "ca.pem", "sub.crl", Some("signed no list")),
+        (
+            "127.0.0.1",
+            "ca.pem",
+            "clean.crl",
+            Some("cannot be checked"),
+        ),
+    ] {
+        let mut credentials = trusting(&pki, Some(ca), None, &[]);
+        credentials.trust = credentials.trust.with_crl(&pki.read(crl)).unwrap();
+        assert!(credentials.trust.crl_next_update().unwrap() > SystemTime::now());
+        let server = pki.serve(name, "-cert_chain sub.pem");
+        match (server.visit(&credentials).await, refusal) {
+            (outcome, None) => drop(outcome.expect(crl)),
+            (outcome, Some(words)) => drop(fails(outcome, Untrusted, words)),
+        }
+    }
+}
+
+#[test]
+fn a_crl_that_could_not_work_is_refused_when_it_is_read() {
+    let pki = Pki::new();
+    pki.crl("clean.crl", "ca", &[]);
+    let config = String::from_utf8(pki.read("crl.cnf")).unwrap();
+    pki.write("crl.cnf", config.replace("crlnumber", "#"));
+    pki.openssl("ca -config crl.cnf -cert ca.pem -keyfile ca.key -gencrl -out v1.crl");
+    for (ca, crl, words) in [
+        (Some("ca.pem"), "ca.pem", "no revocation list"),
+        (Some("ca.pem"), "v1.crl", "version 2"),
+        (None, "clean.crl", "set `ca`"),
+    ] {
+        let trust = trusting(&pki, ca, None, &["kme"]).trust;
+        fails(trust.with_crl(&pki.read(crl)), Config, words);
+    }
+}
+
+#[tokio::test]
+async fn the_expiry_of_the_kmes_certificate_is_known_after_a_call() {
+    let pki = Pki::new();
+    let assert_two_days = |end: Option<SystemTime>| {
+        let left = end.unwrap().duration_since(SystemTime::now()).unwrap();
+        assert_eq!((left + Duration::from_secs(3600)).as_secs() / 86_400, 2);
+    };
+    let mock = Mock::start(Some(&pki), Http::serve);
+    let kme = mock.kme(&pki);
+    assert_eq!(kme.peer_not_after(), None);
+    for _ in 0..2 {
+        kme.status("bob", later()).await.unwrap();
+        assert_two_days(kme.peer_not_after());
+    }
+
+    let closed = || crate::mock::Act::Send(vec![1, 0, 1, 9, 0, 0, 0, 4, 0, 0, 0, 0]);
+    let mock = Mock::<crate::streams::Frame>::start(Some(&pki), move |_| closed());
+    let address = format!("tls://{}", mock.socket).parse().unwrap();
+    let kme = etsi_client::v004::Kme::new(&[address], Some(&pki.credentials())).unwrap();
+    kme.ping(later()).await.unwrap();
+    assert_two_days(kme.peer_not_after());
 }
