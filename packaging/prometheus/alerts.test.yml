@@ -31,6 +31,8 @@ tests:
       - {series: 'qkdkem_handshake_wait_seconds_bucket{instance="good",le="+Inf"}', values: 0+100x90}
       - {series: 'qkdkem_credential_expiry_timestamp_seconds{instance="bad"}', values: 86400+0x90}
       - {series: 'qkdkem_credential_expiry_timestamp_seconds{instance="good"}', values: 8640000+0x90}
+      - {series: 'qkdkem_credential_expiry_timestamp_seconds{instance="bad",credential="kme"}', values: 86400+0x90}
+      - {series: 'qkdkem_credential_expiry_timestamp_seconds{instance="good",credential="kme"}', values: 8640000+0x90}
       - {series: 'qkdkem_last_reload_successful{instance="bad"}', values: 0+0x90}
       - {series: 'qkdkem_last_reload_successful{instance="good"}', values: 1+0x90}
     alert_rule_test:
@@ -82,6 +84,12 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: A certificate of the KME link expires within 14 days. Replace it and reload the agent.
+      - alertname: QkdkemKmeCertificateExpiring
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning, credential: kme}
+            exp_annotations:
+              summary: The KME's own certificate expires within 14 days. Ask its operator to renew it.
       - alertname: QkdkemReloadRefused
         eval_time: 90m
         exp_alerts:

@@ -59,10 +59,16 @@ groups:
           summary: One handshake in ten waits over half a second for the KME.
 
       - alert: QkdkemCredentialExpiring
-        expr: qkdkem_credential_expiry_timestamp_seconds - time() < 14 * 86400
+        expr: qkdkem_credential_expiry_timestamp_seconds{credential!="kme"} - time() < 14 * 86400
         labels: {severity: warning}
         annotations:
           summary: A certificate of the KME link expires within 14 days. Replace it and reload the agent.
+
+      - alert: QkdkemKmeCertificateExpiring
+        expr: qkdkem_credential_expiry_timestamp_seconds{credential="kme"} - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The KME's own certificate expires within 14 days. Ask its operator to renew it.
 
       - alert: QkdkemReloadRefused
         expr: qkdkem_last_reload_successful == 0

@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use etsi_client::v014::MAX_BUFFER_AGE;
 use memchr::memmem;
 use qkdkem_tests::*;
 
@@ -56,14 +57,16 @@ fn holds_any(bytes: &[u8], needles: &[&[u8]]) -> bool {
 fn assert_gone(process: &Process, key: &[u8], who: &str) {
     let text = BASE64_STANDARD.encode(key).into_bytes();
     let needles = [&key[..16], &key[16..], &text[..21], &text[21..42]];
-    // The KME thread wipes its stack when it next has nothing to do.
-    let deadline = Instant::now() + Duration::from_secs(10);
+    // The KME thread wipes its stack when it next has nothing to do. A kept 014 connection holds
+    // its last reply until it is closed, which is long before it would be for being idle.
+    let deadline = Instant::now() + MAX_BUFFER_AGE + Duration::from_secs(10);
     while !search(process, &needles).is_empty() {
         assert!(
             Instant::now() < deadline,
             "{who} keeps a key: {:#?}",
             needles.map(|it| search(process, &[it]))
         );
+        std::thread::sleep(Duration::from_millis(100));
     }
 }
 

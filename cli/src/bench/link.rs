@@ -19,7 +19,10 @@ pub(super) const OWN_POOL: usize = 4;
 
 /// The settings that name files, which are relative to the settings file.
 const PATHS: [(&str, &[&str]); 3] = [
-    ("kme", &["ca", "cert", "key", "password_file", "token_file"]),
+    (
+        "kme",
+        &["ca", "crl", "cert", "key", "password_file", "token_file"],
+    ),
     ("admission", &["key"]),
     ("log", &["audit"]),
 ];

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use etsi_client::v004::StreamId;
 use etsi_client::{Error, ErrorKind, LinkInfo, v004, v014};
 
+use super::obstacle;
 use super::report::{Problem, Report, Verdict, millis};
 use super::site::{Access, deadline};
 
@@ -88,7 +89,7 @@ pub(super) async fn working<A: Address>(
     for address in addresses {
         match examine(address, access, report).await {
             Ok(()) => working.push(address.clone()),
-            Err(error) => failures.push((address, error)),
+            Err(failure) => failures.push((address, failure)),
         }
     }
     let verdict = if working.is_empty() {
@@ -96,13 +97,7 @@ pub(super) async fn working<A: Address>(
     } else {
         Verdict::Warning
     };
-    for (address, error) in failures {
-        let check = match error.kind() {
-            ErrorKind::Config | ErrorKind::Refused => "credentials",
-            ErrorKind::Untrusted => "tls",
-            _ => "reach",
-        };
-        let mut problem = Problem::from(error);
+    for (address, Failure(check, mut problem)) in failures {
         if addresses.len() > 1 {
             problem.0 = format!("{address}: {}", problem.0);
         }
@@ -111,20 +106,65 @@ pub(super) async fn working<A: Address>(
     Some(working).filter(|working| !working.is_empty())
 }
 
+/// The check that an address failed, and why.
+struct Failure(&'static str, Problem);
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let check = match error.kind() {
+            ErrorKind::Config | ErrorKind::Refused => "credentials",
+            ErrorKind::Untrusted => "tls",
+            _ => "reach",
+        };
+        Self(check, error.into())
+    }
+}
+
+impl Failure {
+    /// A KME does not say why it has nothing in common with us, so `find` asks what it would choose.
+    fn diagnosed(error: Error, find: impl FnOnce() -> Option<Problem>) -> Self {
+        let is_unexplained = match error.kind() {
+            ErrorKind::Unreachable | ErrorKind::BadReply => true,
+            // Our verdict on a certificate that we could read says enough.
+            ErrorKind::Untrusted => error.certificate().is_none(),
+            _ => false,
+        };
+        match is_unexplained.then(find).flatten() {
+            Some(problem) => Self("tls", problem),
+            None => error.into(),
+        }
+    }
+}
+
 async fn examine<A: Address>(
     address: &A,
     access: &Access<'_>,
     report: &mut Report,
-) -> Result<(), Error> {
+) -> Result<(), Failure> {
     let client = address.client(access)?;
     let connect = async || timed(A::connect(&client, deadline(access.settings))).await;
-    let (link, mut connecting) = connect().await?;
+    let (url, deadline) = (address.to_string(), || deadline(access.settings));
+    let (link, mut connecting) = connect()
+        .await
+        .map_err(|error| Failure::diagnosed(error, || obstacle::find(&url, deadline())))?;
     report.ok("reach", format!("{address} answers from {}", link.remote));
     describe_tls(&link, report);
 
+    // Over 014 the first call opens a connection of its own, so the second is the one to time.
+    A::greet(&client, access)
+        .await
+        .map_err(|error| Failure::diagnosed(error, || obstacle::find_http2(&url, deadline())))?;
     let ((), calling) = timed(A::greet(&client, access)).await?;
-    if link.protocol.is_some() {
+    if link.sent_certificate {
         report.ok("tls", "the KME accepts our certificate");
+    } else if link.protocol.is_some() {
+        report.warn(
+            "tls",
+            Problem::new(
+                "the KME answers without having seen our certificate, so it may serve others too",
+                "have it require a client certificate in the TLS handshake",
+            ),
+        );
     }
 
     let mut round_trip = link.round_trip;

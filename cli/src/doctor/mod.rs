@@ -3,6 +3,7 @@
 mod address;
 mod keys;
 mod module;
+mod obstacle;
 mod peers;
 mod report;
 mod site;

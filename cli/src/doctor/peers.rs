@@ -1,6 +1,6 @@
 //! What an ETSI 014 KME says of each peer.
 
-use etsi_client::v014::{Kme, Status};
+use etsi_client::v014::{Kme, MAX_MIN_KEY_SIZE, Status};
 use etsi_client::{Error, ErrorKind, KeyId};
 use qkdkem_supply::Settings;
 
@@ -108,14 +108,18 @@ fn describe(status: &Status, peer: &str, settings: &Settings, report: &mut Repor
     }
     let bits = u64::from(KEY_BITS);
     if stated(status.max_key_size).is_some_and(|max| max < bits)
-        || status.min_key_size.is_some_and(|min| min > bits)
+        || status
+            .min_key_size
+            .is_some_and(|min| min > MAX_MIN_KEY_SIZE.into())
     {
-        let cause = format!("{peer:?}: by its status the KME has no keys of {bits} bits");
+        let cause = format!(
+            "{peer:?}: by its status the KME has no keys of {bits} to {MAX_MIN_KEY_SIZE} bits"
+        );
         report.warn(
             "status",
             Problem::new(
                 cause,
-                "allow that size at the KME, and confirm with --spend-keys",
+                "allow such a size at the KME, and confirm with --spend-keys",
             ),
         );
     }

@@ -291,4 +291,18 @@ fn describe_credentials(credentials: &Credentials, report: &mut Report) {
         // A trust anchor's own dates are not enforced.
         report.expiry("the CA certificate", not_after, Verdict::Warning);
     }
+    match credentials.trust.crl_next_update() {
+        Some(due) if due < SystemTime::now() => report.warn(
+            "expiry",
+            Problem::new(
+                format!(
+                    "the CRL was due to be replaced on {}, and later revocations are missed",
+                    date(due)
+                ),
+                "fetch the CA's current CRL, and reload the agent or restart the program",
+            ),
+        ),
+        Some(due) => report.ok("expiry", format!("the CRL is current until {}", date(due))),
+        None => {}
+    }
 }

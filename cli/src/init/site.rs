@@ -30,6 +30,9 @@ pub(super) struct Args {
     /// The CA that signed the KME's certificate
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
+    /// That CA's revocation list
+    #[arg(long, value_name = "FILE", requires = "ca")]
+    crl: Option<PathBuf>,
     /// The KME's public key, beside or in place of --ca
     #[arg(long, value_name = "sha256//BASE64")]
     pin: Vec<String>,
@@ -113,6 +116,7 @@ impl Args {
         toml.set("pin", one_or_many(&self.pin));
         for (name, path) in [
             ("ca", &self.ca),
+            ("crl", &self.crl),
             ("cert", &self.cert),
             ("key", &self.key),
             ("password_file", &self.password_file),

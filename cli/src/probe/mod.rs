@@ -3,8 +3,8 @@
 mod downgrades;
 mod handshake;
 mod report;
-mod socket;
-mod target;
+pub(crate) mod socket;
+pub(crate) mod target;
 mod wire;
 
 use std::io::{self, Write};

@@ -10,7 +10,7 @@ use anyhow::anyhow;
 
 use super::target::Target;
 
-pub(super) struct Socket {
+pub(crate) struct Socket {
     stream: TcpStream,
     deadline: Instant,
     pub(super) sent: usize,
@@ -18,7 +18,7 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub(super) fn connect(target: &Target, timeout: Duration) -> anyhow::Result<Self> {
+    pub(crate) fn connect(target: &Target, timeout: Duration) -> anyhow::Result<Self> {
         let deadline = Instant::now() + timeout;
         let addresses = resolve(target, timeout)
             .map_err(|error| anyhow!("cannot look up {}: {error}; check the name", target.host))?;

@@ -7,8 +7,8 @@ use std::str::FromStr;
 const MAX_HOST_LEN: usize = 253;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Target {
-    pub(super) host: String,
+pub(crate) struct Target {
+    pub(crate) host: String,
     pub(super) port: u16,
 }
 

@@ -115,6 +115,7 @@ impl File<'_> {
         let kme = KmeSettings {
             api,
             ca: file(&table.ca)?,
+            crl: file(&table.crl)?,
             name: table
                 .name
                 .as_ref()
@@ -126,6 +127,10 @@ impl File<'_> {
             token_file: file(&table.token_file)?,
             danger_allow_repeated_keys: table.danger_allow_repeated_keys,
         };
+        if let (Some(crl), None) = (&table.crl, &table.ca) {
+            let mistake = "a CRL is checked against its CA; set `ca` as well, or remove `crl`";
+            return Err(self.error(crl.span(), mistake));
+        }
         // With an agent, the providers' copy of the file may leave the credentials out.
         if kme.api.uses_tls() && settings.agent.is_none() {
             kme.check_complete()

@@ -12,6 +12,7 @@ const HOMES: &[(&str, &[&str])] = &[
             "api",
             "url",
             "ca",
+            "crl",
             "cert",
             "key",
             "name",

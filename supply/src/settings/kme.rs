@@ -17,6 +17,8 @@ pub struct KmeSettings {
     pub api: Api,
     /// The certificates that its own must chain to.
     pub ca: Option<PathBuf>,
+    /// The revocation lists of the CAs in its chain.
+    pub crl: Option<PathBuf>,
     /// The name in its certificate, if not the host in its address.
     pub name: Option<String>,
     /// The public keys that it may have.
@@ -38,6 +40,7 @@ impl KmeSettings {
         Self {
             api,
             ca: None,
+            crl: None,
             name: None,
             pins: Vec::new(),
             cert: None,
@@ -98,12 +101,17 @@ impl KmeSettings {
         );
         let identity = Identity::from_bytes(&cert, key, password)
             .map_err(|error| invalid([Some(cert_path), self.key.as_deref()], error))?;
-        let trust = Trust::new(
+        let mut trust = Trust::new(
             ca.as_ref().map(|it| &it[..]),
             self.name.as_deref(),
             self.pins.clone(),
         )
         .map_err(|error| invalid([self.ca.as_deref(), None], error))?;
+        if let Some(path) = self.crl.as_deref() {
+            trust = trust
+                .with_crl(&bytes("kme.crl", path)?)
+                .map_err(|error| invalid([Some(path), None], error))?;
+        }
         Ok(Some(Credentials { identity, trust }))
     }
 

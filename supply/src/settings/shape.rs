@@ -32,6 +32,7 @@ pub(super) struct Kme {
     pub(super) api: Option<Text>,
     pub(super) url: Option<List>,
     pub(super) ca: Option<Text>,
+    pub(super) crl: Option<Text>,
     pub(super) name: Option<Text>,
     pub(super) pin: Option<List>,
     pub(super) cert: Option<Text>,

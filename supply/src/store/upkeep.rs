@@ -119,9 +119,15 @@ impl Store {
             .ok()
             .and_then(|access| access.credentials.as_ref())
         {
+            let link = active.link(Origin::Drawn).ok();
+            let theirs = link.and_then(|link| match &link.kme {
+                Kme::V014(kme) => kme.peer_not_after(),
+                Kme::V004(kme, _) => kme.peer_not_after(),
+            });
             for (name, time) in [
                 ("cert", Some(credentials.identity.not_after())),
                 ("ca", credentials.trust.not_after()),
+                ("kme", theirs),
             ] {
                 let Some(time) = time else { continue };
                 let seconds = time

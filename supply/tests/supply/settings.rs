@@ -97,7 +97,8 @@ fn a_file_as_people_save_or_type_it_means_the_same() {
     let variants = variants
         .map(String::into_bytes)
         .into_iter()
-        .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]);
+        .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)])
+        .chain([[utf16(u16::to_le_bytes), vec![0x1a]].concat()]);
     for variant in variants {
         assert_eq!(
             load(&variant),
@@ -111,6 +112,7 @@ fn a_file_as_people_save_or_type_it_means_the_same() {
 #[test]
 fn a_mistake_is_named_with_its_line_and_fix() {
     for (from, to, expected) in [
+        ("ca =", "crl =", ":6: a CRL is checked against its CA"),
         (
             "timeout",
             "timout",
@@ -252,6 +254,7 @@ fn what_is_not_a_settings_file_is_refused_at_once() {
     let message = |bytes: &[u8]| load(bytes).unwrap_err().to_string();
     assert!(message(&vec![b'#'; (1 << 20) + 1]).contains("limit of 1 MiB"));
     assert!(message(b"sae_id = \"a\"\n# caf\xe9\n").contains("qkdkem.toml:2: this is not UTF-8"));
+    assert!(message(b"s\0a\0e\0").contains("qkdkem.toml:1: this is not UTF-8"));
     for (path, cause) in [
         ("/", "not a regular file"),
         ("/dev/zero", "not a regular file"),

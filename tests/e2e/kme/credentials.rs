@@ -95,3 +95,31 @@ fn a_token_and_a_prefix_reach_the_kme_however_the_url_is_spelled() {
     .says("token");
     assert_eq!(lab.keys(), (3, 3));
 }
+
+#[test]
+fn the_agent_exports_when_the_kmes_certificate_expires() {
+    for api in [Api::Etsi014, Api::Etsi004] {
+        let lab = Lab::new(Spec::default().api(api));
+        let agent = Agent::start(&lab.host("alice").with_agent(""));
+        let expiry = || agent.metric("credential_expiry_timestamp_seconds", "\"kme\"");
+        until("the KME has answered", || expiry() > 0);
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap();
+        assert!(expiry() > now.as_secs());
+    }
+}
+
+#[test]
+fn proxy_variables_are_ignored() {
+    let lab = Lab::default();
+    let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", proxy.local_addr().unwrap());
+    let mut doctor = qkdkem();
+    doctor
+        .args(["doctor", "--spend-keys", "--config"])
+        .arg(lab.host("alice").settings())
+        .envs(["HTTPS_PROXY", "https_proxy", "ALL_PROXY"].map(|name| (name, &url)))
+        .envs([("NO_PROXY", ""), ("no_proxy", "")]);
+    run(&mut doctor).succeeded();
+    proxy.set_nonblocking(true).unwrap();
+    assert!(proxy.accept().is_err());
+}

@@ -11,12 +11,12 @@ use super::*;
 
 const BUDGET: &str = "[budget]\nkeys_per_second = 4\nburst = 20";
 
-struct Findings(Value);
+pub(super) struct Findings(Value);
 
 impl Findings {
     /// Checks too that the exit status agrees, and that every problem has a fix.
     #[track_caller]
-    fn of(command: &mut Command) -> Self {
+    pub(super) fn of(command: &mut Command) -> Self {
         let output = run(command.arg("--json"));
         let findings = Self(serde_json::from_str(&output.text).expect(&output.text));
         let failed = findings.all().any(|it| it["verdict"] == "failed");
@@ -39,7 +39,7 @@ impl Findings {
 
     /// Checks that there is such a finding, and returns its fix.
     #[track_caller]
-    fn has(&self, verdict: &str, check: &str, words: &str) -> &str {
+    pub(super) fn has(&self, verdict: &str, check: &str, words: &str) -> &str {
         let found = self.all().find(|it| {
             let text = [&it["message"], &it["fix"]]
                 .map(|part| part.as_str().unwrap_or_default())
@@ -52,7 +52,7 @@ impl Findings {
     }
 
     #[track_caller]
-    fn passed(self) -> Self {
+    pub(super) fn passed(self) -> Self {
         assert_eq!(self.0["ok"], true, "{:#}", self.0);
         self
     }

@@ -2,6 +2,7 @@
 
 mod credentials;
 mod doctor;
+mod front_ends;
 mod habits;
 mod hardware;
 mod profiles;
