@@ -100,7 +100,7 @@ impl<K: Key> Site<K> {
 }
 
 /// What the stock of keys collected ahead from a peer depends on.
-fn collecting<K>(
+fn collecting<K: Key>(
     config: &Config,
     kmes: &BTreeMap<Name, Kme<K>>,
     peer: &Name,

@@ -45,6 +45,8 @@ pub struct Error {
     spent: bool,
     sent: bool,
     kept_connection: bool,
+    /// Whether it refuses a draw in words that an empty store and a fault could both explain.
+    pub(crate) is_ambiguous: bool,
     status: Option<u32>,
     certificate: Option<Arc<CertificateInfo>>,
 }
@@ -58,6 +60,7 @@ impl Error {
             spent: false,
             sent: false,
             kept_connection: false,
+            is_ambiguous: false,
             status: None,
             certificate: None,
         }
@@ -78,11 +81,33 @@ impl Error {
         .spent(true)
     }
 
+    /// The same failure, understood differently.
+    pub(crate) fn reworded(
+        &self,
+        kind: ErrorKind,
+        cause: impl fmt::Display,
+        fix: impl fmt::Display,
+    ) -> Self {
+        Self {
+            kind,
+            problem: cause.to_string().into(),
+            fix: fix.to_string().into(),
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn spent(self, spent: bool) -> Self {
         let sent = self.sent || spent;
         Self {
             spent,
             sent,
+            ..self
+        }
+    }
+
+    pub(crate) fn ambiguous(self, is_ambiguous: bool) -> Self {
+        Self {
+            is_ambiguous,
             ..self
         }
     }

@@ -25,7 +25,7 @@ impl End<'_> {
             return (host, None);
         };
         let host = host.with_agent("users = [\"nobody\"]");
-        let agent = Agent::start_on(version, &host);
+        let agent = Agent::start_with(&mut version.qkdkem(), &host);
         assert_runs(&maps(&agent), &version.program);
         (host, Some(agent))
     }

@@ -116,7 +116,10 @@ fn usage(version: &Version, path: &str) -> BTreeSet<String> {
 fn busy_agent(version: &Version, lab: &Lab) -> (Host, Agent) {
     let (alice, openssl) = (lab.host("alice"), OpenSsl::system());
     let bob = lab.host_on(version, "bob").with_agent("");
-    let (agent, server) = (Agent::start_on(version, &bob), openssl.server(&bob, &[]));
+    let (agent, server) = (
+        Agent::start_with(&mut version.qkdkem(), &bob),
+        openssl.server(&bob, &[]),
+    );
     openssl.fetch(&alice, server.port, &[]).succeeded();
     until("qkdkem_kme_max_keys is known", || {
         agent.metric("kme_max_keys", "") > 0

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::{Host, Output, Process, Version, until};
+use crate::{Host, Output, Process, qkdkem, until};
 
 /// A running agent. Dropping it kills it. It derefs to its [`Process`].
 pub struct Agent {

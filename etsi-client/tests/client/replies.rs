@@ -25,6 +25,7 @@ fn each_spelling_of_a_refusal_is_understood() {
         (Draw, 404, "No keys available for this SAE", OutOfKeys),
         (Draw, 500, "Key pool exhausted", OutOfKeys),
         (Draw, 503, "Internal error", Server),
+        (Draw, 503, "key data access error", Server),
         (Draw, 503, "<html>Service Unavailable</html>", Server),
         (Draw, 500, "", Server),
         (Draw, 400, "size shall be a multiple of 8", Rejected),
@@ -143,7 +144,7 @@ fn a_status_may_lack_fields_or_quote_its_numbers() {
 async fn a_bad_reply_fails_the_draw_and_is_not_repeated() {
     let pki = Pki::new();
     let endless = format!("HTTP/1.1 200 OK\r\n\r\n{}", " ".repeat(MAX_REPLY_LEN + 1));
-    let long_head = format!("HTTP/1.1 200 OK\r\nX: {}", "x".repeat(200_000));
+    let long_head = format!("HTTP/1.1 200 OK\r\nX: {}", "x".repeat(1 << 20));
     let moved = "HTTP/1.1 307 X\r\nLocation: /elsewhere\r\nContent-Length: 0\r\n\r\n";
     for (bytes, kind, words) in [
         (http(200, "<html>"), BadReply, "not JSON"),

@@ -1,7 +1,7 @@
 //! ETSI GS QKD 004: a key stream for each handshake, of which both ends read the first key.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use etsi_client::ErrorKind;
 use etsi_client::v004::{Kme, Qos, StreamId};
@@ -72,6 +72,10 @@ impl Backend for Etsi004 {
             };
             answer.map_err(|error| failure(peer, request, error))
         })
+    }
+
+    fn certificate_expiry(&self) -> Option<SystemTime> {
+        self.kme.peer_not_after()
     }
 
     fn opens_streams(&self) -> bool {

@@ -1,6 +1,6 @@
 //! ETSI GS QKD 014: keys are drawn at one end, and collected by their IDs at the other.
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use etsi_client::{Key, KeyBytes, KeyId, v014};
 use qkdkem_hybrid::QKD_KEY_LEN;
@@ -43,6 +43,10 @@ impl Backend for Etsi014 {
             };
             answer.map_err(|error| classify(peer, request, error))
         })
+    }
+
+    fn certificate_expiry(&self) -> Option<SystemTime> {
+        self.0.peer_not_after()
     }
 
     fn batch_limits(&self) -> BatchLimits {

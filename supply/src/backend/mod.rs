@@ -8,7 +8,7 @@ mod roles;
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use etsi_client::{ErrorKind, KeyBytes};
 pub use qkdkem_engine::{Answer, BatchLimits, Cause, Delivery, Failure, KeyId, Request, Stock};
@@ -35,6 +35,9 @@ pub trait Backend: Send + Sync {
     fn batch_limits(&self) -> BatchLimits {
         BatchLimits::SINGLE
     }
+
+    /// When the KME's own certificate expires, once it has shown one.
+    fn certificate_expiry(&self) -> Option<SystemTime>;
 
     /// Whether the KME has shown signs of a restart since this was last asked.
     fn take_sign_of_restart(&self) -> bool {

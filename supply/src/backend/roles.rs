@@ -3,7 +3,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use super::{Backend, BatchLimits, Calling, Delivery, Request, local};
 use crate::Error;
@@ -53,6 +53,10 @@ impl Backend for Roles {
             }
             result
         })
+    }
+
+    fn certificate_expiry(&self) -> Option<SystemTime> {
+        self.master.as_ref().ok()?.certificate_expiry()
     }
 
     fn batch_limits(&self) -> BatchLimits {

@@ -121,7 +121,7 @@ impl Driver {
         let state = lock(&self.state);
         let peers: Vec<_> = state.engine.peers().collect();
         let health = state.engine.kmes().try_for_each(|(_, health)| health);
-        let config = state.config.clone();
+        let (config, backends) = (state.config.clone(), state.backends.clone());
         drop(state);
 
         let metrics = &self.metrics;
@@ -130,6 +130,10 @@ impl Driver {
             let times = [
                 ("cert", Some(credentials.identity.not_after())),
                 ("ca", credentials.trust.not_after()),
+                (
+                    "kme",
+                    backends.values().find_map(|it| it.certificate_expiry()),
+                ),
             ];
             for (name, time) in times {
                 let Some(time) = time else { continue };
