@@ -48,6 +48,7 @@ lint:
 	CUSTOM_LIBFUZZER_PATH=./libunused.a $(CARGO) clippy $(EVERYTHING) --features fuzz --all-targets -- -D warnings
 	$(CARGO) clippy --locked -p qkdkem-hybrid -- -D warnings
 	scripts/bindings.sh --check
+	python3 scripts/put_faults_back.py --check
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
 	git ls-files -z '*.py' | xargs -0 ruff check
 	git ls-files -z '*.py' | xargs -0 ruff format --check
@@ -81,6 +82,8 @@ soak: build
 	scripts/setup.sh test
 	$(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test soak -- --nocapture
 	LOAD_FULL=1 $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test load -- --nocapture
+	SIMULATION_SCALE=$${SIMULATION_SCALE:-25} $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test simulation
+	python3 scripts/put_faults_back.py
 
 # PREFIX, DESTDIR, LIBDIR and MODULESDIR are described in docs/install.md.
 .PHONY: install uninstall package test-packaging

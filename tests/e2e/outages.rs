@@ -160,8 +160,8 @@ fn the_other_peer_is_served(condition: Condition) {
         .host("hub")
         .groups(TRIPLE)
         .kme("timeout = \"2s\"")
-        .with_agent("");
-    let (_agent, server) = (Agent::start(&hub), OpenSsl::system().server(&hub, &[]));
+        .with_agent("users = [\"nobody\"]");
+    let (_agent, server) = (Agent::start(&hub), Nginx::start(&hub, 1));
     let carol = lab.host("carol").groups(TRIPLE);
     hub.site.impose(condition);
     for _ in 0..4 {
