@@ -1,9 +1,11 @@
 //! The settings that decisions depend on.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use aws_lc_rs::signature::Ed25519KeyPair;
+use qkdkem_hybrid::expansion::Limits;
 
 use crate::{Error, Name};
 
@@ -16,14 +18,14 @@ pub struct Config {
     pub flow: Flow,
     /// The flows that it follows as a TLS server.
     pub accept_flows: Vec<Flow>,
-    /// The longest that a handshake waits for a key.
-    pub timeout: Duration,
-    /// How long a key is kept for later.
-    pub max_key_age: Duration,
+    /// The fewest keys kept ready for each peer.
+    pub min_keys: usize,
     /// The most keys drawn ahead for one peer, and the most collected ahead from one server.
     pub max_keys: usize,
     /// Whether the triple hybrids announce and offer keys.
     pub lookahead: bool,
+    /// The limits on expansion, if this host agrees to it.
+    pub expansion: Option<Limits>,
     /// The limit on drawing keys, for each peer.
     pub key_budget: Option<Rate>,
     /// The limit on KME calls for unknown key IDs, for each peer.
@@ -45,6 +47,13 @@ impl Config {
         found.ok_or_else(|| Error::UnknownPeer(sae_id.into()))
     }
 
+    /// The KME that has a link to this peer. A peer that is not listed gets one that allows nothing.
+    pub(crate) fn kme_of(&self, peer: &str) -> &KmeConfig {
+        static NONE: LazyLock<KmeConfig> = LazyLock::new(KmeConfig::default);
+        let kme = self.peers.get(peer).and_then(|it| self.kmes.get(&it.kme));
+        kme.unwrap_or(&NONE)
+    }
+
     pub(crate) fn looks_ahead(&self) -> bool {
         self.lookahead && self.max_keys > 0
     }
@@ -58,6 +67,14 @@ pub struct KmeConfig {
     /// Whether each key comes from a stream that both ends must open first. Such keys cannot be
     /// fetched in batches or in advance.
     pub opens_streams: bool,
+    /// If streams are kept for many keys, how long the KME lets one live.
+    pub kept_stream_ttl: Option<Duration>,
+    /// The longest that a handshake waits for a key.
+    pub timeout: Duration,
+    /// How long a key may wait for the other end to collect it.
+    pub max_key_age: Duration,
+    /// How long a key is kept if no handshake depends on the KME's still having it.
+    pub max_held_age: Duration,
     /// Whether a key or an ID that was seen before is used all the same.
     pub allows_repeats: bool,
 }
@@ -71,6 +88,8 @@ pub struct PeerConfig {
     pub kme: Name,
     /// If there are any, its hellos must be signed by one of these Ed25519 keys.
     pub admission: Vec<[u8; 32]>,
+    /// Whether it is left out of expansion.
+    pub is_exempt: bool,
 }
 
 /// Which TLS end draws the key.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::budget::UnknownIds;
 use crate::ledger::{Held, Ledger, Stream};
 use crate::shared::{Block, Shared};
-use crate::{Call, Config, Error, HandshakeId, Key, Time, lookahead, loss};
+use crate::{Call, Config, Error, HandshakeId, Key, Name, Time, lookahead, loss};
 
 /// The time, the settings, and the state that belongs to no single KME.
 pub(crate) struct Context<K> {
@@ -57,7 +57,8 @@ impl<K: Key> Context<K> {
     pub(crate) fn expire_held_keys(&mut self) {
         let config = &self.config;
         let limit = if config.lookahead { config.max_keys } else { 0 };
-        self.lookahead.expire(config.max_key_age, limit, self.now);
+        let max_age = |peer: &Name| config.kme_of(peer).max_key_age;
+        self.lookahead.expire(max_age, limit, self.now);
     }
 
     pub(crate) fn fail(&mut self, handshake: HandshakeId, error: Error) {

@@ -158,7 +158,7 @@ impl<K: Key> Engine<K> {
             .iter()
             .take_while(|(deadline, _)| *deadline <= now)
         {
-            cx.fail(*id, Error::Timeout(cx.config.timeout));
+            cx.fail(*id, Error::Timeout(self.waiting[id].0.timeout));
         }
         if self.next_upkeep <= now {
             self.next_upkeep = now + UPKEEP_PERIOD;
@@ -287,7 +287,7 @@ impl<K: Key> Engine<K> {
             peer: None,
             began: now,
             waited_before,
-            deadline: now + self.site.cx.config.timeout.saturating_sub(waited_before),
+            timeout: Duration::ZERO,
         }
     }
 
@@ -311,7 +311,7 @@ impl<K: Key> Engine<K> {
         let (id, now) = (handshake.id, self.site.cx.now);
         let (suffix, key, has_reservation) = match progress {
             Ok(Progress::Waiting(step)) => {
-                self.deadlines.insert((handshake.deadline, id));
+                self.deadlines.insert((handshake.deadline(), id));
                 self.waiting.insert(id, (handshake, step));
                 return;
             }
@@ -384,7 +384,7 @@ impl<K: Key> Engine<K> {
 
     fn stop_waiting(&mut self, id: HandshakeId) -> Option<(Handshake, Step<K>)> {
         let (handshake, step) = self.waiting.remove(&id)?;
-        self.deadlines.remove(&(handshake.deadline, id));
+        self.deadlines.remove(&(handshake.deadline(), id));
         if let Some(Ok(peer)) = handshake.peer.as_ref().map(|it| self.site.peer(it)) {
             peer.link.pool.stop_waiting(id);
         }

@@ -101,7 +101,7 @@ impl<K: Key> Peer<'_, K> {
 
     /// Has announced keys collected in the background, and says how many.
     pub(crate) fn collect_ahead(&mut self, store: StoreName, ids: Vec<KeyId>) -> usize {
-        let deadline = self.cx.now + self.cx.config.timeout.min(MAX_AHEAD_TIME);
+        let deadline = self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME);
         let collect = |id| self.collect(Named::Spelled(id), Purpose::Ahead(store), deadline);
         ids.into_iter().map(collect).flatten().count()
     }
@@ -126,7 +126,7 @@ impl<K: Key> Peer<'_, K> {
     /// The announced key that a hello offers, if its proof is right.
     pub(crate) fn redeem(&mut self, offer: &Offer<'_>, digest: &ShareDigest) -> Option<Held<K>> {
         let key = self.link.announced.redeem(offer, digest)?;
-        if key.age(self.cx.now) > self.cx.config.max_key_age {
+        if key.age(self.cx.now) > self.device.config.max_key_age {
             key.expire();
             return None;
         }
@@ -169,9 +169,7 @@ impl<K: Key> Peer<'_, K> {
             self.link.status.is_wanted = false;
             return None;
         }
-        self.link
-            .lookups
-            .expire(self.cx, self.device.pace.latency());
+        self.link.lookups.expire(self.cx, self.device);
         let (affordable, refusal) = match self.link.pool.check_not_empty(now) {
             Ok(()) => (
                 self.link.pool.affordable(now),
@@ -221,7 +219,7 @@ impl<K: Key> Peer<'_, K> {
         Some(match self.next_work()?.1 {
             Work::Status => {
                 let status = &mut self.link.status;
-                (status.is_wanted, status.next_try) = (false, now + self.cx.config.timeout);
+                (status.is_wanted, status.next_try) = (false, now + self.device.config.timeout);
                 (Request::Status, Job::Status)
             }
             // Another worker may have emptied the budget just now.
@@ -285,7 +283,7 @@ impl<K: Key> Peer<'_, K> {
             now: self.cx.now,
             latency: self.device.pace.latency(),
             batch_limit: self.device.batch.draw,
-            max_age: self.link.pool.max_age(self.cx),
+            max_age: self.link.pool.max_age(self.cx.now),
             limit: if is_possible { limit } else { 0 },
             is_thrifty: self.link.pool.is_one_of_many(),
         }

@@ -110,7 +110,7 @@ fn collecting<K: Key>(
         now,
         latency: Duration::ZERO,
         batch_limit: 1,
-        max_age: config.max_key_age,
+        max_age: config.kme_of(peer).max_key_age,
         limit: 0,
         is_thrifty: false,
     };

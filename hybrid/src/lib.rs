@@ -9,6 +9,7 @@
 
 mod error;
 mod exchange;
+pub mod expansion;
 mod group;
 mod kem;
 mod proof;

@@ -112,6 +112,14 @@ impl Config {
                 .map(|it| format!("{} at {it}", settings.sae_id))
                 .collect(),
             opens_streams: backend.opens_streams(),
+            kept_stream_ttl: settings.kme.as_ref().and_then(KmeSettings::kept_stream_ttl),
+            timeout: settings.timeout,
+            max_key_age: settings.max_key_age,
+            max_held_age: settings
+                .pool
+                .max_held_age
+                .or(settings.kme.as_ref().map(|it| it.max_held_age))
+                .unwrap_or(settings.max_key_age),
             allows_repeats: settings.kme.iter().any(|it| it.danger_allow_repeated_keys),
         };
         let name = engine::Name::from(KME);
@@ -120,6 +128,7 @@ impl Config {
                 position,
                 kme: name.clone(),
                 admission: peer.admission.iter().map(|key| key.0).collect(),
+                is_exempt: peer.is_exempt,
             };
             (peer.sae_id.as_str().into(), config)
         });
@@ -132,8 +141,8 @@ impl Config {
             sae_id: settings.sae_id.as_str().into(),
             flow: flow(&settings.flow),
             accept_flows: settings.accept_flows.iter().map(flow).collect(),
-            timeout: settings.timeout,
-            max_key_age: settings.max_key_age,
+            min_keys: settings.pool.min_keys,
+            expansion: settings.expansion,
             max_keys: settings.pool.max_keys,
             lookahead: settings.pool.lookahead,
             key_budget: settings.key_budget.map(rate),

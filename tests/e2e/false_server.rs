@@ -12,7 +12,9 @@ use qkdkem_tests::*;
 fn the_real_peer_loses_nothing(store: fn(u8, &Trailer<'_>) -> StoreName) {
     let lab = Lab::default();
     let pair = Pair::start(&lab, |host| match host.site.sae_id() {
-        "alice" => host.with("[budget]\nkeys_per_second = 4\nburst = 20").kme("timeout = \"1s\""),
+        "alice" => host
+            .with("[budget]\nkeys_per_second = 4\nburst = 20")
+            .kme("timeout = \"1s\""),
         _ => host,
     });
     let held = || pair.alice_agent.metric("pool_keys", "collected_ahead");

@@ -174,8 +174,9 @@ impl Host {
         curl
     }
 
-    /// The lines of its audit log.
+    /// The lines of its audit log. A thread of the host's writes them, so that gets a moment first.
     pub fn audit(&self) -> Vec<Value> {
+        std::thread::sleep(std::time::Duration::from_millis(30));
         let text = fs::read_to_string(self.file("jsonl")).unwrap_or_default();
         let whole_lines = text
             .split_inclusive('\n')

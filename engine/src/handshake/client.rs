@@ -41,7 +41,7 @@ pub(crate) fn start<K: Key>(
 ) -> Result<Progress<K>, Error> {
     let config = &site.cx.config;
     if *handshake.flow.insert(config.flow) == Flow::Client {
-        let mut peer = site.peer(handshake.peer.insert(config.first_peer.clone()))?;
+        let mut peer = site.peer(&handshake.set_peer(config, &config.first_peer)?)?;
         let wants_fresh = peer.link.pool.is_in_doubt && handshake.group.layout == Layout::Trailer;
         return match peer.draw(handshake.id, wants_fresh)? {
             Some(key) => name_key(site, handshake, Supplied::Key(key), date),
@@ -128,10 +128,7 @@ pub(crate) fn finish<K: Key>(
     // A key that the hello named is of no further use, whatever the reply is.
     let ours = reserved.take_if(|it| matches!(it, Reserved::Named(_)));
     if hello.group.layout == Layout::Paper {
-        let peer = handshake
-            .peer
-            .insert(site.cx.config.first_peer.clone())
-            .clone();
+        let peer = handshake.set_peer(&site.cx.config, &site.cx.config.first_peer)?;
         if hello.suffix != NO_ID {
             // Version 0.1.0 of the reference echoes zeros.
             let is_echoed = reply == hello.suffix || reply == NO_ID;
@@ -144,7 +141,7 @@ pub(crate) fn finish<K: Key>(
         };
         let named = named_in_paper(reply)?.ok_or(Error::NoKeyNamed)?;
         site.peer(&peer)?
-            .collect(named, purpose, handshake.deadline)?;
+            .collect(named, purpose, handshake.deadline())?;
         return Ok(Progress::Waiting(Step::Finish(Check(None))));
     }
 
@@ -152,8 +149,7 @@ pub(crate) fn finish<K: Key>(
     let (reply, they_said) = Trailer::decode_with_extensions(reply)?;
     let id = reply.key_id.ok_or(TrailerError::Missing("key ID"))?;
     let tag = reply.key_tag.ok_or(TrailerError::Missing("key tag"))?;
-    let peer = site.cx.config.peer(reply.sender)?.0.clone();
-    handshake.peer = Some(peer.clone());
+    let peer = handshake.set_peer(&site.cx.config, reply.sender)?;
     // A reply gets no more KME calls than the hello asked for.
     let offered = sent
         .offers
@@ -195,7 +191,7 @@ pub(crate) fn finish<K: Key>(
         };
         let named = Named::Spelled(id.into());
         site.peer(&peer)?
-            .collect(named, purpose, handshake.deadline)?;
+            .collect(named, purpose, handshake.deadline())?;
     }
     if let Some(offers) = offers {
         unverified.offer = offers.split_off(store.as_ref());
@@ -220,7 +216,7 @@ fn use_own_key<K: Key>(
         Some(Reserved::Named(Supplied::Key(key))) => check.verify(site, handshake, Some(key)),
         Some(Reserved::Named(Supplied::Stream(stream))) => {
             let mut peer = site.peer(&stream.name.peer.clone())?;
-            peer.read(stream, handshake.id, handshake.deadline)?;
+            peer.read(stream, handshake.id, handshake.deadline())?;
             Ok(Progress::Waiting(Step::Finish(check)))
         }
         _ => Err(Error::ReservationGone),

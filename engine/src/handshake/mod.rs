@@ -12,7 +12,7 @@ use uuid::fmt::Hyphenated;
 
 use crate::ledger::Held;
 use crate::link::Named;
-use crate::{Error, Exchange, Flow, KeyId, Name, Time};
+use crate::{Config, Error, Exchange, Flow, KeyId, Name, Time};
 
 /// The paper's suffix for "no key".
 const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -56,7 +56,8 @@ pub(crate) struct Handshake {
     pub(crate) began: Time,
     /// What a client's first step has used of the timeout.
     pub(crate) waited_before: Duration,
-    pub(crate) deadline: Time,
+    /// That of the peer's KME.
+    pub(crate) timeout: Duration,
 }
 
 /// Where a step has got to.
@@ -76,6 +77,16 @@ pub(crate) enum Step<K> {
 }
 
 impl Handshake {
+    /// Notes who the other end is. `sae_id` may be a stranger's text.
+    pub(crate) fn set_peer(&mut self, config: &Config, sae_id: &str) -> Result<Name, Error> {
+        self.timeout = config.kme_of(sae_id).timeout;
+        Ok(self.peer.insert(config.peer(sae_id)?.0.clone()).clone())
+    }
+
+    pub(crate) fn deadline(&self) -> Time {
+        self.began + self.timeout.saturating_sub(self.waited_before)
+    }
+
     pub(crate) fn waited(&self, now: Time) -> Duration {
         self.waited_before + (now - self.began)
     }

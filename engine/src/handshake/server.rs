@@ -65,7 +65,7 @@ pub(crate) fn answer<K: Key>(
             handshake: handshake.id,
             is_signed,
         };
-        peer.collect(named, purpose, handshake.deadline)?;
+        peer.collect(named, purpose, handshake.deadline())?;
         return Ok(Progress::Waiting(Step::Answer(reply)));
     }
 
@@ -100,8 +100,8 @@ fn admit<K>(
     date: u64,
 ) -> Result<bool, Error> {
     let config = &site.cx.config;
-    let (name, listed) = config.peer(trailer.sender)?;
-    let peer = handshake.peer.insert(name.clone()).clone();
+    let peer = handshake.set_peer(config, trailer.sender)?;
+    let listed = config.peer(&peer)?.1;
     if !config.accept_flows.contains(&flow) {
         return Err(Error::FlowRefused { peer, flow });
     }
@@ -146,7 +146,7 @@ impl Reply {
             let unknown = peer
                 .link
                 .lookups
-                .unknown_ids(config.max_key_age, peer.cx.now);
+                .unknown_ids(peer.device.config.max_key_age, peer.cx.now);
             extensions.missing.extend(unknown);
         }
         let trailer = Trailer {

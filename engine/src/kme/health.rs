@@ -39,7 +39,7 @@ impl<K: Key> Kme<K> {
                     let is_draw = matches!(flight.job, Job::Draw(_));
                     device
                         .pace
-                        .delivered(is_draw, flight.sent, cx.config.timeout, now);
+                        .delivered(is_draw, flight.sent, device.config.timeout, now);
                 }
             }
             self.answered(cx, flight);

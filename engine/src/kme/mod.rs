@@ -130,8 +130,8 @@ impl<K: Key> Kme<K> {
     fn send(&mut self, cx: &mut Context<K>, peer: Name, request: Request, job: Job) {
         let (now, pace) = (cx.now, &self.device.pace);
         let timeout = match job {
-            Job::Status => cx.config.timeout.min(MAX_PROBE_TIME),
-            _ => cx.config.timeout,
+            Job::Status => self.device.config.timeout.min(MAX_PROBE_TIME),
+            _ => self.device.config.timeout,
         };
         self.calls_made += 1;
         self.flights.push(Flight {

@@ -298,8 +298,9 @@ impl Lookups {
     }
 
     /// Gives up on those that have queued for so long that no answer could reach them in time.
-    pub(crate) fn expire<K: Key>(&mut self, cx: &mut Context<K>, latency: Duration) {
-        let (now, error) = (cx.now, Error::Timeout(cx.config.timeout));
+    pub(crate) fn expire<K: Key>(&mut self, cx: &mut Context<K>, device: &Device) {
+        let (now, latency) = (cx.now, device.pace.latency());
+        let error = Error::Timeout(device.config.timeout);
         let is_late = |it: &mut Lookup| it.began < now && it.deadline <= now + latency;
         self.fail_if(cx, &error, is_late);
     }
@@ -347,7 +348,7 @@ impl Lookups {
                     if lookup.other_case.is_some() {
                         device.upper_case_ids = Some(id.contains(|c: char| c.is_ascii_uppercase()));
                     } else if lookup.lone_misses > 0 {
-                        self.lateness = (ended.sent - lookup.began).min(cx.config.timeout / 2);
+                        self.lateness = (ended.sent - lookup.began).min(device.config.timeout / 2);
                     }
                     self.found(cx, lookup, key);
                 }

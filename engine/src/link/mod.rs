@@ -81,7 +81,7 @@ impl<K: Key> Link<K> {
         let block = &mut cx.block_for(name);
         Self {
             name: name.clone(),
-            pool: Pool::new(block, &cx.config),
+            pool: Pool::new(block, &cx.config, cx.config.kme_of(name)),
             announced: lookahead::Server::default(),
             lookups: Lookups::new(block, &cx.config, name),
             breaker: Breaker::new(block),
@@ -105,7 +105,8 @@ impl<K: Key> Link<K> {
 
     pub(crate) fn expire(&mut self, cx: &Context<K>) {
         self.pool.expire(cx);
-        self.announced.expire(cx.config.max_key_age, cx.now);
+        self.announced
+            .expire(cx.config.kme_of(&self.name).max_key_age, cx.now);
     }
 
     /// Notes an answer, and says whether it ended an outage.
@@ -142,8 +143,11 @@ impl<K: Key> Link<K> {
         let limit = if has_same_kme { cx.config.max_keys } else { 0 };
         self.announced
             .truncate(if cx.config.lookahead { limit } else { 0 });
-        self.pool
-            .reconfigure(&cx.config, limit - self.announced.len());
+        self.pool.reconfigure(
+            &cx.config,
+            cx.config.kme_of(&self.name),
+            limit - self.announced.len(),
+        );
         self.lookups.reconfigure(&cx.config);
         self.expire(cx);
     }

@@ -11,7 +11,9 @@ use crate::kme::UnderWay;
 use crate::ledger::{Held, expire_old};
 use crate::loss::Issued;
 use crate::shared::{Block, Word};
-use crate::{Cause, Config, Delivery, Error, Failure, HandshakeId, Key, Name, Rate, Record, Time};
+use crate::{
+    Cause, Config, Delivery, Error, Failure, HandshakeId, Key, KmeConfig, Name, Rate, Record, Time,
+};
 
 /// How long an empty KME is left alone.
 const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
@@ -36,6 +38,7 @@ pub(crate) struct Pool<K> {
     /// The handshakes that wait, and since when.
     waiters: VecDeque<(HandshakeId, Time)>,
     budget: Bucket,
+    max_age: Duration,
     demand: Demand,
     workers: Workers,
     /// When it last drew, so that pools take turns.
@@ -61,11 +64,12 @@ struct Workers {
 }
 
 impl<K: Key> Pool<K> {
-    pub(super) fn new(block: &mut Block, config: &Config) -> Self {
+    pub(super) fn new(block: &mut Block, config: &Config, kme: &KmeConfig) -> Self {
         Self {
             ready: VecDeque::new(),
             waiters: VecDeque::new(),
             budget: Bucket::new(block.word(), config.key_budget),
+            max_age: kme.max_key_age,
             demand: Demand::default(),
             workers: Workers {
                 host_takes: block.word(),
@@ -96,10 +100,10 @@ impl<K: Key> Pool<K> {
         self.ready.clear();
     }
 
-    pub(crate) fn max_age(&self, cx: &Context<K>) -> Duration {
+    pub(crate) fn max_age(&self, now: Time) -> Duration {
         match self.learned_age {
-            (age, until) if cx.now < until => age.min(cx.config.max_key_age),
-            _ => cx.config.max_key_age,
+            (age, until) if now < until => age.min(self.max_age),
+            _ => self.max_age,
         }
     }
 
@@ -108,7 +112,7 @@ impl<K: Key> Pool<K> {
     }
 
     pub(crate) fn expire(&mut self, cx: &Context<K>) {
-        let max_age = self.max_age(cx);
+        let max_age = self.max_age(cx.now);
         expire_old(&mut self.ready, max_age, cx.now);
     }
 
@@ -297,12 +301,16 @@ impl<K: Key> Pool<K> {
         self.clear();
         self.issued = Issued::default();
         if age >= MIN_KME_EXPIRY {
-            self.learned_age = (self.max_age(cx).min(age / 2), cx.now + CAUTION_AFTER_LOSS);
+            self.learned_age = (
+                self.max_age(cx.now).min(age / 2),
+                cx.now + CAUTION_AFTER_LOSS,
+            );
         }
         cx.ledger.record(Record::KeysLostAtPeer(peer.clone(), age));
     }
 
-    pub(super) fn reconfigure(&mut self, config: &Config, limit: usize) {
+    pub(super) fn reconfigure(&mut self, config: &Config, kme: &KmeConfig, limit: usize) {
+        self.max_age = kme.max_key_age;
         self.budget.set_rate(config.key_budget);
         self.ready.drain(..self.ready.len().saturating_sub(limit));
         self.empty_until = None;

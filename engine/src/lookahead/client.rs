@@ -145,9 +145,9 @@ impl<K: Key> Client<K> {
     }
 
     /// Drops the keys that are too old, and those beyond `limit` for one store.
-    pub(crate) fn expire(&mut self, max_age: Duration, limit: usize, now: Time) {
+    pub(crate) fn expire(&mut self, max_age: impl Fn(&Name) -> Duration, limit: usize, now: Time) {
         for stock in &mut self.stocks {
-            expire_old(&mut stock.held, max_age, now);
+            expire_old(&mut stock.held, max_age(&stock.store.peer), now);
             stock.held.truncate(limit);
         }
     }

@@ -63,12 +63,17 @@ impl Settings {
                 position,
                 kme: "kme".into(),
                 admission: admission.into_iter().collect(),
+                is_exempt: false,
             };
             (name.clone(), peer)
         });
         let kme = KmeConfig {
             identities: vec![self.address.to_string()],
             opens_streams: self.opens_streams,
+            kept_stream_ttl: None,
+            timeout: self.timeout,
+            max_key_age: self.max_key_age,
+            max_held_age: self.max_key_age,
             allows_repeats: false,
         };
         let mut accept_flows = vec![Flow::Client];
@@ -77,8 +82,8 @@ impl Settings {
             sae_id: sae_id.clone(),
             flow: self.flow,
             accept_flows,
-            timeout: self.timeout,
-            max_key_age: self.max_key_age,
+            min_keys: 0,
+            expansion: None,
             max_keys: self.max_keys,
             lookahead: self.lookahead,
             key_budget: self.budget,

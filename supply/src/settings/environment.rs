@@ -121,6 +121,7 @@ impl Variables<'_> {
         settings.peers.push(PeerSettings {
             sae_id: self.required(peer)?,
             admission: Vec::new(),
+            is_exempt: false,
         });
         Ok(settings)
     }

@@ -6,18 +6,22 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use qkdkem_hybrid::expansion::{Limits, MAX_EXEMPT};
 use qkdkem_hybrid::trailer::MAX_ID_LEN;
 use toml::Spanned;
 
-use super::shape::{Agent, Budget, Kme, List, Log, Peer, Text, Top};
+use super::shape::{Agent, Budget, Expansion, Kme, List, Log, Peer, Pool, Text, Top};
 use super::{
-    AgentSettings, Api, Flow, KmeSettings, Level, LogSettings, PeerSettings, Rate, Settings, hints,
+    AgentSettings, Api, Flow, KmeSettings, Level, LogSettings, PeerSettings, PoolSettings, Rate,
+    Settings, hints,
 };
 use crate::{Error, Reason};
 
 const MAX_PEERS: usize = 10_000;
 const MAX_LIST: usize = 16;
 const MAX_SOCKET_PATH: usize = 107;
+const MILLISECOND: Duration = Duration::from_millis(1);
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 pub(super) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
     // Daemons change directory after reading their settings.
@@ -59,10 +63,9 @@ impl File<'_> {
             self.budget(budget, &mut settings)?;
         }
         if let Some(pool) = &top.pool {
-            let max_keys = optional(&pool.max_keys, |count| self.within(count, 0..=65_536))?;
-            settings.pool.max_keys = max_keys.unwrap_or(settings.pool.max_keys);
-            settings.pool.lookahead = pool.lookahead.unwrap_or(settings.pool.lookahead);
+            self.pool(pool, &mut settings.pool)?;
         }
+        settings.expansion = optional(&top.expansion, |table| self.expansion(table))?;
 
         let only_names_an_agent = settings.agent.is_some() && settings.kme.is_none();
         let missing = match () {
@@ -81,12 +84,11 @@ impl File<'_> {
     }
 
     fn kme(&self, table: &Kme, settings: &mut Settings) -> Result<(), Error> {
-        let (millisecond, hour) = (Duration::from_millis(1), Duration::from_secs(3600));
         let timeout = optional(&table.timeout, |text| {
-            self.duration(text, millisecond..=hour)
+            self.duration(text, MILLISECOND..=DAY / 24)
         })?;
         let max_key_age = optional(&table.max_key_age, |text| {
-            self.duration(text, millisecond..=24 * hour)
+            self.duration(text, MILLISECOND..=DAY)
         })?;
         settings.timeout = timeout.unwrap_or(settings.timeout);
         settings.max_key_age = max_key_age.unwrap_or(settings.max_key_age);
@@ -112,8 +114,23 @@ impl File<'_> {
             _ => Api::V014(self.list(url)?),
         };
         let file = |text| optional(text, |text| self.file(text));
+        let keeps_streams = optional(&table.streams, |text| match is_004 {
+            Some(true) => self.choice(
+                text.get_ref(),
+                text.span(),
+                &[("per-handshake", false), ("kept", true)],
+            ),
+            _ => Err(self.error(
+                text.span(),
+                "only ETSI 004 has streams; add api = \"004\", or remove this line",
+            )),
+        })?;
+        let defaults = KmeSettings::new(api);
         let kme = KmeSettings {
-            api,
+            keeps_streams: keeps_streams.unwrap_or_default(),
+            timeout: settings.timeout,
+            max_key_age: settings.max_key_age,
+            max_held_age: max_key_age.unwrap_or(defaults.max_held_age),
             ca: file(&table.ca)?,
             crl: file(&table.crl)?,
             name: table
@@ -126,6 +143,7 @@ impl File<'_> {
             password_file: file(&table.password_file)?,
             token_file: file(&table.token_file)?,
             danger_allow_repeated_keys: table.danger_allow_repeated_keys,
+            ..defaults
         };
         if let (Some(crl), None) = (&table.crl, &table.ca) {
             let mistake = "a CRL is checked against its CA; set `ca` as well, or remove `crl`";
@@ -145,6 +163,7 @@ impl File<'_> {
             &settings.kme,
             Some(KmeSettings {
                 api: Api::V004(..),
+                keeps_streams: false,
                 ..
             })
         );
@@ -184,10 +203,53 @@ impl File<'_> {
             )
         } else {
             let admission = optional(&table.admission, |keys| self.list(keys))?.unwrap_or_default();
-            settings.peers.push(PeerSettings { sae_id, admission });
+            let exemption = table.expansion.as_ref().filter(|it| !it.get_ref());
+            if let Some(line) = exemption
+                && settings.peers.iter().filter(|it| it.is_exempt).count() == MAX_EXEMPT
+            {
+                let mistake = format!(
+                    "more than {MAX_EXEMPT} peers are exempt from expansion; serve them from a host without [expansion]"
+                );
+                return Err(self.error(line.span(), mistake));
+            }
+            settings.peers.push(PeerSettings {
+                sae_id,
+                admission,
+                is_exempt: exemption.is_some(),
+            });
             return Ok(());
         };
         Err(self.error(table.sae_id.span(), mistake))
+    }
+
+    fn pool(&self, table: &Pool, pool: &mut PoolSettings) -> Result<(), Error> {
+        let max_keys = optional(&table.max_keys, |count| self.within(count, 0..=65_536))?;
+        pool.max_keys = max_keys.unwrap_or(pool.max_keys);
+        let min_keys = optional(&table.min_keys, |count| {
+            self.within(count, 0..=pool.max_keys)
+        })?;
+        pool.min_keys = min_keys.unwrap_or(pool.min_keys);
+        pool.max_held_age = optional(&table.max_held_age, |text| {
+            self.duration(text, MILLISECOND..=DAY)
+        })?;
+        pool.lookahead = table.lookahead.unwrap_or(pool.lookahead);
+        Ok(())
+    }
+
+    fn expansion(&self, table: &Expansion) -> Result<Limits, Error> {
+        let second = Duration::from_secs(1);
+        let max_age = self.duration(&table.max_age, second..=DAY)?;
+        let renew_after = optional(&table.renew_after, |text| {
+            self.duration(text, MILLISECOND..=max_age)
+        })?;
+        let max_handshakes = optional(&table.max_handshakes, |count| {
+            self.within(count, 1..=1_000_000_000)
+        })?;
+        Ok(Limits {
+            max_age,
+            renew_after: renew_after.unwrap_or(second),
+            max_handshakes: max_handshakes.unwrap_or(1_000_000),
+        })
     }
 
     fn budget(&self, table: &Budget, settings: &mut Settings) -> Result<(), Error> {

@@ -10,6 +10,7 @@ const HOMES: &[(&str, &[&str])] = &[
         "under [kme]",
         &[
             "api",
+            "streams",
             "url",
             "ca",
             "crl",
@@ -22,6 +23,14 @@ const HOMES: &[(&str, &[&str])] = &[
         ],
     ),
     ("under [budget]", &["keys_per_second", "burst"]),
+    (
+        "under [pool]",
+        &["min_keys", "max_keys", "max_held_age", "lookahead"],
+    ),
+    (
+        "under [expansion]",
+        &["max_age", "renew_after", "max_handshakes"],
+    ),
     ("under [agent]", &["socket", "users", "user", "metrics"]),
     ("under [log]", &["audit", "level"]),
 ];

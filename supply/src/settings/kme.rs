@@ -1,6 +1,7 @@
 //! The `[kme]` section, and the files that it names.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use etsi_client::tls::{Credentials, Identity, Pin, Trust};
 use etsi_client::{v004, v014};
@@ -8,6 +9,10 @@ use zeroize::Zeroizing;
 
 use super::{read_bytes, read_text};
 use crate::{Error, Reason};
+
+pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const MAX_KEY_AGE: Duration = Duration::from_secs(60);
+const MAX_HELD_AGE: Duration = Duration::from_secs(3600);
 
 /// How to reach a KME.
 #[derive(Clone, Debug)]
@@ -31,6 +36,14 @@ pub struct KmeSettings {
     pub password_file: Option<PathBuf>,
     /// A bearer token.
     pub token_file: Option<PathBuf>,
+    /// With ETSI 004, whether a stream is kept for many handshakes.
+    pub keeps_streams: bool,
+    /// The longest that a handshake waits for a key.
+    pub timeout: Duration,
+    /// How long a key may wait for the other end to collect it.
+    pub max_key_age: Duration,
+    /// How long a key that both ends hold is kept, if `pool.max_held_age` does not say.
+    pub max_held_age: Duration,
     /// Whether a key that was seen before is used all the same.
     pub danger_allow_repeated_keys: bool,
 }
@@ -47,7 +60,27 @@ impl KmeSettings {
             key: None,
             password_file: None,
             token_file: None,
+            keeps_streams: false,
+            timeout: TIMEOUT,
+            max_key_age: MAX_KEY_AGE,
+            max_held_age: MAX_HELD_AGE,
             danger_allow_repeated_keys: false,
+        }
+    }
+
+    /// If streams are kept, how long the KME is asked to let one live.
+    pub(crate) fn kept_stream_ttl(&self) -> Option<Duration> {
+        match &self.api {
+            Api::V004(_, qos) if self.keeps_streams => {
+                // Zero leaves it to the KME.
+                let seconds = if qos.ttl_s == 0 {
+                    v004::Qos::default().ttl_s
+                } else {
+                    qos.ttl_s
+                };
+                Some(Duration::from_secs(seconds.into()))
+            }
+            _ => None,
         }
     }
 

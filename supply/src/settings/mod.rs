@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use qkdkem_hybrid::Group;
+use qkdkem_hybrid::expansion::Limits;
 
 pub use self::kme::{Api, KmeSettings, sae_uri};
 pub use self::read::read_bytes;
@@ -26,7 +27,8 @@ use crate::{Error, Origin, Reason};
 pub const DEFAULT_PATH: &str = "/etc/qkdkem/qkdkem.toml";
 
 const NO_SERVER_FLOW_IN_004: &str = "ETSI 004 cannot run the server flow: both ends must open a key \
-    stream at their KMEs before either reads it, so the client has to start; use the flow \"client\"";
+    stream at their KMEs before either reads it, so the client has to start; use the flow \"client\", \
+    or set streams = \"kept\" under [kme] at both ends";
 
 /// Reads an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
@@ -57,6 +59,8 @@ pub struct Settings {
     pub lookup_budget: Rate,
     /// Keys kept ahead of need.
     pub pool: PoolSettings,
+    /// The limits on expansion, if this host agrees to it.
+    pub expansion: Option<Limits>,
     /// If present, providers ask this agent for keys.
     pub agent: Option<AgentSettings>,
     /// The private key that signs this host's hellos.
@@ -159,8 +163,8 @@ impl Settings {
             flow: Flow::Server,
             accept_flows: vec![Flow::Server, Flow::Client],
             kme: None,
-            timeout: Duration::from_secs(2),
-            max_key_age: Duration::from_secs(60),
+            timeout: kme::TIMEOUT,
+            max_key_age: kme::MAX_KEY_AGE,
             peers: Peers::default(),
             key_budget: None,
             lookup_budget: Rate {
@@ -169,8 +173,11 @@ impl Settings {
             },
             pool: PoolSettings {
                 max_keys: 2048,
+                min_keys: 0,
+                max_held_age: None,
                 lookahead: true,
             },
+            expansion: None,
             agent: None,
             admission_key: None,
             log: LogSettings::default(),
@@ -240,6 +247,8 @@ pub struct PeerSettings {
     pub sae_id: String,
     /// If there are any, its hellos must be signed by one of these.
     pub admission: Vec<PublicKey>,
+    /// Whether it is left out of expansion.
+    pub is_exempt: bool,
 }
 
 /// A token bucket.
@@ -257,6 +266,10 @@ pub struct Rate {
 pub struct PoolSettings {
     /// The most that are drawn ahead for one peer, and the most collected ahead from one server.
     pub max_keys: usize,
+    /// The fewest that are kept ready for each peer.
+    pub min_keys: usize,
+    /// How long a key that both ends hold is kept, if the file says.
+    pub max_held_age: Option<Duration>,
     /// Whether the triple hybrids announce and offer keys.
     pub lookahead: bool,
 }

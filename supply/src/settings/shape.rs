@@ -21,6 +21,7 @@ pub(super) struct Top {
     pub(super) peer: Option<OneOrMany<Peer>>,
     pub(super) budget: Option<Budget>,
     pub(super) pool: Option<Pool>,
+    pub(super) expansion: Option<Expansion>,
     pub(super) agent: Option<Agent>,
     pub(super) admission: Option<Admission>,
     pub(super) log: Option<Log>,
@@ -30,6 +31,7 @@ pub(super) struct Top {
 #[serde(deny_unknown_fields)]
 pub(super) struct Kme {
     pub(super) api: Option<Text>,
+    pub(super) streams: Option<Text>,
     pub(super) url: Option<List>,
     pub(super) ca: Option<Text>,
     pub(super) crl: Option<Text>,
@@ -63,6 +65,7 @@ pub(super) struct QosTable {
 pub(super) struct Peer {
     pub(super) sae_id: Text,
     pub(super) admission: Option<List>,
+    pub(super) expansion: Option<Spanned<bool>>,
 }
 
 #[derive(Deserialize)]
@@ -78,7 +81,17 @@ pub(super) struct Budget {
 #[serde(deny_unknown_fields)]
 pub(super) struct Pool {
     pub(super) max_keys: Option<Spanned<usize>>,
+    pub(super) min_keys: Option<Spanned<usize>>,
+    pub(super) max_held_age: Option<Text>,
     pub(super) lookahead: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Expansion {
+    pub(super) max_age: Text,
+    pub(super) renew_after: Option<Text>,
+    pub(super) max_handshakes: Option<Spanned<u32>>,
 }
 
 #[derive(Deserialize)]
