@@ -37,6 +37,11 @@ impl Bucket {
         self.available(now).saturating_sub(reserve)
     }
 
+    /// A quarter of the bucket, but never all of it.
+    pub(crate) fn reserve(&self) -> usize {
+        self.rate.map_or(0, |rate| (rate.burst as usize + 2) / 4)
+    }
+
     /// Takes up to `wanted` tokens, and says how many.
     pub(crate) fn take(&self, wanted: usize, now: Time) -> usize {
         let granted = |full_at| self.tokens(full_at, now).min(wanted);

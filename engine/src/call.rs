@@ -32,9 +32,9 @@ pub enum Request {
     Collect(Vec<KeyId>),
     /// Open a new stream.
     Open,
-    /// Open this end of a stream that the peer has opened.
+    /// Open this end of a stream whose ID both ends know. Either may be the first.
     Join(KeyId),
-    /// Get the key of a stream that both ends have opened.
+    /// Get a key of a stream that both ends have opened. [`position_of`](crate::position_of) says which.
     Read(KeyId),
     /// Close this end of a stream.
     Close(KeyId),

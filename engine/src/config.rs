@@ -54,6 +54,14 @@ impl Config {
         kme.unwrap_or(&NONE)
     }
 
+    /// Our limits on expansion with this peer, if we agree to it.
+    pub(crate) fn expansion_with(&self, peer: &str) -> Option<Limits> {
+        self.peers
+            .get(peer)
+            .filter(|it| !it.is_exempt)
+            .and(self.expansion)
+    }
+
     pub(crate) fn looks_ahead(&self) -> bool {
         self.lookahead && self.max_keys > 0
     }
@@ -65,7 +73,7 @@ pub struct KmeConfig {
     /// The names that it goes by. After a reload it is the same KME if one of them remains.
     pub identities: Vec<String>,
     /// Whether each key comes from a stream that both ends must open first. Such keys cannot be
-    /// fetched in batches or in advance.
+    /// fetched in batches, nor in advance unless streams are kept.
     pub opens_streams: bool,
     /// If streams are kept for many keys, how long the KME lets one live.
     pub kept_stream_ttl: Option<Duration>,
@@ -77,6 +85,12 @@ pub struct KmeConfig {
     pub max_held_age: Duration,
     /// Whether a key or an ID that was seen before is used all the same.
     pub allows_repeats: bool,
+}
+
+impl KmeConfig {
+    pub(crate) fn keeps_streams(&self) -> bool {
+        self.kept_stream_ttl.is_some()
+    }
 }
 
 /// An SAE at another site.

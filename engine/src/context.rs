@@ -2,10 +2,17 @@
 
 use std::collections::VecDeque;
 
+use aws_lc_rs::digest;
+use qkdkem_hybrid::expansion::{Mark, SessionId};
+use qkdkem_hybrid::trailer::StoreName;
+
 use crate::budget::UnknownIds;
 use crate::ledger::{Held, Ledger, Stream};
 use crate::shared::{Block, Shared};
-use crate::{Call, Config, Error, HandshakeId, Key, Name, Time, lookahead, loss};
+use crate::{Call, Config, Error, HandshakeId, Key, KeyId, Name, Time, expansion, lookahead, loss};
+
+/// The most peers to which one hello offers a stream.
+const MAX_SPARES: usize = 8;
 
 /// The time, the settings, and the state that belongs to no single KME.
 pub(crate) struct Context<K> {
@@ -14,27 +21,69 @@ pub(crate) struct Context<K> {
     pub(crate) ledger: Ledger,
     pub(crate) unknown_ids: UnknownIds,
     pub(crate) lookahead: lookahead::Client<K>,
+    pub(crate) expansion: expansion::Client<K>,
     pub(crate) reports: loss::Reports,
-    /// Waiting handshakes whose wait is over.
-    pub(crate) resolved: VecDeque<(HandshakeId, Result<Supplied<K>, Error>)>,
+    /// Those whose wait is over.
+    pub(crate) resolved: VecDeque<(Waiter, Result<Supplied<K>, Error>)>,
     /// Calls for the driver to make.
     pub(crate) calls: VecDeque<Call>,
     pub(crate) shared: Shared,
     /// Whether the peers are still those for which `shared` has room.
     pub(crate) has_first_config: bool,
+    /// The peers that our hellos exempt from expansion, and those to which they offer a stream.
+    pub(crate) exempt: Vec<Mark>,
+    pub(crate) with_streams: Vec<Name>,
+    /// Tells clients which of their offers are meant for this engine.
+    pub(crate) store: StoreName,
+    values_made: u64,
+}
+
+/// Who waits for a key.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Waiter {
+    Handshake(HandshakeId),
+    /// At a server, a session of expansion with this peer.
+    Session(Name, SessionId),
+    /// At a client, all who want this key for expansion.
+    Shared(Name, KeyId),
+}
+
+impl From<HandshakeId> for Waiter {
+    fn from(id: HandshakeId) -> Self {
+        Self::Handshake(id)
+    }
 }
 
 /// What a handshake can wait for.
 pub(crate) enum Supplied<K> {
     Key(Held<K>),
     Stream(Stream),
+    /// A key, and the stream that it is the first of.
+    FirstKey(Held<K>, Stream),
+    /// A key that serves many has come, so the step can be tried again.
+    Shared,
+}
+
+impl<K> Supplied<K> {
+    /// Only a reload to another API can bring a stream to one that needs a key.
+    pub(crate) fn into_key(self, peer: &Name) -> Result<Held<K>, Error> {
+        match self {
+            Self::Key(key) => Ok(key),
+            _ => Err(Error::Reconfigured(peer.clone())),
+        }
+    }
 }
 
 impl<K: Key> Context<K> {
-    pub(crate) fn new(config: Config, shared: Shared, now: Time) -> Self {
+    pub(crate) fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         Self {
             now,
+            exempt: exempt(&config),
+            with_streams: with_streams(&config),
             config,
+            store,
+            values_made: 0,
+            expansion: expansion::Client::default(),
             ledger: Ledger::new(shared.keys.clone()),
             unknown_ids: UnknownIds::new(&mut shared.host()),
             lookahead: lookahead::Client::default(),
@@ -46,6 +95,26 @@ impl<K: Key> Context<K> {
         }
     }
 
+    /// Takes on new settings, and returns the old ones.
+    pub(crate) fn reconfigure(&mut self, config: Config) -> Config {
+        self.has_first_config = false;
+        (self.exempt, self.with_streams) = (exempt(&config), with_streams(&config));
+        std::mem::replace(&mut self.config, config)
+    }
+
+    /// Up to 32 bytes that no other engine makes, and that nobody can foresee.
+    pub(crate) fn random<const N: usize>(&mut self) -> [u8; N] {
+        self.values_made += 1;
+        let seed = [
+            &b"random"[..],
+            &self.shared.salt,
+            &self.store,
+            &self.values_made.to_be_bytes(),
+        ];
+        let hash = digest::digest(&digest::SHA256, &seed.concat());
+        std::array::from_fn(|i| hash.as_ref()[i])
+    }
+
     /// The words for a peer's link. Only an agent reloads, and it has no workers to share with.
     pub(crate) fn block_for(&self, peer: &str) -> Block {
         match self.config.peers.get(peer) {
@@ -54,14 +123,48 @@ impl<K: Key> Context<K> {
         }
     }
 
+    /// Drops the keys that are held from these peers.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
+        self.lookahead.forget(&is_gone);
+        self.expansion.forget(&is_gone);
+    }
+
     pub(crate) fn expire_held_keys(&mut self) {
         let config = &self.config;
         let limit = if config.lookahead { config.max_keys } else { 0 };
-        let max_age = |peer: &Name| config.kme_of(peer).max_key_age;
+        let max_age = |peer: &Name| config.kme_of(peer).max_held_age;
         self.lookahead.expire(max_age, limit, self.now);
+        self.expansion.expire(config, self.now);
     }
 
-    pub(crate) fn fail(&mut self, handshake: HandshakeId, error: Error) {
-        self.resolved.push_back((handshake, Err(error)));
+    pub(crate) fn resolve(
+        &mut self,
+        waiter: impl Into<Waiter>,
+        result: Result<Supplied<K>, Error>,
+    ) {
+        self.resolved.push_back((waiter.into(), result));
     }
+
+    pub(crate) fn fail(&mut self, waiter: impl Into<Waiter>, error: Error) {
+        self.resolve(waiter, Err(error));
+    }
+}
+
+fn exempt(config: &Config) -> Vec<Mark> {
+    let exempt = config.peers.iter().filter(|(_, peer)| peer.is_exempt);
+    exempt.map(|(name, _)| Mark::of(name)).collect()
+}
+
+fn with_streams(config: &Config) -> Vec<Name> {
+    let mut peers: Vec<_> = config
+        .peers
+        .iter()
+        .filter(|(name, _)| config.kme_of(name).keeps_streams())
+        .collect();
+    peers.sort_by_key(|(_, peer)| peer.position);
+    peers
+        .iter()
+        .take(MAX_SPARES)
+        .map(|(name, _)| Name::clone(name))
+        .collect()
 }

@@ -38,6 +38,7 @@ pub(crate) struct Conditions {
     /// The most keys that one call can bring.
     pub(crate) batch_limit: usize,
     pub(crate) max_age: Duration,
+    pub(crate) max_held_age: Duration,
     /// The largest stock that is allowed.
     pub(crate) limit: usize,
     /// Whether many processes keep stocks like this one, whose leftovers add up.
@@ -50,6 +51,19 @@ pub(crate) struct Plan {
     pub(crate) target: usize,
     /// The smallest shortfall that is worth a request. It is at least 1.
     pub(crate) batch: usize,
+}
+
+impl Plan {
+    /// The same with a target of at least `least`, for whose sake even one key is worth a request.
+    pub(crate) fn at_least(self, least: usize) -> Self {
+        match least > self.target {
+            true => Self {
+                target: least,
+                batch: 1,
+            },
+            false => self,
+        }
+    }
 }
 
 impl Demand {
@@ -112,6 +126,7 @@ mod tests {
             latency: Duration::from_millis(latency),
             batch_limit: 1,
             max_age: Duration::from_secs(60),
+            max_held_age: Duration::ZERO,
             limit: 500,
             is_thrifty: false,
         };

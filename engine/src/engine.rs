@@ -6,12 +6,14 @@ use std::time::Duration;
 use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
-use crate::context::Supplied;
-use crate::handshake::client::{self, Reserved};
-use crate::handshake::{Handshake, Progress, Step, server};
+use crate::context::Waiter;
+use crate::expansion::Input;
+
+use crate::handshake::{self, Handshake, Progress, Reserved, Step};
 use crate::site::Site;
 use crate::{
-    Call, Config, Done, Error, HandshakeId, Hello, Key, Name, Outcome, Record, Shared, Stock, Time,
+    Call, Config, Done, Error, Exchange, HandshakeId, Hello, Key, Name, Outcome, Record, Service,
+    Shared, Stock, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -27,8 +29,6 @@ const WATCHED_PEERS: usize = 32;
 /// [`Output::Done`], by its deadline, unless it is abandoned first.
 pub struct Engine<K> {
     site: Site<K>,
-    /// Tells clients which of their offers are meant for this engine.
-    store: StoreName,
     steps_begun: u64,
     waiting: BTreeMap<HandshakeId, (Handshake, Step<K>)>,
     deadlines: BTreeSet<(Time, HandshakeId)>,
@@ -63,6 +63,8 @@ pub struct PeerState {
     pub set_aside: usize,
     /// Keys that its servers announced.
     pub collected_ahead: usize,
+    /// The keys that are expanded.
+    pub expansion: Service,
     /// What the KME last said of its store.
     pub stock: Stock,
     /// Whether handshakes that need the KME may try it.
@@ -73,8 +75,7 @@ impl<K: Key> Engine<K> {
     /// Makes an engine. `shared` must have been made for this `config`, and `store` must be random.
     pub fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         Self {
-            site: Site::new(config, shared, now),
-            store,
+            site: Site::new(config, shared, store, now),
             steps_begun: 0,
             waiting: BTreeMap::new(),
             deadlines: BTreeSet::new(),
@@ -95,15 +96,15 @@ impl<K: Key> Engine<K> {
         now: Time,
     ) -> HandshakeId {
         let handshake = self.begin(group, digest, Side::Client, Duration::ZERO, now);
-        self.run(handshake, |site, it| client::start(site, it, date))
+        self.run(handshake, |site, it| handshake::start(site, it, date))
     }
 
     /// A server needs the suffix of its reply, and the key. `date` is in seconds since 1970.
     pub fn answer(&mut self, hello: Hello<'_>, date: u64, now: Time) -> HandshakeId {
         let handshake = self.begin(hello.group, hello.digest, Side::Server, Duration::ZERO, now);
-        let store = self.store;
+
         self.run(handshake, |site, it| {
-            server::answer(site, it, hello, store, date)
+            handshake::answer(site, it, hello, date)
         })
     }
 
@@ -116,14 +117,13 @@ impl<K: Key> Engine<K> {
         now: Time,
     ) -> HandshakeId {
         let reservation = reservation.and_then(|id| self.reservations.remove(&id));
-        let (mut reserved, waited) = reservation.unzip();
+        let (reserved, waited) = reservation.unzip();
         let waited = waited.unwrap_or_default();
         let handshake = self.begin(hello.group, hello.digest, Side::Client, waited, now);
         self.run(handshake, |site, it| {
-            let progress = client::finish(site, it, hello, &mut reserved, reply);
-            reserved
-                .into_iter()
-                .for_each(|rest| client::release(site, rest));
+            let mut reserved = reserved.unwrap_or_else(|| Reserved::nothing(it));
+            let progress = handshake::finish(site, it, hello, &mut reserved, reply);
+            handshake::release(site, reserved);
             progress
         })
     }
@@ -132,7 +132,7 @@ impl<K: Key> Engine<K> {
     pub fn abandon(&mut self, id: HandshakeId, now: Time) {
         self.set_time(now);
         if let Some((reserved, _)) = self.reservations.remove(&id) {
-            client::release(&mut self.site, reserved);
+            handshake::release(&mut self.site, reserved);
         }
         if let Some((_, Step::Finish(check))) = self.stop_waiting(id) {
             check.discard(&mut self.site);
@@ -201,7 +201,7 @@ impl<K: Key> Engine<K> {
         }
         self.resume_resolved();
         self.reservations.clear();
-        self.site.cx.lookahead.forget(|_| true);
+        self.site.cx.forget(|_| true);
         self.site.kmes.values_mut().for_each(|kme| kme.shut_down());
         self.settle();
     }
@@ -242,9 +242,15 @@ impl<K: Key> Engine<K> {
         kmes.values().flat_map(move |kme| {
             kme.links.values().map(move |link| PeerState {
                 name: link.name.clone(),
-                ready: link.pool.len(),
+                ready: link.pool.len() + link.pool.aged(),
+                expansion: {
+                    let mut service = Service::default();
+                    link.sessions.measure(&mut service, cx.now);
+                    cx.expansion.measure(&link.name, &mut service, cx.now);
+                    service
+                },
                 set_aside: link.announced.len(),
-                collected_ahead: cx.lookahead.held_for(&link.name),
+                collected_ahead: cx.lookahead.held_for(&link.name) + link.streams.held(),
                 stock: link.status.stock.unwrap_or_default(),
                 is_up: kme
                     .device
@@ -322,12 +328,17 @@ impl<K: Key> Engine<K> {
                 (suffix, None, has_reservation)
             }
             Ok(Progress::Keyed(suffix, key)) => {
-                let exchange = handshake.into_exchange(Ok(key.id().clone()), now);
-                if let Some(Ok(peer)) = exchange.peer.as_ref().map(|it| self.site.peer(it)) {
-                    peer.link.has_served = true;
-                }
-                let key = key.spend(exchange.group, exchange.waited);
-                self.site.cx.ledger.record(Record::Exchange(exchange));
+                let (id, waited) = (key.id().clone(), handshake.waited(now));
+                let key = key.spend(handshake.group, waited);
+                self.served(handshake.into_exchange(Ok(id), now));
+                (suffix, Some(key), false)
+            }
+            Ok(Progress::Expanded(suffix, Input { key, id, expanded })) => {
+                let expanded = Some(expanded);
+                self.served(Exchange {
+                    expanded,
+                    ..handshake.into_exchange(Ok(id), now)
+                });
                 (suffix, Some(key), false)
             }
             Err(error) => {
@@ -344,6 +355,13 @@ impl<K: Key> Engine<K> {
         self.done.push_back(Output::Done(id, Ok(done)));
     }
 
+    fn served(&mut self, exchange: Exchange) {
+        if let Some(Ok(peer)) = exchange.peer.as_ref().map(|it| self.site.peer(it)) {
+            peer.link.has_served = true;
+        }
+        self.site.cx.ledger.record(Record::Exchange(exchange));
+    }
+
     /// Follows up all that an input has set in motion.
     fn settle(&mut self) {
         loop {
@@ -355,30 +373,25 @@ impl<K: Key> Engine<K> {
     }
 
     fn resume_resolved(&mut self) {
-        while let Some((id, supplied)) = self.site.cx.resolved.pop_front() {
-            let Some((handshake, step)) = self.stop_waiting(id) else {
-                continue;
-            };
-            let (site, peer) = (&mut self.site, handshake.peer.clone().unwrap_or_default());
-            let progress = match (step, supplied) {
-                (Step::Start { date }, Ok(named)) => {
-                    client::name_key(site, &handshake, named, date)
-                }
-                (Step::Answer(reply), Ok(Supplied::Key(key))) => site
-                    .peer(&peer)
-                    .and_then(|peer| reply.write(peer, &handshake, key)),
-                (Step::Finish(check), Ok(Supplied::Key(key))) => {
-                    check.verify(site, &handshake, Some(key))
-                }
-                (step, supplied) => {
-                    if let Step::Finish(check) = step {
-                        check.discard(site);
+        while let Some((waiter, supplied)) = self.site.cx.resolved.pop_front() {
+            let site = &mut self.site;
+            match waiter {
+                Waiter::Handshake(id) => {
+                    if let Some((handshake, step)) = self.stop_waiting(id) {
+                        let progress = step.resume(&mut self.site, &handshake, supplied);
+                        self.advance(handshake, progress);
                     }
-                    // Only a reload to another API can bring a stream to one that needs a key.
-                    Err(supplied.err().unwrap_or(Error::Reconfigured(peer)))
                 }
-            };
-            self.advance(handshake, progress);
+                Waiter::Session(name, id) => {
+                    if let Some(mut peer) = site.peer(&name).ok().filter(|_| !self.is_shut_down) {
+                        peer.session_supplied(id, supplied.and_then(|it| it.into_key(&name)));
+                    }
+                }
+                Waiter::Shared(name, id) => {
+                    let key = supplied.and_then(|it| it.into_key(&name));
+                    site.cx.shared_key_collected((name, id), key);
+                }
+            }
         }
     }
 

@@ -30,6 +30,16 @@ pub enum Error {
     )]
     KeyMismatch { peer: Name, id: KeyId },
 
+    #[error(
+        "the expanded key has reached expansion.max_age or max_handshakes, and there is no new one"
+    )]
+    ExpansionEnded(#[source] Box<Error>),
+    #[error(
+        "no key stream that is kept with {0:?} has this key: an end has restarted, or the ID is a \
+         stranger's; the next handshake opens a new stream"
+    )]
+    StreamGone(Name),
+
     // The doing of the peer, or of someone who uses its name.
     #[error(transparent)]
     Trailer(#[from] TrailerError),
@@ -48,10 +58,24 @@ pub enum Error {
     },
     #[error(
         "{peer:?} uses the {} flow, which accept_flows or the KME's API rules out here (ETSI 004 \
-         has only the client flow); set flow = \"{}\" at the client",
+         has only the client flow, unless both ends set streams = \"kept\"); set flow = \"{}\" at the client",
         flow.name(), flow.other().name()
     )]
     FlowRefused { peer: Name, flow: Flow },
+    #[error(
+        "{0:?} keeps its ETSI 004 streams, and this end does not; set streams = \"kept\" under [kme] \
+         here too"
+    )]
+    StreamsNotKept(Name),
+    #[error(
+        "{0:?} expanded a key without our consent; check [expansion] at both ends, and try again"
+    )]
+    ExpansionRefused(Name),
+    #[error(
+        "{peer:?} used the key {id:?} beyond the limits of [expansion], or its reply was slow; a new \
+         handshake gets a new key"
+    )]
+    PastLimits { peer: Name, id: KeyId },
     #[error("the server named no key, so it expects the client to; set flow = \"client\"")]
     NoKeyNamed,
     #[error(
@@ -101,9 +125,12 @@ pub enum Error {
 impl Error {
     /// Whether a limit of ours refused the handshake.
     pub fn is_over_budget(&self) -> bool {
-        matches!(
-            self,
-            Self::KeyBudget(_) | Self::LookupBudget(_) | Self::LookupsPaused(_)
-        )
+        match self {
+            Self::ExpansionEnded(cause) => cause.is_over_budget(),
+            _ => matches!(
+                self,
+                Self::KeyBudget(_) | Self::LookupBudget(_) | Self::LookupsPaused(_)
+            ),
+        }
     }
 }

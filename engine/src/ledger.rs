@@ -5,14 +5,15 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
+use qkdkem_hybrid::expansion::{CLAIM_MAC_LEN, Claim, Limits};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 use qkdkem_hybrid::{Group, ShareDigest};
 
 use crate::replay::{Kind, ReplayFilter};
-use crate::{Error, Fate, KeyId, Name, Origin, Record, Time};
+use crate::{Error, Failure, Fate, KeyId, KmeConfig, Name, Origin, Record, Time};
 
 /// A handle to a key's bytes, which the engine never sees. Dropping it must wipe them.
-pub trait Key {
+pub trait Key: Sized {
     /// [`ShareDigest::key_tag`] of this key.
     fn tag(&self, digest: &ShareDigest) -> [u8; TAG_LEN];
 
@@ -21,6 +22,17 @@ pub trait Key {
 
     /// [`ShareDigest::loss_proof`] of this key.
     fn loss_proof(&self, digest: &ShareDigest) -> [u8; LOSS_PROOF_LEN];
+
+    /// [`ShareDigest::claim_mac`] under this key.
+    fn claim_mac(
+        &self,
+        digest: &ShareDigest,
+        claim: &Claim,
+        limits: &Limits,
+    ) -> [u8; CLAIM_MAC_LEN];
+
+    /// [`derive`](qkdkem_hybrid::expansion::derive) of this key. It fails only for want of memory.
+    fn derive(&self, info: &[u8]) -> Result<Self, Failure>;
 
     /// A one-way hash, by which a repeated key is recognised.
     fn fingerprint(&self) -> [u8; 32];
@@ -48,7 +60,7 @@ impl Ledger {
         peer: &Name,
         (id, key): (KeyId, K),
         origin: Origin,
-        allows_repeats: bool,
+        kme: &KmeConfig,
         now: Time,
     ) -> Result<Held<K>, Error> {
         self.record(Record::KeyReceived(peer.clone(), origin));
@@ -59,9 +71,11 @@ impl Ledger {
             origin,
             fate: Fate::Lost,
         };
-        let is_new = |kind, value: &[u8]| allows_repeats || self.seen.insert(kind, value);
+        let is_new = |kind, value: &[u8]| kme.allows_repeats || self.seen.insert(kind, value);
         // Only an ID that the KME has honoured is remembered, so invented ones push nothing out.
         let (kind, id_is_new) = match origin {
+            // A KME may give the streams of both directions the same bytes.
+            Origin::Drawn if kme.keeps_streams() => (Kind::CollectedKey, true),
             Origin::Drawn => (Kind::DrawnKey, true),
             Origin::Collected => (
                 Kind::CollectedKey,
@@ -138,6 +152,12 @@ impl<K> Held<K> {
     pub(crate) fn spend(mut self, group: &'static Group, waited: Duration) -> K {
         self.entry.fate = Fate::Used(group, waited);
         self.key
+    }
+
+    /// Notes that a handshake's input was derived from the key, and says how the key came.
+    pub(crate) fn expand(&mut self) -> Origin {
+        self.entry.fate = Fate::Expanded;
+        self.entry.origin
     }
 
     /// Drops the key for its age.

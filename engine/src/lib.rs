@@ -13,12 +13,14 @@
 mod admission;
 mod breaker;
 mod budget;
+mod bursts;
 mod call;
 mod config;
 mod context;
 mod demand;
 mod engine;
 mod error;
+mod expansion;
 mod handshake;
 mod kme;
 mod ledger;
@@ -38,9 +40,11 @@ pub use crate::call::{
 pub use crate::config::{Config, Flow, KmeConfig, PeerConfig, Rate};
 pub use crate::engine::{Engine, Output, PeerState};
 pub use crate::error::Error;
+pub use crate::expansion::Service;
 pub use crate::handshake::{Done, HandshakeId, Hello};
 pub use crate::ledger::Key;
-pub use crate::record::{Exchange, Fate, Origin, Record};
+pub use crate::link::position_of;
+pub use crate::record::{Exchange, Expanded, Fate, Origin, Record};
 pub use crate::shared::{Shared, Words};
 pub use crate::time::Time;
 

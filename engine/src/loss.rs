@@ -15,8 +15,8 @@ pub(crate) type Proof = [u8; LOSS_PROOF_LEN];
 
 /// How many keys and proofs the drawing end remembers for one peer.
 const MAX_ISSUED: usize = 512;
-/// How long a client tries to tell a server of a lost key.
-const REPORT_LIFETIME: Duration = Duration::from_secs(600);
+/// How long a client tries to tell a server of a lost key. That takes two handshakes, which may be rare.
+const REPORT_LIFETIME: Duration = Duration::from_secs(2 * 3600);
 
 /// At the end that draws: the keys that it handed out lately, and how long each had been pooled.
 #[derive(Default)]
@@ -95,15 +95,13 @@ impl Reports {
         });
     }
 
-    /// What the next hello says.
-    pub(crate) fn extensions(&self) -> Extensions<'_> {
-        let mut extensions = Extensions::default();
+    /// Adds the reports to a hello.
+    pub(crate) fn add_to<'a>(&'a self, extensions: &mut Extensions<'a>) {
         for report in &self.0 {
             extensions.missing.push(&report.id);
             let proof = report.proof.filter(|_| report.is_lost);
             extensions.loss_proofs.extend(proof);
         }
-        extensions
     }
 
     /// Notes a verified handshake, in whose hello the client had `said` this.

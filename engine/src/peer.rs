@@ -8,7 +8,7 @@ use qkdkem_hybrid::trailer::{Offer, StoreName};
 use uuid::Uuid;
 
 use crate::breaker::FAILURES_TO_OPEN;
-use crate::context::Context;
+use crate::context::{Context, Waiter};
 use crate::demand::Conditions;
 use crate::kme::{Device, Job, UnderWay};
 use crate::ledger::{Held, Stream};
@@ -17,6 +17,8 @@ use crate::{Error, HandshakeId, Key, KeyId, Request, Time};
 
 /// The bytes of a trailer that announcements may fill.
 const ANNOUNCEMENT_ROOM: usize = 6 << 10;
+/// The other end must read its way past the pooled keys of a stream that are never used.
+const MAX_POOL_FROM_STREAM: usize = 8;
 /// The longest that an announced key is looked for.
 const MAX_AHEAD_TIME: Duration = Duration::from_secs(5);
 
@@ -33,6 +35,7 @@ pub(crate) enum Work {
     Status,
     Draw(usize),
     Lookups(Option<usize>),
+    Stream(Uuid),
 }
 
 impl<K: Key> Peer<'_, K> {
@@ -40,32 +43,59 @@ impl<K: Key> Peer<'_, K> {
     /// the pool has keys if it `wants_fresh`, and the KME can be asked.
     pub(crate) fn draw(
         &mut self,
-        handshake: HandshakeId,
+        waiter: impl Into<Waiter>,
         wants_fresh: bool,
     ) -> Result<Option<Held<K>>, Error> {
         let (now, at) = (self.cx.now, self.drawing());
-        self.link.pool.expire(self.cx);
+        self.link.pool.expire(now);
         let has_keys = self.link.pool.len() > 0;
-        if has_keys && (!wants_fresh || self.check_may_wait().is_err()) {
-            self.link.pool.record_demand(1, false, at);
-            return Ok(self.link.pool.pop_if(now, |_| true));
+        let wait = (!has_keys || wants_fresh).then(|| self.wait(waiter.into(), false));
+        match wait {
+            Some(Ok(())) if has_keys => Ok(None),
+            Some(wait) if !has_keys => wait.map(|()| {
+                self.link.pool.record_demand(1, true, at);
+                None
+            }),
+            _ => {
+                self.link.pool.record_demand(1, false, at);
+                Ok(self.link.pool.pop(now))
+            }
         }
-        self.check_may_wait()?;
-        if !has_keys {
-            self.link.pool.record_demand(1, true, at);
-        }
-        self.link.pool.wait(handshake, now);
-        Ok(None)
     }
 
-    fn check_may_wait(&self) -> Result<(), Error> {
+    /// The same for a proven session of expansion, which plans its own keys and goes before others.
+    pub(crate) fn draw_for_session(
+        &mut self,
+        waiter: Waiter,
+        is_urgent: bool,
+    ) -> Result<Option<Held<K>>, Error> {
+        self.link.pool.expire(self.cx.now);
+        match self.link.pool.pop(self.cx.now) {
+            None if is_urgent || self.link.pool.may_renew(self.cx.now) => {
+                self.wait(waiter, true).map(|()| None)
+            }
+            None => Err(Error::KeyBudget(self.link.name.clone())),
+            key => Ok(key),
+        }
+    }
+
+    fn wait(&mut self, waiter: Waiter, may_use_reserve: bool) -> Result<(), Error> {
         self.link.pool.check_not_empty(self.cx.now)?;
         self.check_up()?;
         match self
             .link
             .pool
-            .can_afford_waiter(self.under_way, self.cx.now)
+            .wait(waiter, may_use_reserve, self.under_way, self.cx.now)
         {
+            true => Ok(()),
+            false => Err(Error::KeyBudget(self.link.name.clone())),
+        }
+    }
+
+    /// Takes keys from the budget that are read from a stream without a draw.
+    pub(crate) fn pay(&mut self, count: usize) -> Result<(), Error> {
+        self.check_up()?;
+        match self.link.pool.pay_all(count, self.cx.now) {
             true => Ok(()),
             false => Err(Error::KeyBudget(self.link.name.clone())),
         }
@@ -78,7 +108,11 @@ impl<K: Key> Peer<'_, K> {
         purpose: Purpose,
         deadline: Time,
     ) -> Result<(), Error> {
+        let is_from_hello = matches!(purpose, Purpose::Hello { .. });
         let named = match named {
+            Named::Spelled(id) if self.device.config.keeps_streams() && !is_from_hello => {
+                return self.link.streams.collect(self.cx, &id, purpose, deadline);
+            }
             Named::Spelled(id) if self.device.config.opens_streams => {
                 let uuid = Uuid::try_parse(&id).ok().filter(|uuid| !uuid.is_nil());
                 Named::Uuid(uuid.ok_or(Error::NotAStream(id))?)
@@ -126,7 +160,7 @@ impl<K: Key> Peer<'_, K> {
     /// The announced key that a hello offers, if its proof is right.
     pub(crate) fn redeem(&mut self, offer: &Offer<'_>, digest: &ShareDigest) -> Option<Held<K>> {
         let key = self.link.announced.redeem(offer, digest)?;
-        if key.age(self.cx.now) > self.device.config.max_key_age {
+        if key.age(self.cx.now) > self.device.config.max_held_age {
             key.expire();
             return None;
         }
@@ -134,29 +168,40 @@ impl<K: Key> Peer<'_, K> {
     }
 
     /// Sets up to `wanted` pooled keys aside, and returns their IDs. It never waits for the KME.
-    pub(crate) fn announce(&mut self, wanted: usize, is_proven: bool) -> Vec<KeyId> {
-        let limit = self.link.limit(self.cx);
-        let allowed = wanted.min(self.link.announced.allowance(limit, is_proven));
+    /// `redeemed` is the age of the key that the hello has proved, if any.
+    pub(crate) fn announce(&mut self, wanted: usize, redeemed: Option<Duration>) -> Vec<KeyId> {
         // During an outage, the KMEs may be forgetting the very keys that would be announced.
-        if allowed == 0 || self.in_outage() {
+        if wanted == 0 || self.in_outage() {
             return Vec::new();
         }
-        self.link.pool.expire(self.cx);
+        let (limit, is_proven, now) = (self.link.limit(self.cx), redeemed.is_some(), self.cx.now);
+        let (announced, pool) = (&mut self.link.announced, &mut self.link.pool);
+        // A client uses its oldest key first, so none that is older than that is its own.
+        let abandoned = self
+            .device
+            .config
+            .max_key_age
+            .max(redeemed.unwrap_or_default());
+        let needed = if is_proven { wanted } else { 1 };
+        while announced.allowance(limit, is_proven) < needed
+            && announced.drop_older(abandoned, is_proven, now)
+        {}
+        let allowed = wanted.min(announced.allowance(limit, is_proven));
+
+        pool.expire(now);
+        let from_last_burst = pool.aged().min(allowed);
         let (mut ids, mut room) = (Vec::new(), ANNOUNCEMENT_ROOM);
         while ids.len() < allowed
-            && let Some(key) = self
-                .link
-                .pool
-                .pop_if(self.cx.now, |key| key.id().len() < room)
+            && let Some(key) = pool.pop_to_announce(room, now)
         {
             room -= 1 + key.id().len();
             ids.push(key.id().clone());
-            self.link.announced.set_aside(key, is_proven);
+            announced.set_aside(key, is_proven);
         }
-        let at = self.drawing();
-        self.link
-            .pool
-            .record_demand(ids.len(), ids.len() < allowed, at);
+        if allowed > from_last_burst {
+            let (taken, at) = (ids.len().saturating_sub(from_last_burst), self.drawing());
+            self.link.pool.record_demand(taken, ids.len() < allowed, at);
+        }
         ids
     }
 
@@ -166,13 +211,18 @@ impl<K: Key> Peer<'_, K> {
         if let Err(down) = self.check_up() {
             self.link.pool.fail_unserved(self.cx, under_way, 0, &down);
             self.link.lookups.fail_all(self.cx, &down);
+            self.link.streams.fail_all(self.cx, &down);
             self.link.status.is_wanted = false;
             return None;
         }
         self.link.lookups.expire(self.cx, self.device);
+        let keeps_streams = self.device.config.keeps_streams();
         let (affordable, refusal) = match self.link.pool.check_not_empty(now) {
+            Ok(()) if keeps_streams && !self.link.streams.has_drawing() => {
+                (0, Error::StreamGone(self.link.name.clone()))
+            }
             Ok(()) => (
-                self.link.pool.affordable(now),
+                self.link.pool.affordable(under_way, now),
                 Error::KeyBudget(self.link.name.clone()),
             ),
             Err(empty) => (0, empty),
@@ -186,10 +236,22 @@ impl<K: Key> Peer<'_, K> {
             return None;
         }
 
+        let stream = self
+            .link
+            .streams
+            .next(now)
+            .map(|(place, id)| (place, Work::Stream(id)));
         let (link, limits) = (&self.link, self.device.batch);
-        let plan = link.pool.plan(self.drawing());
+        let min_keys = if self.may_draw_ahead() {
+            self.cx.config.min_keys
+        } else {
+            0
+        };
+        let plan = link.pool.plan(self.drawing(), min_keys);
         let count = link.pool.shortfall(plan, under_way, now).min(limits.draw);
-        let draw = (count == limits.draw || count > 0 && !under_way.merges_draws).then(|| {
+        let is_due = count == limits.draw || count > 0 && !under_way.merges_draws;
+        let is_possible = !keeps_streams || link.streams.next_draw(now).is_some();
+        let draw = (is_due && is_possible).then(|| {
             let since = link.pool.waiting_since(under_way);
             let place = since.map_or((Rank::Ahead, link.pool.last_draw), |it| (Rank::Waiting, it));
             (place, Work::Draw(count))
@@ -206,7 +268,7 @@ impl<K: Key> Peer<'_, K> {
         };
         let status = status.map(|rank| ((rank, link.status.next_try), Work::Status));
 
-        let choices = [draw, lookups, status].into_iter().flatten();
+        let choices = [draw, lookups, stream, status].into_iter().flatten();
         let ((rank, since), work) = choices.min_by_key(|(place, _)| *place)?;
         // A link that seems to hang goes after those that work.
         let is_stuck = under_way.overdue_calls > 0;
@@ -225,9 +287,16 @@ impl<K: Key> Peer<'_, K> {
             // Another worker may have emptied the budget just now.
             Work::Draw(count) => match self.link.pool.pay(count, now) {
                 0 => return None,
+                _ if let Some(id) = self.link.streams.next_draw(now) => {
+                    (self.link.streams.take(id)?.0, Job::DrawFrom(id))
+                }
                 _ if self.device.config.opens_streams => (Request::Open, Job::Draw(1)),
                 count => (Request::Draw(count), Job::Draw(count)),
             },
+            Work::Stream(id) => {
+                let (request, origin) = self.link.streams.take(id)?;
+                (request, Job::Stream(id, origin))
+            }
             Work::Lookups(batch) => {
                 let (request, batch) = self.link.lookups.take(batch, self.device);
                 (request, Job::Lookups(batch))
@@ -241,7 +310,7 @@ impl<K: Key> Peer<'_, K> {
         !is_drawing && self.link.pool.pay(1, self.cx.now) == 1
     }
 
-    pub(crate) fn call_ended(&mut self, job: Job, ended: Ended<K>) {
+    pub(crate) fn call_ended(&mut self, job: Job, mut ended: Ended<K>) {
         let (link, now) = (&mut *self.link, self.cx.now);
         match job {
             Job::Status if ended.has_same_kme => match ended.result {
@@ -254,6 +323,11 @@ impl<K: Key> Peer<'_, K> {
                 let counts = (count, count.min(self.device.batch.draw));
                 link.pool.draw_ended(self.cx, counts, ended, self.under_way);
             }
+            Job::DrawFrom(id) => {
+                link.streams.draw_ended(id, &mut ended, now);
+                link.pool.draw_ended(self.cx, (1, 1), ended, self.under_way);
+            }
+            Job::Stream(id, _) => link.streams.call_ended(self.cx, id, ended),
             Job::Lookups(batch) => {
                 if let Err(failure) = &ended.result {
                     link.pool.rest_if_empty(failure, now);
@@ -264,7 +338,7 @@ impl<K: Key> Peer<'_, K> {
         }
     }
 
-    fn check_up(&self) -> Result<(), Error> {
+    pub(crate) fn check_up(&self) -> Result<(), Error> {
         self.device.breaker.check(self.cx.now)?;
         self.link.breaker.check(self.cx.now)
     }
@@ -273,18 +347,27 @@ impl<K: Key> Peer<'_, K> {
         self.device.breaker.in_outage() || self.link.breaker.in_outage()
     }
 
+    fn may_draw_ahead(&self) -> bool {
+        (!self.device.config.opens_streams || self.link.streams.draws_ahead()) && !self.in_outage()
+    }
+
     fn drawing(&self) -> Conditions {
         let limit = self
             .link
             .limit(self.cx)
             .saturating_sub(self.link.announced.len());
-        let is_possible = !self.device.config.opens_streams && !self.in_outage();
+
         Conditions {
             now: self.cx.now,
             latency: self.device.pace.latency(),
             batch_limit: self.device.batch.draw,
             max_age: self.link.pool.max_age(self.cx.now),
-            limit: if is_possible { limit } else { 0 },
+            max_held_age: self.device.config.max_held_age,
+            limit: match self.device.config.opens_streams {
+                _ if !self.may_draw_ahead() => 0,
+                true => limit.min(MAX_POOL_FROM_STREAM),
+                false => limit,
+            },
             is_thrifty: self.link.pool.is_one_of_many(),
         }
     }

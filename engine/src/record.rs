@@ -32,6 +32,8 @@ pub enum Record {
     Up(Option<Name>),
     /// Work that no handshake waited for has failed. The text says which work.
     BackgroundFailure(&'static str, Error),
+    /// This peer keeps ETSI 004 streams, and we open one for each handshake.
+    PeerKeepsStreams(Name),
     /// A peer has shown that its KME lacks a key which had been pooled here for this long.
     KeysLostAtPeer(Name, Duration),
 }
@@ -51,6 +53,21 @@ pub struct Exchange {
     pub waited: Duration,
     /// The key that it got.
     pub result: Result<KeyId, Error>,
+    /// Present if its input was derived from that key, which may serve others too.
+    pub expanded: Option<Expanded>,
+}
+
+/// One handshake's use of an expanded key.
+#[derive(Clone, Copy, Debug)]
+pub struct Expanded {
+    /// How the key came.
+    pub origin: Origin,
+    /// Whether it is the key's first use at this end.
+    pub is_first: bool,
+    /// Which use it is by the server's count, from 1.
+    pub number: u32,
+    /// The time since the key's first use, by the server's clock.
+    pub age: Duration,
 }
 
 /// How a key came from the KME.
@@ -67,6 +84,8 @@ pub enum Origin {
 pub enum Fate {
     /// It went to a handshake in this group, which had waited for this long.
     Used(&'static Group, Duration),
+    /// It was expanded. Each of its handshakes has a record of its own.
+    Expanded,
     /// It grew too old.
     Expired,
     /// It was dropped for another reason.

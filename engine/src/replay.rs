@@ -21,6 +21,8 @@ pub(crate) enum Kind {
     CollectedKey,
     CollectedId,
     Hello,
+    Claim,
+    Input,
 }
 
 #[derive(Clone)]

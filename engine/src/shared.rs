@@ -22,6 +22,9 @@ pub struct Shared {
     kmes: usize,
     pub(crate) keys: ReplayFilter,
     pub(crate) hellos: ReplayFilter,
+    /// The claims and the inputs of expansion.
+    pub(crate) proofs: ReplayFilter,
+    pub(crate) salt: [u8; 16],
 }
 
 impl Shared {
@@ -34,7 +37,7 @@ impl Shared {
         salt: [u8; 16],
         allocate: impl Fn(usize) -> Result<Words, E>,
     ) -> Result<Self, E> {
-        let filter = || {
+        let filter = |window| {
             Ok(ReplayFilter::new(
                 allocate(ReplayFilter::len(window))?,
                 salt,
@@ -43,8 +46,10 @@ impl Shared {
         Ok(Self {
             words: Arc::new(allocate((1 + kmes + peers) * BLOCK)?),
             kmes,
-            keys: filter()?,
-            hellos: filter()?,
+            keys: filter(window)?,
+            hellos: filter(window)?,
+            proofs: filter(window / 8)?,
+            salt,
         })
     }
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use qkdkem_hybrid::trailer::StoreName;
+
 use crate::context::Context;
 use crate::demand::Conditions;
 use crate::kme::{Kme, any_ok};
@@ -17,7 +19,7 @@ pub(crate) struct Site<K> {
 }
 
 impl<K: Key> Site<K> {
-    pub(crate) fn new(config: Config, shared: Shared, now: Time) -> Self {
+    pub(crate) fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         let kmes = config
             .kmes
             .iter()
@@ -28,7 +30,7 @@ impl<K: Key> Site<K> {
             });
         Self {
             kmes: kmes.collect(),
-            cx: Context::new(config, shared, now),
+            cx: Context::new(config, shared, store, now),
         }
     }
 
@@ -73,8 +75,7 @@ impl<K: Key> Site<K> {
     /// Takes on new settings, and returns the peers that remain at the same KME.
     pub(crate) fn reconfigure(&mut self, config: Config) -> impl Fn(&Name) -> bool + use<K> {
         let cx = &mut self.cx;
-        let old = std::mem::replace(&mut cx.config, config);
-        cx.has_first_config = false;
+        let old = cx.reconfigure(config);
         let mut unchanged = Vec::new();
         for (name, kme) in &mut self.kmes {
             if kme.reconfigure(cx) {
@@ -92,8 +93,7 @@ impl<K: Key> Site<K> {
                 .get(name)
                 .is_some_and(|it| it.kme == was.kme)
         });
-        cx.lookahead
-            .forget(|peer| stay.get(peer).is_none_or(|it| !unchanged.contains(&it.kme)));
+        cx.forget(|peer| stay.get(peer).is_none_or(|it| !unchanged.contains(&it.kme)));
         cx.expire_held_keys();
         move |peer| stay.contains_key(peer)
     }
@@ -111,6 +111,7 @@ fn collecting<K: Key>(
         latency: Duration::ZERO,
         batch_limit: 1,
         max_age: config.kme_of(peer).max_key_age,
+        max_held_age: config.kme_of(peer).max_held_age,
         limit: 0,
         is_thrifty: false,
     };

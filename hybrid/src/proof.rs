@@ -3,6 +3,7 @@
 use aws_lc_rs::{constant_time, digest, hmac};
 
 use crate::Group;
+use crate::expansion::{CLAIM_MAC_LEN, Claim, Limits};
 use crate::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 
 /// SHA-256 over a group's code point and the base of a client's share. It names one hello.
@@ -36,6 +37,19 @@ impl ShareDigest {
     /// The client's proof, in a later hello, that it is the one that got this handshake's key.
     pub fn loss_proof(&self, qkd_key: &[u8]) -> [u8; LOSS_PROOF_LEN] {
         self.mac(qkd_key, b"qkdkem v1 loss proof")
+    }
+
+    /// The client's proof of a claim, in a hello with these limits. The claim's own MAC is ignored.
+    pub fn claim_mac(&self, secret: &[u8], claim: &Claim, limits: &Limits) -> [u8; CLAIM_MAC_LEN] {
+        self.mac(secret, &claim.label(limits))
+    }
+
+    /// The ID of the ETSI 004 stream that this hello offers to a server, as a UUID of version 4.
+    pub fn spare_stream(&self, server: &str) -> [u8; 16] {
+        let message = [b"qkdkem v1 stream", &self.0[..], server.as_bytes()].concat();
+        let mut id: [u8; 16] = truncate(digest::digest(&digest::SHA256, &message).as_ref());
+        (id[6], id[8]) = (id[6] & 0x0f | 0x40, id[8] & 0x3f | 0x80);
+        id
     }
 
     /// What an admission key signs: this digest, and the trailer up to its signature.

@@ -2,6 +2,8 @@
 
 use std::str;
 
+use crate::expansion::{Agreement, Claim, Grant, MAX_CLAIMS};
+
 /// The version that this code reads and writes.
 pub const VERSION: u8 = 1;
 /// The most bytes in a trailer.
@@ -22,6 +24,8 @@ pub const SIGNATURE_LEN: usize = 64;
 pub const MAX_MISSING: usize = 8;
 /// The length of a loss proof.
 pub const LOSS_PROOF_LEN: usize = 16;
+/// The most kept streams in a trailer.
+pub const MAX_STREAMS: usize = 16;
 
 const SENDER: u8 = 1;
 const RECIPIENT: u8 = 2;
@@ -34,6 +38,10 @@ const ANNOUNCED: u8 = 8;
 const ADMISSION: u8 = 9;
 const MISSING: u8 = 10;
 const LOSS_PROOFS: u8 = 11;
+const STREAMS: u8 = 12;
+const AGREEMENT: u8 = 13;
+const CLAIMS: u8 = 14;
+const GRANT: u8 = 15;
 
 /// The random name of a server's set of announced keys: one for each process or agent.
 pub type StoreName = [u8; 8];
@@ -69,6 +77,24 @@ pub struct Extensions<'a> {
     pub missing: Vec<&'a str>,
     /// The client's [proofs](crate::ShareDigest::loss_proof) that keys which it reported are lost.
     pub loss_proofs: Vec<[u8; LOSS_PROOF_LEN]>,
+    /// Present if the sender keeps ETSI 004 streams. A hello lists those that the client collects
+    /// from, and a reply the one that the server keeps from now on.
+    pub streams: Option<Vec<Position>>,
+    /// The client's consent to expansion.
+    pub agreement: Option<Agreement>,
+    /// The client's sessions of expansion.
+    pub claims: Vec<Claim>,
+    /// Present if the server has expanded the key that it names.
+    pub grant: Option<Grant>,
+}
+
+/// How far one end has read a kept stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// The stream's ID.
+    pub stream: [u8; 16],
+    /// The index that it will read next.
+    pub index: u32,
 }
 
 /// A key that a store announced earlier, and that the client has collected.
@@ -180,6 +206,10 @@ impl<'a> Trailer<'a> {
             LOSS_PROOFS => {
                 extensions.loss_proofs = Reader(value).list(MAX_MISSING, Reader::array)?
             }
+            STREAMS => extensions.streams = Some(Reader(value).any(MAX_STREAMS, Reader::position)?),
+            AGREEMENT => extensions.agreement = Some(Agreement::read(Reader(value))?),
+            CLAIMS => extensions.claims = Reader(value).list(MAX_CLAIMS, Claim::read)?,
+            GRANT => extensions.grant = Some(Grant::read(Reader(value))?),
             _ => {}
         }
         Some(())
@@ -211,6 +241,13 @@ impl<'a> Trailer<'a> {
         let announced = id_list(&self.announced, ANNOUNCED)?;
         let missing = id_list(&extensions.missing, MISSING)?;
         let proofs = extensions.loss_proofs.as_flattened();
+        let streams = extensions.streams.as_ref().map(|streams| {
+            let encode = |it: &Position| [&it.stream[..], &it.index.to_be_bytes()].concat();
+            streams.iter().flat_map(encode).collect::<Vec<_>>()
+        });
+        let agreement = extensions.agreement.as_ref().map(Agreement::encode);
+        let claims: Vec<_> = extensions.claims.iter().flat_map(Claim::encode).collect();
+        let grant = extensions.grant.as_ref().map(Grant::encode);
         let admission = self
             .admission
             .map(|it| [&it.time.to_be_bytes()[..], &it.signature].concat());
@@ -225,6 +262,10 @@ impl<'a> Trailer<'a> {
         put(ANNOUNCED, (!announced.is_empty()).then_some(&announced));
         put(MISSING, (!missing.is_empty()).then_some(&missing));
         put(LOSS_PROOFS, (!proofs.is_empty()).then_some(proofs));
+        put(STREAMS, streams.as_deref());
+        put(AGREEMENT, agreement.as_deref());
+        put(CLAIMS, (!claims.is_empty()).then_some(&claims));
+        put(GRANT, grant.as_deref());
         put(ADMISSION, admission.as_deref());
         // The limits are stated once, in the parser.
         Trailer::decode(&out)?;
@@ -245,6 +286,10 @@ fn field_name(kind: u8) -> &'static str {
         ADMISSION => "admission",
         MISSING => "missing",
         LOSS_PROOFS => "loss proofs",
+        STREAMS => "streams",
+        AGREEMENT => "agreement",
+        CLAIMS => "claims",
+        GRANT => "grant",
         _ => "unknown",
     }
 }
@@ -267,11 +312,22 @@ fn id_list(ids: &[&str], kind: u8) -> Result<Vec<u8>, TrailerError> {
     Ok(out)
 }
 
-struct Reader<'a>(&'a [u8]);
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Reader<'a> {
-    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+    pub(crate) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.0.split_off(..N)?.try_into().ok()
+    }
+
+    pub(crate) fn number(&mut self) -> Option<u32> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    fn position(&mut self) -> Option<Position> {
+        Some(Position {
+            stream: self.array()?,
+            index: self.number()?,
+        })
     }
 
     fn field(&mut self) -> Option<(u8, &'a [u8])> {
@@ -299,14 +355,16 @@ impl<'a> Reader<'a> {
     }
 
     /// From one to `max` items, up to the end.
-    fn list<T>(mut self, max: usize, item: fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    fn list<T>(self, max: usize, item: fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        self.any(max, item).filter(|items| !items.is_empty())
+    }
+
+    /// At most `max` items, up to the end.
+    pub(crate) fn any<T>(mut self, max: usize, item: fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         let mut items = Vec::new();
-        while items.len() < max {
+        while items.len() < max && !self.0.is_empty() {
             items.push(item(&mut self)?);
-            if self.0.is_empty() {
-                return Some(items);
-            }
         }
-        None
+        self.0.is_empty().then_some(items)
     }
 }

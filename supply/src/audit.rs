@@ -1,4 +1,5 @@
-//! The audit log: one line of JSON for each key. `docs/monitoring.md` specifies it.
+//! The audit log: one line of JSON for each key, and for each further use of an expanded one.
+//! `docs/monitoring.md` specifies it.
 
 use std::fs::File;
 use std::io::Write;
@@ -6,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use qkdkem_engine::{Fate, Origin};
+use qkdkem_engine::{Expanded, Fate, Origin};
 use serde::Serialize;
 
 use crate::log::{self, Line, Log};
@@ -27,6 +28,16 @@ struct Entry<'a> {
     group: Option<&'a str>,
     result: &'a str,
     waited_us: Option<u128>,
+    #[serde(flatten)]
+    kind: Option<Kind>,
+}
+
+/// Whether a handshake had its key to itself.
+#[derive(Serialize)]
+#[serde(tag = "key", rename_all = "lowercase")]
+enum Kind {
+    Fresh,
+    Expanded { key_use: u32, key_age_ms: u128 },
 }
 
 impl Audit {
@@ -45,9 +56,18 @@ impl Audit {
         key_id: &str,
         origin: Origin,
         fate: Fate,
+        expanded: Option<Expanded>,
     ) -> Line {
         let (result, used) = match fate {
-            Fate::Used(group, waited) => ("used", Some((group.name, waited.as_micros()))),
+            Fate::Used(group, waited) => {
+                let result = if expanded.is_none_or(|it| it.is_first) {
+                    "used"
+                } else {
+                    "expanded"
+                };
+                (result, Some((group.name, waited.as_micros())))
+            }
+            Fate::Expanded => return Line::default(),
             Fate::Expired => ("expired", None),
             Fate::Lost => ("lost", None),
         };
@@ -64,6 +84,12 @@ impl Audit {
             group,
             result,
             waited_us,
+            kind: used.map(|_| {
+                expanded.map_or(Kind::Fresh, |it| Kind::Expanded {
+                    key_use: it.number,
+                    key_age_ms: it.age.as_millis(),
+                })
+            }),
         };
         let (audit, json) = (self.clone(), serde_json::to_string(&entry));
         Line::new(move || {

@@ -166,14 +166,19 @@ impl From<qkdkem_engine::Error> for Error {
                     format!("{error}; see the log of another worker"),
                 );
             }
+            ExpansionEnded(cause) => {
+                let cause = Self::from((**cause).clone());
+                return Self::new(cause.reason, format!("{error}: {}", cause.detail));
+            }
             Trailer(error) => return qkdkem_hybrid::Error::from(error.clone()).into(),
             Timeout(_) => Reason::KmeTimeout,
             RepeatedKey(_) | RepeatedId { .. } => Reason::KeyRepeated,
             NotAUuid(_) => Reason::KmeBadReply,
             KeyMismatch { .. } => Reason::KeyMismatch,
-            NotAStream(_) => Reason::BadShare,
+            StreamGone(_) => Reason::KeyNotFound,
+            NotAStream(_) | ExpansionRefused(_) | PastLimits { .. } => Reason::BadShare,
             UnknownPeer(_) | WrongRecipient { .. } => Reason::UnknownPeer,
-            FlowRefused { .. } | NoKeyNamed | OtherKeyNamed => Reason::Flow,
+            FlowRefused { .. } | StreamsNotKept(_) | NoKeyNamed | OtherKeyNamed => Reason::Flow,
             NotAdmitted { .. } => Reason::Admission,
             KeyBudget(_) | LookupBudget(_) | LookupsPaused(_) => Reason::Budget,
             ReservationGone => Reason::Misuse,

@@ -91,6 +91,7 @@ impl Log {
 
 /// A line that is still to be written, by this thread or by one that may wait for the disk. It is
 /// empty if the level or a limit has left it out.
+#[derive(Default)]
 #[must_use]
 pub(crate) struct Line(Option<Box<dyn FnOnce() + Send>>);
 

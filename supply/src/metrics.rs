@@ -19,6 +19,9 @@ pub(crate) struct Metrics {
     pub(crate) unconfirmed: IntCounterVec,
     pub(crate) held: IntGaugeVec,
     pub(crate) pool: IntGaugeVec,
+    pub(crate) expanded: IntCounterVec,
+    pub(crate) expanded_age: GaugeVec,
+    pub(crate) expanded_overdue: GaugeVec,
     pub(crate) kme_up: IntGauge,
     pub(crate) link_up: IntGaugeVec,
     pub(crate) kme_stock: GaugeVec,
@@ -88,6 +91,20 @@ impl Metrics {
                 &["peer"],
             )?,
             pool: level("pool_keys", "Keys kept ahead of need.", &["peer", "kind"])?,
+            expanded: keys(
+                "key_exchanges_expanded_total",
+                "Key exchanges whose QKD input was derived from a shared key.",
+            )?,
+            expanded_age: gauge(
+                "expanded_key_age_seconds",
+                "Time since the first use of the oldest key that is being expanded.",
+                "peer",
+            )?,
+            expanded_overdue: gauge(
+                "expanded_key_overdue_ratio",
+                "How far an expanded key has gone from its renewal (0) to its end (1).",
+                "peer",
+            )?,
             kme_up: flag(
                 "kme_up",
                 "0 while handshakes that need the KME fail at once.",

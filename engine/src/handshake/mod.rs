@@ -1,7 +1,8 @@
 //! The steps of a handshake: from the suffixes of shares to what is needed, and back.
 
-pub(crate) mod client;
-pub(crate) mod server;
+mod answer;
+mod finish;
+mod start;
 
 use std::time::Duration;
 
@@ -10,9 +11,15 @@ use qkdkem_hybrid::{Group, PAPER_ID_LEN, ShareDigest, Side};
 use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
+pub(crate) use self::answer::answer;
+pub(crate) use self::finish::finish;
+pub(crate) use self::start::{Reserved, release, start};
+use crate::context::Supplied;
+use crate::expansion::Input;
 use crate::ledger::Held;
 use crate::link::Named;
-use crate::{Config, Error, Exchange, Flow, KeyId, Name, Time};
+use crate::site::Site;
+use crate::{Config, Error, Exchange, Flow, Key, KeyId, Name, Time};
 
 /// The paper's suffix for "no key".
 const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -64,16 +71,40 @@ pub(crate) struct Handshake {
 pub(crate) enum Progress<K> {
     Waiting(Step<K>),
     /// A client's suffix, and what it has reserved.
-    Started(Vec<u8>, Option<client::Reserved<K>>),
+    Started(Vec<u8>, Option<Reserved<K>>),
     /// A key, and at a server its suffix.
     Keyed(Vec<u8>, Held<K>),
+    Expanded(Vec<u8>, Input<K>),
 }
 
 /// What remains to be done when the KME has delivered.
 pub(crate) enum Step<K> {
     Start { date: u64 },
-    Answer(server::Reply),
-    Finish(client::Check<K>),
+    Answer(answer::Reply),
+    Finish(finish::Check<K>),
+}
+
+impl<K: Key> Step<K> {
+    pub(crate) fn resume(
+        self,
+        site: &mut Site<K>,
+        handshake: &Handshake,
+        supplied: Result<Supplied<K>, Error>,
+    ) -> Result<Progress<K>, Error> {
+        let peer = handshake.peer.clone().unwrap_or_default();
+        match self {
+            Self::Start { date } => start::name_key(site, handshake, supplied, date),
+            Self::Answer(reply) => reply.resume(site.peer(&peer)?, handshake, supplied),
+            Self::Finish(check) => match supplied {
+                Ok(Supplied::Key(key)) => check.verify(site, handshake, Some(key)),
+                Ok(Supplied::Shared) => check.verify(site, handshake, None),
+                other => {
+                    check.discard(site);
+                    Err(other.err().unwrap_or(Error::Reconfigured(peer)))
+                }
+            },
+        }
+    }
 }
 
 impl Handshake {
@@ -102,6 +133,7 @@ impl Handshake {
             flow: self.flow,
             peer: self.peer,
             result,
+            expanded: None,
         }
     }
 }

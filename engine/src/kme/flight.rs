@@ -1,10 +1,12 @@
 //! The calls that are under way at one KME.
 
+use uuid::Uuid;
+
 use super::pace::Sent;
 use crate::breaker::Probe;
 use crate::ledger::StreamName;
 use crate::link::Lookup;
-use crate::{Name, Request, Time};
+use crate::{Name, Origin, Request, Time};
 
 pub(crate) struct Flight {
     pub(crate) id: u64,
@@ -25,13 +27,28 @@ pub(crate) enum Job {
     Draw(usize),
     /// The keys that these wait for. A probe has none.
     Lookups(Vec<Lookup>),
+    /// The next key of the kept stream that this end draws from.
+    DrawFrom(Uuid),
+    /// Any other call on a kept or spare stream, and how its key would come.
+    Stream(Uuid, Origin),
     Close(Closing),
 }
 
 impl Job {
-    /// Whether it names a key that anyone could have invented.
-    pub(crate) fn has_id_from_hello(&self) -> bool {
-        matches!(self, Self::Lookups(batch) if batch.iter().any(Lookup::is_from_hello))
+    /// Whether the other end may never have heard of what it names.
+    pub(crate) fn may_be_one_sided(&self) -> bool {
+        match self {
+            Self::Lookups(batch) => batch.iter().any(Lookup::is_from_hello),
+            job => matches!(job, Self::Stream(..)),
+        }
+    }
+
+    /// How many new keys it asks for.
+    pub(crate) fn draws(&self) -> usize {
+        match self {
+            Self::Draw(count) => *count,
+            job => matches!(job, Self::DrawFrom(_)).into(),
+        }
     }
 }
 
@@ -82,16 +99,16 @@ impl UnderWay {
             if flight.peer != *peer || is_overdue && flight.reload.is_some() {
                 continue;
             }
-            match &flight.job {
-                Job::Draw(count) if is_overdue => {
-                    sum.overdue_keys = (sum.overdue_keys.0 + count, flight.sent.at);
+            match (&flight.job, flight.job.draws()) {
+                (Job::Status | Job::Close(_), _) => continue,
+                (job, 0) => sum.merges_lookups |= merges && matches!(job, Job::Lookups(_)),
+                (_, count) if is_overdue => {
+                    sum.overdue_keys = (sum.overdue_keys.0 + count, flight.sent.at)
                 }
-                Job::Draw(count) => {
+                (_, count) => {
                     sum.ordered += count;
                     sum.merges_draws |= merges;
                 }
-                Job::Lookups(_) => sum.merges_lookups |= merges,
-                Job::Status | Job::Close(_) => continue,
             }
             sum.overdue_calls += usize::from(is_overdue);
         }

@@ -34,9 +34,11 @@ impl<K: Key> Kme<K> {
         let Some(failure) = failure else {
             match flight.job {
                 Job::Status => device.gives_status = true,
+                // A KME may hold the first end that opens a stream until the other comes.
                 Job::Close(_) => {}
+                Job::Stream(..) if matches!(request, Request::Join(_)) => {}
                 _ => {
-                    let is_draw = matches!(flight.job, Job::Draw(_));
+                    let is_draw = flight.job.draws() > 0;
                     device
                         .pace
                         .delivered(is_draw, flight.sent, device.config.timeout, now);
@@ -45,8 +47,7 @@ impl<K: Key> Kme<K> {
             self.answered(cx, flight);
             return false;
         };
-        let is_repeatable =
-            failure.delivery != Delivery::PerhapsServed || !matches!(flight.job, Job::Draw(_));
+        let is_repeatable = failure.delivery != Delivery::PerhapsServed || flight.job.draws() == 0;
         let in_outage = link.breaker.in_outage() || device.breaker.in_outage();
         let is_overload = match failure.cause {
             // It was made with settings that are gone, and the new ones get their chance.
@@ -92,7 +93,7 @@ impl<K: Key> Kme<K> {
                 }
             }
         }
-        let is_for_keys = matches!(flight.job, Job::Draw(_) | Job::Lookups(_));
+        let is_for_keys = !matches!(flight.job, Job::Status | Job::Close(_));
         if let Some(link) = self.links.get_mut(&flight.peer)
             && link.answered(is_for_keys, now)
         {
@@ -121,7 +122,7 @@ impl<K: Key> Kme<K> {
             _ if never_left || was_witness => None,
             // A stranger's ID can cause these. A KME may hold a join until the other end appears.
             (Request::Join(_), Cause::Timeout) | (Request::Collect(_), Cause::Unavailable)
-                if flight.job.has_id_from_hello() =>
+                if flight.job.may_be_one_sided() =>
             {
                 Some(Evidence::Inconclusive)
             }
@@ -154,6 +155,7 @@ impl<K: Key> Kme<K> {
     /// Runs once a second: old keys go, and what has failed is probed.
     pub(crate) fn upkeep(&mut self, cx: &mut Context<K>) {
         self.links.values_mut().for_each(|link| link.expire(cx));
+        self.top_up(cx);
         if self.device.breaker.due_probe(cx.now).is_some() {
             self.probe_device(cx);
         }
@@ -222,7 +224,10 @@ impl<K: Key> Kme<K> {
         self.send(cx, name.clone(), request, job);
     }
 
-    fn peers<'a>(&'a self, cx: &'a Context<K>) -> impl Iterator<Item = &'a Name> + Clone {
+    pub(super) fn peers<'a>(
+        &'a self,
+        cx: &'a Context<K>,
+    ) -> impl Iterator<Item = &'a Name> + Clone {
         let peers = cx.config.peers.iter();
         let ours = peers.filter(|(_, peer)| peer.kme == self.device.name);
         ours.map(|(name, _)| name)

@@ -107,6 +107,20 @@ impl<K: Key> Kme<K> {
         }
     }
 
+    /// Has the scheduler look at the pools that may want keys though no handshake has asked for one.
+    fn top_up(&mut self, cx: &mut Context<K>) {
+        let names: Vec<_> = match cx.config.min_keys {
+            0 => self
+                .links
+                .iter()
+                .filter(|(_, it)| it.pool.bursts.size(self.device.config.max_held_age, cx.now) > 0)
+                .map(|(name, _)| name.clone())
+                .collect(),
+            _ => self.peers(cx).cloned().collect(),
+        };
+        names.iter().for_each(|name| _ = self.peer(cx, name));
+    }
+
     fn most_urgent(&mut self, cx: &mut Context<K>) -> Option<((Rank, Time), Name)> {
         let mut best: Option<((Rank, Time), Name)> = None;
         for name in std::mem::take(&mut self.busy) {
@@ -201,6 +215,8 @@ impl<K: Key> Kme<K> {
         };
         let (origin, count) = match job {
             Job::Draw(count) => (Origin::Drawn, *count),
+            Job::DrawFrom(_) => (Origin::Drawn, 1),
+            Job::Stream(_, origin) => (*origin, 1),
             Job::Lookups(batch) if batch.iter().any(|it| it.reads_own_stream()) => {
                 (Origin::Drawn, 1)
             }
@@ -215,12 +231,13 @@ impl<K: Key> Kme<K> {
                 .ledger
                 .record(Record::Unconfirmed(call.peer.clone(), count)),
         })?;
-        let repeats = self.device.config.allows_repeats;
+
         let enter = |key: (crate::KeyId, K)| {
             let id = key.0.clone();
             (
                 id,
-                cx.ledger.enter(&call.peer, key, origin, repeats, cx.now),
+                cx.ledger
+                    .enter(&call.peer, key, origin, &self.device.config, cx.now),
             )
         };
         Ok(match answer {
@@ -297,6 +314,8 @@ impl<K: Key> Kme<K> {
         {
             link.lookups
                 .fail_all(cx, &Error::Reconfigured(link.name.clone()));
+            link.streams
+                .fail_all(cx, &Error::Reconfigured(link.name.clone()));
         }
         for link in self.links.values_mut() {
             link.reconfigure(cx, is_same);
@@ -318,7 +337,8 @@ impl<K: Key> Kme<K> {
         let flights = self.flights.iter();
         let links = self.busy.iter().filter_map(|name| self.links.get(name));
         let times = flights.flat_map(|flight| [flight.merges_until, flight.overdue_at]);
-        let times = times.chain(links.flat_map(|link| link.lookups.due_times()));
+        let times = times
+            .chain(links.flat_map(|link| link.lookups.due_times().chain(link.streams.due_times())));
         let times = times.chain(self.closing.front().map(|closing| closing.due));
         let times = times.chain([self.device.pace.next_send()]);
         times.filter(|time| *time > now).min()

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::{Delivered, Ended, Rank};
 use crate::budget::{Bucket, Reputation};
-use crate::context::{Context, Supplied};
+use crate::context::{Context, Supplied, Waiter};
 use crate::kme::Device;
 use crate::ledger::{Held, Stream};
 use crate::lookahead::Store;
@@ -82,6 +82,8 @@ pub(crate) enum Purpose {
     Hello {
         handshake: HandshakeId,
         is_signed: bool,
+        /// Whether the ID is that of a spare stream, which the client may open late.
+        is_spare: bool,
     },
     /// A client, for the reply to its own hello. In a triple hybrid it can report a missing key.
     Reply {
@@ -92,6 +94,42 @@ pub(crate) enum Purpose {
     OwnStream(HandshakeId),
     /// A client, for later. This store announced it in a verified reply.
     Ahead(StoreName),
+    /// A client, for all handshakes that will expand it.
+    Shared { is_awaited: bool },
+}
+
+impl Purpose {
+    pub(super) fn rank(self) -> Rank {
+        match self {
+            Self::Ahead(_) | Self::Shared { is_awaited: false } => Rank::Ahead,
+            _ => Rank::Waiting,
+        }
+    }
+
+    /// Hands over the key with this ID, or why there is none.
+    pub(super) fn deliver<K: Key>(
+        self,
+        cx: &mut Context<K>,
+        peer: &Name,
+        id: KeyId,
+        key: Result<Held<K>, Error>,
+    ) {
+        let peer = peer.clone();
+        match self {
+            Self::Hello { handshake, .. }
+            | Self::Reply { handshake, .. }
+            | Self::OwnStream(handshake) => cx.resolve(handshake, key.map(Supplied::Key)),
+            Self::Shared { .. } => cx.resolve(Waiter::Shared(peer, id), key.map(Supplied::Key)),
+            Self::Ahead(name) => {
+                let log = |error| {
+                    cx.ledger
+                        .record(Record::BackgroundFailure("collecting ahead", error))
+                };
+                let key = key.map_err(log).ok();
+                cx.lookahead.collected(&Store { peer, name }, key);
+            }
+        }
+    }
 }
 
 impl Lookup {
@@ -148,8 +186,7 @@ impl Lookup {
     fn rank(&self) -> Rank {
         match self.purpose {
             Purpose::Ahead(_) if self.misses > 0 && !self.is_reported => Rank::Spare,
-            Purpose::Ahead(_) => Rank::Ahead,
-            _ => Rank::Waiting,
+            purpose => purpose.rank(),
         }
     }
 
@@ -176,7 +213,14 @@ impl Lookup {
         let mut early = RETRIES.iter().map(|delay| self.began + *delay);
         let pause = ((now - self.began) / 2).min(MAX_PAUSE);
         let due = early.find(|due| *due > now);
-        let due = due.or((!self.is_from_hello()).then_some(now + pause))?;
+        let goes_on = !matches!(
+            self.purpose,
+            Purpose::Hello {
+                is_spare: false,
+                ..
+            }
+        );
+        let due = due.or(goes_on.then_some(now + pause))?;
         // A try that ran into the deadline would hide the cause behind a timeout.
         let spare =
             (self.deadline - now).checked_sub(device.pace.latency() * 2 + RETRIES[0] * 2)?;
@@ -480,20 +524,17 @@ impl Lookups {
         if lookup.is_reported {
             cx.reports.lookup_ended(&lookup.id, false);
         }
-        match lookup.purpose {
-            Purpose::Hello { handshake, .. }
-            | Purpose::Reply { handshake, .. }
-            | Purpose::OwnStream(handshake) => {
-                cx.resolved.push_back((handshake, key.map(Supplied::Key)));
-            }
-            Purpose::Ahead(name) => {
-                let log = |error| {
-                    cx.ledger
-                        .record(Record::BackgroundFailure("collecting ahead", error))
-                };
-                let (key, peer) = (key.map_err(log).ok(), self.peer.clone());
-                cx.lookahead.collected(&Store { peer, name }, key);
-            }
+        match (lookup.purpose, lookup.stream, key) {
+            (
+                Purpose::Hello {
+                    handshake,
+                    is_spare: true,
+                    ..
+                },
+                Some(stream),
+                Ok(key),
+            ) => cx.resolve(handshake, Ok(Supplied::FirstKey(key, stream))),
+            (purpose, _, key) => purpose.deliver(cx, &self.peer, lookup.id, key),
         }
     }
 }

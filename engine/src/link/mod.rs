@@ -2,16 +2,20 @@
 
 mod lookup;
 mod pool;
+mod streams;
+mod workers;
 
 use std::time::Duration;
 
 pub(crate) use self::lookup::{Lookup, Lookups, Named, Purpose};
 pub(crate) use self::pool::Pool;
+pub use self::streams::position_of;
+pub(crate) use self::streams::{Role, Spare, Streams, key_id};
 use crate::breaker::Breaker;
 use crate::context::Context;
 use crate::ledger::{Held, Stream};
 use crate::shared::Block;
-use crate::{Error, Failure, Key, KeyId, Name, Stock, Time, lookahead};
+use crate::{Error, Failure, Key, KeyId, Name, Stock, Time, expansion, lookahead};
 
 /// Others use the KME too, so we hold at most one part in this many of its store.
 const STORE_SHARE: u64 = 5;
@@ -27,7 +31,9 @@ pub(crate) struct Link<K> {
     pub(crate) name: Name,
     pub(crate) pool: Pool<K>,
     pub(crate) announced: lookahead::Server<K>,
+    pub(crate) sessions: expansion::Sessions<K>,
     pub(crate) lookups: Lookups,
+    pub(crate) streams: Streams<K>,
     pub(crate) breaker: Breaker,
     pub(crate) status: Status,
     /// Whether a handshake has got a key on it.
@@ -84,6 +90,8 @@ impl<K: Key> Link<K> {
             pool: Pool::new(block, &cx.config, cx.config.kme_of(name)),
             announced: lookahead::Server::default(),
             lookups: Lookups::new(block, &cx.config, name),
+            sessions: expansion::Sessions::default(),
+            streams: Streams::new(name, cx.config.kme_of(name)),
             breaker: Breaker::new(block),
             status: Status::default(),
             has_served: false,
@@ -103,10 +111,24 @@ impl<K: Key> Link<K> {
         share.max(1).min(cx.config.max_keys)
     }
 
-    pub(crate) fn expire(&mut self, cx: &Context<K>) {
-        self.pool.expire(cx);
+    pub(crate) fn expire(&mut self, cx: &mut Context<K>) {
+        self.pool.expire(cx.now);
         self.announced
-            .expire(cx.config.kme_of(&self.name).max_key_age, cx.now);
+            .expire(cx.config.kme_of(&self.name).max_held_age, cx.now);
+        self.sessions.expire(cx, &self.name);
+        self.pool.keeps_reserve = self.sessions.has_proven();
+        self.streams.expire(cx);
+    }
+
+    /// Says whether one more stream can be kept in this role. The pool goes with the one that is drawn from.
+    pub(crate) fn make_room_for_stream(&mut self, role: &Role, insists: bool, now: Time) -> bool {
+        let draws = matches!(role, Role::Drawing { .. });
+        let has_room =
+            !(draws && self.pool.waiting() > 0) && self.streams.make_room(role, insists, now);
+        if has_room && draws {
+            self.pool.clear();
+        }
+        has_room
     }
 
     /// Notes an answer, and says whether it ended an outage.
@@ -133,7 +155,7 @@ impl<K: Key> Link<K> {
         *count < MIN_REFUSALS || now - *since < patience
     }
 
-    pub(crate) fn reconfigure(&mut self, cx: &Context<K>, has_same_kme: bool) {
+    pub(crate) fn reconfigure(&mut self, cx: &mut Context<K>, has_same_kme: bool) {
         self.breaker.retry();
         self.refusals = None;
         if !has_same_kme {
@@ -149,16 +171,23 @@ impl<K: Key> Link<K> {
             limit - self.announced.len(),
         );
         self.lookups.reconfigure(&cx.config);
+        self.streams.reconfigure(cx, has_same_kme);
+        if !has_same_kme || cx.config.expansion_with(&self.name).is_none() {
+            self.sessions.clear(cx);
+        }
         self.expire(cx);
     }
 
     /// Whether anything waits for a call.
     pub(crate) fn has_queue(&self) -> bool {
-        self.pool.waiting() > 0 || !self.lookups.is_empty() || self.status.is_wanted
+        self.pool.waiting() > 0
+            || !self.lookups.is_empty()
+            || self.streams.backlog() > 0
+            || self.status.is_wanted
     }
 
     pub(crate) fn backlog(&self) -> usize {
-        self.pool.waiting() + self.lookups.len()
+        self.pool.waiting() + self.lookups.len() + self.streams.backlog()
     }
 }
 

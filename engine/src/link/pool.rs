@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::workers::Workers;
 use super::{Delivered, Ended};
 use crate::budget::Bucket;
-use crate::context::{Context, Supplied};
+use crate::bursts::Bursts;
+use crate::context::{Context, Supplied, Waiter};
 use crate::demand::{Conditions, Demand, Plan};
 use crate::kme::UnderWay;
 use crate::ledger::{Held, expire_old};
 use crate::loss::Issued;
-use crate::shared::{Block, Word};
+use crate::shared::Block;
 use crate::{
     Cause, Config, Delivery, Error, Failure, HandshakeId, Key, KmeConfig, Name, Rate, Record, Time,
 };
@@ -21,11 +23,9 @@ const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
 const PAUSE: Duration = Duration::from_secs(1);
 /// A pool is refilled only for this long after a key was taken, so it does not outlive its demand.
 const REFILL_TIME: Duration = Duration::from_secs(3);
-/// A pool that serves less than one in this many of the host's handshakes is kept small.
-const MANY_WORKERS: f64 = 6.0;
 /// A key that was lost sooner than this is not thought to have expired.
 const MIN_KME_EXPIRY: Duration = Duration::from_secs(1);
-/// How long keys are pooled for less time after a peer has lost one.
+/// How long, at least, keys are pooled for less time after a peer has lost one.
 const CAUTION_AFTER_LOSS: Duration = Duration::from_secs(3600);
 /// How often an unanswered hello makes the next one go past the pool.
 const DOUBTS: Rate = Rate {
@@ -35,11 +35,20 @@ const DOUBTS: Rate = Rate {
 
 pub(crate) struct Pool<K> {
     ready: VecDeque<Held<K>>,
-    /// The handshakes that wait, and since when.
-    waiters: VecDeque<(HandshakeId, Time)>,
+    /// Keys for the next burst that are too old to stake a handshake on. They can still be announced.
+    aged: VecDeque<Held<K>>,
+    /// Those who wait, since when, and whether the reserve is for them. Such ones come first.
+    waiters: VecDeque<(Waiter, Time, bool)>,
     budget: Bucket,
+    /// Whether a part of the budget is for sessions of expansion alone, and how fast those may use it
+    /// for renewals that could wait.
+    pub(crate) keeps_reserve: bool,
+    renewals: Bucket,
     max_age: Duration,
+    max_held_age: Duration,
     demand: Demand,
+    /// The hellos that look ahead.
+    pub(crate) bursts: Bursts,
     workers: Workers,
     /// When it last drew, so that pools take turns.
     pub(crate) last_draw: Time,
@@ -55,28 +64,20 @@ pub(crate) struct Pool<K> {
     doubts: Bucket,
 }
 
-/// An estimate of how many processes share this peer's handshakes.
-struct Workers {
-    host_takes: Word,
-    last_seen: u64,
-    own_takes: u32,
-    count: f64,
-}
-
 impl<K: Key> Pool<K> {
     pub(super) fn new(block: &mut Block, config: &Config, kme: &KmeConfig) -> Self {
         Self {
             ready: VecDeque::new(),
+            aged: VecDeque::new(),
             waiters: VecDeque::new(),
+            keeps_reserve: false,
+            renewals: Bucket::new(Block::private().word(), renewals(config)),
+            max_held_age: kme.max_held_age,
             budget: Bucket::new(block.word(), config.key_budget),
             max_age: kme.max_key_age,
             demand: Demand::default(),
-            workers: Workers {
-                host_takes: block.word(),
-                last_seen: 0,
-                own_takes: 0,
-                count: 1.0,
-            },
+            workers: Workers::new(block.word()),
+            bursts: Bursts::default(),
             last_draw: Time::default(),
             paused_until: Time::default(),
             refills_until: Time::default(),
@@ -92,43 +93,73 @@ impl<K: Key> Pool<K> {
         self.ready.len()
     }
 
+    pub(crate) fn aged(&self) -> usize {
+        self.aged.len()
+    }
+
     pub(crate) fn waiting(&self) -> usize {
         self.waiters.len()
     }
 
     pub(crate) fn clear(&mut self) {
         self.ready.clear();
+        self.aged.clear();
     }
 
     pub(crate) fn max_age(&self, now: Time) -> Duration {
+        self.within_learned(self.max_age, now)
+    }
+
+    fn within_learned(&self, age: Duration, now: Time) -> Duration {
         match self.learned_age {
-            (age, until) if now < until => age.min(self.max_age),
-            _ => self.max_age,
+            (learned, until) if now < until => age.min(learned),
+            _ => age,
         }
     }
 
     pub(crate) fn is_one_of_many(&self) -> bool {
-        self.workers.count > MANY_WORKERS
+        self.workers.are_many()
     }
 
-    pub(crate) fn expire(&mut self, cx: &Context<K>) {
-        let max_age = self.max_age(cx.now);
-        expire_old(&mut self.ready, max_age, cx.now);
+    /// Of the keys that have grown old, only those that were drawn for the next burst are kept.
+    pub(crate) fn expire(&mut self, now: Time) {
+        let (max_age, burst) = (self.max_age(now), self.bursts.size(self.max_held_age, now));
+        let quiet_for = self.bursts.last_pause().map(|(since, _)| now - since);
+        while let Some(key) = self.ready.pop_front_if(|key| key.age(now) > max_age) {
+            match quiet_for.is_some_and(|it| key.age(now) <= it) && self.aged.len() < burst {
+                true => self.aged.push_back(key),
+                false => key.expire(),
+            }
+        }
+        let lifetime = self.within_learned(self.max_held_age, now);
+        expire_old(&mut self.aged, lifetime, now);
     }
 
-    /// The oldest key, if `fits` accepts it.
-    pub(crate) fn pop_if(&mut self, now: Time, fits: impl Fn(&Held<K>) -> bool) -> Option<Held<K>> {
-        let key = self.ready.pop_front_if(|key| fits(key))?;
-        self.issued.add(key.id(), key.age(now));
-        Some(key)
+    /// Whether it has no more keys than a burst like the last ones would have announced.
+    pub(crate) fn is_for_announcing(&self, now: Time) -> bool {
+        self.ready.len() + self.aged.len() <= self.bursts.size(self.max_held_age, now)
+    }
+
+    /// The oldest key that a handshake can be staked on.
+    pub(crate) fn pop(&mut self, now: Time) -> Option<Held<K>> {
+        self.ready
+            .pop_front()
+            .inspect(|key| self.issued.add(key.id(), key.age(now)))
+    }
+
+    /// The oldest key of all, if its ID is shorter than `room`.
+    pub(crate) fn pop_to_announce(&mut self, room: usize, now: Time) -> Option<Held<K>> {
+        let keys = if self.aged.is_empty() {
+            &mut self.ready
+        } else {
+            &mut self.aged
+        };
+        let key = keys.pop_front_if(|key| key.id().len() < room);
+        key.inspect(|key| self.issued.add(key.id(), key.age(now)))
     }
 
     pub(crate) fn record_demand(&mut self, count: usize, ran_dry: bool, at: Conditions) {
-        let workers = &mut self.workers;
-        let seen = workers.host_takes.update(|takes| takes + 1) + 1;
-        let since_last = seen - std::mem::replace(&mut workers.last_seen, seen);
-        workers.own_takes = (workers.own_takes + 1).min(16);
-        workers.count += (since_last.min(64) as f64 - workers.count) / f64::from(workers.own_takes);
+        self.workers.record();
         self.demand.record(count, ran_dry, at);
         self.refills_until = at.now + at.latency + REFILL_TIME;
     }
@@ -147,20 +178,44 @@ impl<K: Key> Pool<K> {
         }
     }
 
-    /// Whether the budget has a key for one more waiting handshake.
-    pub(crate) fn can_afford_waiter(&self, under_way: UnderWay, now: Time) -> bool {
-        self.waiters.len()
+    /// Has `waiter` wait for a draw, if the budget has a key for it.
+    pub(crate) fn wait(
+        &mut self,
+        waiter: Waiter,
+        may_use_reserve: bool,
+        under_way: UnderWay,
+        now: Time,
+    ) -> bool {
+        let place = match may_use_reserve {
+            true => self.privileged(),
+            false => self.waiters.len(),
+        };
+        // The queue stays in the order of its times.
+        let since = self.waiters.get(place).map_or(now, |next| next.1);
+        self.waiters.insert(place, (waiter, since, may_use_reserve));
+        let is_affordable = place
             < self
                 .covered(under_way)
-                .saturating_add(self.budget.available(now))
+                .saturating_add(self.affordable(under_way, now));
+        if !is_affordable {
+            self.waiters.remove(place);
+        }
+        is_affordable
     }
 
-    pub(crate) fn wait(&mut self, handshake: HandshakeId, now: Time) {
-        self.waiters.push_back((handshake, now));
+    fn privileged(&self) -> usize {
+        self.waiters.partition_point(|waiter| waiter.2)
+    }
+
+    /// Whether a renewal that could wait may have a key now. Such ones get what the budget can spare,
+    /// and half of its rate in any case.
+    pub(crate) fn may_renew(&self, now: Time) -> bool {
+        self.budget.spare(now) > 0 || self.renewals.take(1, now) == 1
     }
 
     pub(crate) fn stop_waiting(&mut self, handshake: HandshakeId) {
-        self.waiters.retain(|waiter| waiter.0 != handshake);
+        self.waiters
+            .retain(|waiter| waiter.0 != Waiter::Handshake(handshake));
     }
 
     /// How many waiters the draws under way can serve. An overdue one is left to those who were
@@ -188,15 +243,43 @@ impl<K: Key> Pool<K> {
         error: &Error,
     ) {
         let failing = self.unserved(under_way).saturating_sub(keep);
-        for (handshake, _) in self.waiters.drain(self.waiters.len() - failing..) {
-            cx.fail(handshake, error.clone());
+        for (waiter, ..) in self.waiters.drain(self.waiters.len() - failing..) {
+            cx.fail(waiter, error.clone());
         }
     }
 
-    pub(crate) fn plan(&self, at: Conditions) -> Plan {
-        let may_draw = (self.paused_until..self.refills_until).contains(&at.now);
-        let limit = if may_draw { at.limit } else { 0 };
-        self.demand.plan(Conditions { limit, ..at })
+    /// `min_keys` is what the settings ask for whatever the demand, if that can be drawn.
+    pub(crate) fn plan(&self, at: Conditions, min_keys: usize) -> Plan {
+        let limit = if at.now < self.refills_until {
+            at.limit
+        } else {
+            0
+        };
+        let for_burst = self.next_burst(at).saturating_sub(self.aged.len());
+        match at.now < self.paused_until {
+            true => Plan {
+                target: 0,
+                batch: 1,
+            },
+            false => self
+                .demand
+                .plan(Conditions { limit, ..at })
+                .at_least(for_burst.max(min_keys)),
+        }
+    }
+
+    /// How many keys to have now, for announcing in the next burst. They are drawn when a burst is over,
+    /// or later if the KMEs would not keep them through a pause like the last.
+    fn next_burst(&self, at: Conditions) -> usize {
+        let lifetime = self.within_learned(self.max_held_age, at.now);
+        let is_time = |(quiet, pause): (Time, Duration)| {
+            let from = quiet + pause.saturating_sub(lifetime * 3 / 4);
+            pause < self.max_held_age / 2 && (from..from + lifetime).contains(&at.now)
+        };
+        match self.bursts.last_pause().is_some_and(is_time) && !at.is_thrifty {
+            true => self.bursts.size(self.max_held_age, at.now).min(at.limit),
+            false => 0,
+        }
     }
 
     /// How many keys to draw now. The lower half of the budget is kept for waiting handshakes, so
@@ -216,8 +299,20 @@ impl<K: Key> Pool<K> {
         self.budget.take(count, now)
     }
 
-    pub(crate) fn affordable(&self, now: Time) -> usize {
-        self.budget.available(now)
+    /// How many of those who have no draw yet the budget has a key for.
+    pub(crate) fn affordable(&self, under_way: UnderWay, now: Time) -> usize {
+        let available = self.budget.available(now);
+        let reserve = if self.keeps_reserve {
+            self.budget.reserve().min(available)
+        } else {
+            0
+        };
+        available - reserve + reserve.min(self.privileged().saturating_sub(self.covered(under_way)))
+    }
+
+    /// Takes `count` keys from the budget that no waiter is drawn for, and says whether it had them.
+    pub(crate) fn pay_all(&mut self, count: usize, now: Time) -> bool {
+        self.affordable(UnderWay::default(), now) >= count && self.pay(count, now) == count
     }
 
     /// Hands out what a draw of `count` keys has brought. It was `expected` to bring so many.
@@ -244,9 +339,8 @@ impl<K: Key> Pool<K> {
             }
             Ok(Delivered::Stream(stream)) => {
                 spent = 1;
-                if let Some((handshake, _)) = self.waiters.pop_front() {
-                    let stream = Supplied::Stream(stream);
-                    cx.resolved.push_back((handshake, Ok(stream)));
+                if let Some((waiter, ..)) = self.waiters.pop_front() {
+                    cx.resolve(waiter, Ok(Supplied::Stream(stream)));
                 }
             }
             Ok(Delivered::Stock(_)) => {}
@@ -273,17 +367,17 @@ impl<K: Key> Pool<K> {
             let record = Record::BackgroundFailure("drawing ahead", error.clone());
             cx.ledger.record(record);
         }
-        for (handshake, _) in self.waiters.drain(..failing) {
-            cx.fail(handshake, error.clone());
+        for (waiter, ..) in self.waiters.drain(..failing) {
+            cx.fail(waiter, error.clone());
         }
     }
 
     /// Gives a key to the handshake that has waited longest, or else keeps it.
     fn deliver(&mut self, cx: &mut Context<K>, key: Held<K>, may_keep: bool) {
         match self.waiters.pop_front() {
-            Some((handshake, _)) => {
+            Some((waiter, ..)) => {
                 self.issued.add(key.id(), Duration::ZERO);
-                cx.resolved.push_back((handshake, Ok(Supplied::Key(key))));
+                cx.resolve(waiter, Ok(Supplied::Key(key)));
             }
             None if may_keep => self.ready.push_back(key),
             None => {}
@@ -301,18 +395,25 @@ impl<K: Key> Pool<K> {
         self.clear();
         self.issued = Issued::default();
         if age >= MIN_KME_EXPIRY {
-            self.learned_age = (
-                self.max_age(cx.now).min(age / 2),
-                cx.now + CAUTION_AFTER_LOSS,
-            );
+            let until = cx.now + CAUTION_AFTER_LOSS.max(age * 100);
+            self.learned_age = (self.within_learned(age / 2, cx.now), until);
         }
         cx.ledger.record(Record::KeysLostAtPeer(peer.clone(), age));
     }
 
     pub(super) fn reconfigure(&mut self, config: &Config, kme: &KmeConfig, limit: usize) {
-        self.max_age = kme.max_key_age;
+        (self.max_age, self.max_held_age) = (kme.max_key_age, kme.max_held_age);
+        self.renewals.set_rate(renewals(config));
         self.budget.set_rate(config.key_budget);
         self.ready.drain(..self.ready.len().saturating_sub(limit));
+        self.aged.truncate(limit - self.ready.len());
         self.empty_until = None;
     }
+}
+
+fn renewals(config: &Config) -> Option<Rate> {
+    config.key_budget.map(|it| Rate {
+        per_second: it.per_second / 2.0,
+        burst: it.burst.div_ceil(4),
+    })
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, MAX_OFFERS, Offer, StoreName};
 
+use crate::bursts::Bursts;
 use crate::demand::{Conditions, Demand};
 use crate::ledger::{Held, expire_old};
 use crate::{HandshakeId, Key, Name, Time};
@@ -40,6 +41,7 @@ struct Stock<K> {
     /// What the hellos under way have asked for, and when.
     asks: Vec<(HandshakeId, Time, u8)>,
     demand: Demand,
+    bursts: Bursts,
     /// The number of the last handshake that it answered.
     last_used: u64,
 }
@@ -83,7 +85,7 @@ impl<K: Key> Client<K> {
                 break;
             }
             let at = conditions(&stock.store.peer);
-            expire_old(&mut stock.held, at.max_age, at.now);
+            expire_old(&mut stock.held, at.max_held_age, at.now);
             stock.asks.retain(|ask| at.now - ask.1 < ASK_LIFETIME);
             let key = stock.held.pop_front();
             let want = match may_ask && place < MAX_OFFERS {
@@ -129,6 +131,7 @@ impl<K: Key> Client<K> {
         self.handshakes += 1;
         stock.last_used = self.handshakes;
         stock.demand.record(1, offers.is_empty(), at);
+        stock.bursts.record(1, at.now);
         stock.asks.retain(|ask| ask.0 != offers.hello);
         stock.collecting += collecting;
         self.stocks.push_front(stock);
@@ -174,13 +177,15 @@ impl<K> Stock<K> {
             collecting: 0,
             asks: Vec::new(),
             demand: Demand::default(),
+            bursts: Bursts::default(),
             last_used: 0,
         }
     }
 
     /// How many keys to ask of this store now.
     fn shortfall(&self, at: Conditions) -> u8 {
-        let plan = self.demand.plan(at);
+        let next_burst = self.bursts.size(at.max_held_age, at.now).min(at.limit);
+        let plan = self.demand.plan(at).at_least(next_burst);
         let asked: usize = self.asks.iter().map(|ask| usize::from(ask.2)).sum();
         let coming = self.held.len() + self.collecting + asked;
         match plan.target.saturating_sub(coming).min(MAX_ANNOUNCED) {

@@ -30,15 +30,32 @@ impl<K: Key> Server<K> {
         self.proven.len() + self.unproven.len()
     }
 
-    /// How many keys a hello may be given. Half of the peer's `limit` stays for the pool, and
-    /// strangers can fill only half of the rest.
+    /// How many keys a hello may be given, out of the peer's `limit`. Those that proved a key share
+    /// half of it, and those that anyone could have sent a third.
     pub(crate) fn allowance(&self, limit: usize, is_proven: bool) -> usize {
-        let limit = limit.div_ceil(2);
-        let most = match is_proven {
-            true => MAX_ANNOUNCED,
-            false => usize::from(self.unproven.len() < limit.div_ceil(2)),
+        match is_proven {
+            true => MAX_ANNOUNCED.min(limit.div_ceil(2).saturating_sub(self.proven.len())),
+            false => usize::from(self.unproven.len() < limit.div_ceil(3)),
+        }
+        .min(limit.saturating_sub(self.len()))
+    }
+
+    /// Drops the oldest key of this kind if it is older than `age`, and says whether it was. Its client
+    /// may have gone, and must not keep others out for as long as keys are held.
+    pub(crate) fn drop_older(&mut self, age: Duration, is_proven: bool, now: Time) -> bool {
+        let keys = if is_proven {
+            &mut self.proven
+        } else {
+            &mut self.unproven
         };
-        most.min(limit.saturating_sub(self.len()))
+        let oldest = keys
+            .values()
+            .max_by_key(|key| key.age(now))
+            .filter(|key| key.age(now) > age);
+        let id = oldest.map(|key| key.id().clone());
+        id.and_then(|id| keys.remove(&id))
+            .map(Held::expire)
+            .is_some()
     }
 
     /// If a faulty KME has used the ID before, the older key is lost.

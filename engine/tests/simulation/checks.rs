@@ -1,41 +1,82 @@
 //! The books from which the engines are checked after every step. They share no code with them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use qkdkem_engine::{Engine, Exchange, Fate, Key, Name, Rate, Record, Time};
+use qkdkem_engine::{Engine, Exchange, Failure, Fate, Key, Name, Rate, Record, Time};
+use qkdkem_hybrid::expansion::{Claim, Limits};
 use qkdkem_hybrid::{ShareDigest, Side};
 
-/// A key, which counts as held for as long as it exists.
+/// A key, which counts as held for as long as it exists, or a value that was derived from one.
 #[derive(Debug)]
 pub(crate) struct TestKey {
+    bytes: u64,
+    /// Its engine's count of keys, and a token that lasts as long as this key.
+    held: Option<(Rc<()>, Rc<()>)>,
+    /// The key that it was derived from.
+    source: Option<(u64, Weak<()>)>,
+}
+
+/// What is left of a key once a handshake has it.
+#[derive(Debug)]
+pub(crate) struct Spent {
     pub(crate) bytes: u64,
-    _held: Rc<()>,
+    pub(crate) source: Option<(u64, Weak<()>)>,
+}
+
+impl From<TestKey> for Spent {
+    fn from(TestKey { bytes, source, .. }: TestKey) -> Self {
+        Self { bytes, source }
+    }
 }
 
 impl TestKey {
-    fn mac<const N: usize>(&self, label: u8, digest: &ShareDigest) -> [u8; N] {
-        let bytes = self.bytes.to_le_bytes();
-        std::array::from_fn(|i| bytes[i % 8] ^ digest.0[i] ^ label)
+    fn hash(&self, message: impl Hash) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((self.bytes, message))
+    }
+
+    fn mac<const N: usize>(&self, message: impl Hash) -> [u8; N] {
+        let bytes = self.hash(message).to_le_bytes();
+        std::array::from_fn(|i| bytes[i % 8])
     }
 }
 
 impl Key for TestKey {
     fn tag(&self, digest: &ShareDigest) -> [u8; 8] {
-        self.mac(1, digest)
+        self.mac((1, digest.0))
     }
 
     fn offer_mac(&self, digest: &ShareDigest) -> [u8; 16] {
-        self.mac(2, digest)
+        self.mac((2, digest.0))
     }
 
     fn loss_proof(&self, digest: &ShareDigest) -> [u8; 16] {
-        self.mac(3, digest)
+        self.mac((3, digest.0))
+    }
+
+    fn claim_mac(&self, digest: &ShareDigest, claim: &Claim, limits: &Limits) -> [u8; 16] {
+        self.mac((
+            digest.0,
+            claim.session,
+            claim.ready.0,
+            claim.failed.0,
+            limits.max_age,
+        ))
+    }
+
+    fn derive(&self, info: &[u8]) -> Result<Self, Failure> {
+        let (_, token) = self.held.as_ref().expect("only a KME's key is expanded");
+        Ok(Self {
+            bytes: self.hash(info),
+            held: None,
+            source: Some((self.bytes, Rc::downgrade(token))),
+        })
     }
 
     fn fingerprint(&self) -> [u8; 32] {
-        self.mac(4, &ShareDigest([0; 32]))
+        self.mac(4)
     }
 }
 
@@ -51,8 +92,11 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub(crate) fn give(&mut self, bytes: u64) -> TestKey {
         self.given += 1;
-        let _held = self.held.clone();
-        TestKey { bytes, _held }
+        TestKey {
+            bytes,
+            held: Some((self.held.clone(), Rc::default())),
+            source: None,
+        }
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -79,7 +123,8 @@ impl Ledger {
         for peer in engine.peers() {
             // Calls under way may overshoot a little, for waiters that have since left.
             assert!(peer.ready + peer.set_aside <= max_keys + 512, "{peer:?}");
-            ahead += peer.ready + peer.set_aside + peer.collected_ahead;
+            ahead += peer.ready + peer.set_aside + peer.collected_ahead + peer.expansion.keys;
+            assert!(peer.expansion.keys <= 1024, "{peer:?}");
         }
         assert!(
             self.held() <= ahead + 8 * steps,
@@ -97,6 +142,9 @@ pub(crate) struct Tally {
     pub(crate) expired: usize,
     pub(crate) lost: usize,
     pub(crate) outages: usize,
+    pub(crate) expanded: usize,
+    pub(crate) oldest_expanded: Duration,
+    pub(crate) told_of_kept_streams: usize,
 }
 
 impl Tally {
@@ -106,10 +154,17 @@ impl Tally {
                 self.expired += usize::from(*fate == Fate::Expired);
                 self.lost += usize::from(*fate == Fate::Lost);
             }
-            Record::Exchange(Exchange { waited, .. }) => {
+            Record::Exchange(Exchange {
+                waited, expanded, ..
+            }) => {
+                if let Some(expanded) = expanded {
+                    self.expanded += 1;
+                    self.oldest_expanded = self.oldest_expanded.max(expanded.age);
+                }
                 self.waited += usize::from(!waited.is_zero());
                 self.time_waited += *waited;
             }
+            Record::PeerKeepsStreams(_) => self.told_of_kept_streams += 1,
             Record::Down(..) => self.outages += 1,
             _ => {}
         }
@@ -146,13 +201,42 @@ impl Budget {
     }
 }
 
-/// The keys that have gone to a handshake, at each end.
+/// The QKD inputs that have gone to a handshake, at each end.
 #[derive(Default)]
-pub(crate) struct Used(BTreeSet<(u64, bool)>);
+pub(crate) struct Used {
+    inputs: BTreeSet<(u64, bool)>,
+    /// When each expanded key was first used, and how often.
+    expanded: BTreeMap<(u64, bool), (Time, u32)>,
+}
 
 impl Used {
-    pub(crate) fn insert(&mut self, key: u64, side: Side) {
-        let is_new = self.0.insert((key, side == Side::Client));
-        assert!(is_new, "the key {key} has served two handshakes");
+    /// `limits` are those that both ends have agreed to. Says whether an expanded key is new.
+    pub(crate) fn insert(
+        &mut self,
+        input: &Spent,
+        side: Side,
+        limits: Option<Limits>,
+        now: Time,
+    ) -> bool {
+        let (bytes, side) = (input.bytes, side == Side::Client);
+        assert!(
+            self.inputs.insert((bytes, side)),
+            "the input {bytes} has served two handshakes"
+        );
+        let Some((key, _)) = input.source else {
+            return false;
+        };
+        let limits = limits.expect("a key was expanded without the consent of both ends");
+        let (first, uses) = self.expanded.entry((key, side)).or_insert((now, 0));
+        *uses += 1;
+        assert!(
+            *uses > 1 || self.inputs.insert((key, side)),
+            "the key {key} has also served unexpanded"
+        );
+        assert!(
+            now - *first <= limits.max_age && *uses <= limits.max_handshakes,
+            "the key {key} has served past a limit"
+        );
+        *uses == 1
     }
 }

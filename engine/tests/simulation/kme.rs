@@ -15,6 +15,7 @@ pub(crate) struct Kme {
     pub(crate) batch: usize,
     pub(crate) limit: Limit,
     pub(crate) fault: Option<Fault>,
+    pub(crate) blocks_first_caller: bool,
     /// How long a key that was drawn elsewhere takes to get here, and how long it then stays.
     pub(crate) lateness: Duration,
     pub(crate) lifetime: Duration,
@@ -54,6 +55,7 @@ pub(crate) enum Fault {
     BadGateway,
     Empty,
     LosesReplies,
+    DifferentKeys,
     NoStatus,
     /// It holds the join of an unknown stream for longer than we wait.
     HoldsJoins,
@@ -68,6 +70,7 @@ impl Default for Kme {
             batch: 128,
             limit: Limit::None,
             fault: None,
+            blocks_first_caller: false,
             lateness: Duration::ZERO,
             lifetime: secs(600),
             counts: Counts::default(),
@@ -143,9 +146,20 @@ pub(crate) struct Network {
     pub(crate) keys_per_second: f64,
     stocks: BTreeMap<[Name; 2], (f64, Time)>,
     waiting: BTreeMap<KeyId, Waiting>,
-    /// The open ends of streams.
-    pub(crate) streams: BTreeSet<(Name, KeyId)>,
-    serial: u64,
+    /// Whether an end can open a stream under an ID of its own choice.
+    pub(crate) takes_any_stream_id: bool,
+    streams: BTreeMap<Uuid, Stream>,
+    /// How many keys have been made.
+    pub(crate) made: u64,
+}
+
+#[derive(Default)]
+struct Stream {
+    /// The ends that have opened it, and whether each still has it open.
+    ends: BTreeMap<Name, bool>,
+    keys: BTreeMap<u32, u64>,
+    /// The last index that each end has read.
+    read: BTreeMap<Name, u32>,
 }
 
 struct Waiting {
@@ -162,14 +176,36 @@ impl Network {
             keys_per_second: 1e6,
             stocks: BTreeMap::new(),
             waiting: BTreeMap::new(),
-            streams: BTreeSet::new(),
-            serial: 0,
+            takes_any_stream_id: false,
+            streams: BTreeMap::new(),
+            made: 0,
         }
     }
 
     /// The KME at `site` forgets the keys that it could hand out.
     pub(crate) fn forget(&mut self, site: &str) {
         self.waiting.retain(|_, key| *key.to != *site);
+        self.streams
+            .retain(|_, stream| !stream.ends.contains_key(site));
+    }
+
+    pub(crate) fn open_ends(&self) -> usize {
+        let ends = self
+            .streams
+            .values()
+            .flat_map(|stream| stream.ends.values());
+        ends.filter(|is_open| **is_open).count()
+    }
+
+    pub(crate) fn is_joined(&self, id: &str) -> bool {
+        self.streams
+            .get(&stream_of(id).0)
+            .is_some_and(|it| it.ends.len() == 2)
+    }
+
+    /// The stream that has been read furthest.
+    pub(crate) fn busiest_stream(&self) -> Option<Uuid> {
+        Some(*self.streams.iter().max_by_key(|(_, it)| it.keys.len())?.0)
     }
 
     pub(crate) fn serve(
@@ -194,7 +230,7 @@ impl Network {
                     && (kme.lateness..kme.lifetime).contains(&age)
             })
         };
-        let end = |id: &KeyId| (site.clone(), id.clone());
+        let error = u64::from(kme.fault == Some(Fault::DifferentKeys)) << 60;
         match &call.request {
             Request::Status => Ok(Answer::Stock(Stock {
                 stored: Some(*stock as u64),
@@ -217,45 +253,90 @@ impl Network {
                     return refusal(Cause::NotFound);
                 }
                 kme.counts.collected += ids.len();
-                let take = |id: &KeyId| (id.clone(), self.waiting.remove(id).unwrap().key);
+                let take = |id: &KeyId| (id.clone(), self.waiting.remove(id).unwrap().key ^ error);
                 Ok(Answer::Keys(ids.into_iter().map(take).collect()))
             }
             Request::Open => {
-                *stock -= 1.0;
-                kme.counts.drawn += 1;
-                let (id, _) = self.make_key(site, call, now);
-                self.streams.insert(end(&id));
-                Ok(Answer::Opened(id))
+                let id = Uuid::from_u64_pair(now.0, self.streams.len() as u64);
+                self.streams
+                    .entry(id)
+                    .or_default()
+                    .ends
+                    .insert(site.clone(), true);
+                Ok(Answer::Opened(id.to_string().into()))
             }
-            Request::Join(id) if is_here(id) && self.streams.insert(end(id)) => {
+            Request::Join(id)
+                if self.takes_any_stream_id || self.streams.contains_key(&stream_of(id).0) =>
+            {
+                let ends = &mut self.streams.entry(stream_of(id).0).or_default().ends;
+                if ends.keys().any(|end| *end != call.peer) {
+                    return refusal(Cause::NotFound);
+                }
+                ends.insert(site.clone(), true);
                 Ok(Answer::Opened(id.clone()))
             }
             Request::Join(_) if kme.fault == Some(Fault::HoldsJoins) => Err(timeout()),
-            Request::Read(id)
-                if self.streams.contains(&end(id)) && self.waiting.contains_key(id) =>
-            {
-                Ok(Answer::Keys(vec![(id.clone(), self.waiting[id].key)]))
+            Request::Join(_) => refusal(Cause::NotFound),
+            Request::Read(id) => {
+                let (stream, index) = stream_of(id);
+                let is_open = |it: &&mut Stream| {
+                    it.ends.contains_key(&call.peer) && it.ends.get(site) == Some(&true)
+                };
+                let Some(stream) = self.streams.get_mut(&stream).filter(is_open) else {
+                    return refusal(Cause::NotFound);
+                };
+                if !stream.keys.contains_key(&index) {
+                    if *stock < 1.0 || kme.fault == Some(Fault::Empty) || !stream.ends[&call.peer] {
+                        return refusal(Cause::Empty);
+                    }
+                    (*stock, self.made) = (*stock - 1.0, self.made + 1);
+                    kme.counts.drawn += 1;
+                    stream.keys.insert(index, self.made);
+                }
+                // The first key of a stream that is not kept may be asked for again, if its reply was lost.
+                let expected = stream
+                    .read
+                    .insert(site.clone(), index)
+                    .map_or(0, |last| last + 1);
+                assert!(
+                    index == expected || (index, expected) == (0, 1),
+                    "{id} is read out of order"
+                );
+                match index == expected {
+                    true => Ok(Answer::Keys(vec![(
+                        id.clone(),
+                        stream.keys[&index] ^ error,
+                    )])),
+                    false => refusal(Cause::Empty),
+                }
             }
-            Request::Join(_) | Request::Read(_) => refusal(Cause::NotFound),
             Request::Close(id) => {
-                self.streams.remove(&end(id));
+                let stream = self.streams.get_mut(&stream_of(id).0);
+                if let Some(is_open) = stream.and_then(|it| it.ends.get_mut(site)) {
+                    *is_open = false;
+                }
                 Ok(Answer::Closed)
             }
         }
     }
 
     fn make_key(&mut self, site: &Name, call: &Call, now: Time) -> (KeyId, u64) {
-        self.serial += 1;
-        let id = KeyId::from(Uuid::from_u64_pair(0xabc, self.serial).to_string());
+        self.made += 1;
+        let id = KeyId::from(Uuid::from_u64_pair(0xabc, self.made).to_string());
         let key = Waiting {
-            key: self.serial,
+            key: self.made,
             from: site.clone(),
             to: call.peer.clone(),
             since: now,
         };
         self.waiting.insert(id.clone(), key);
-        (id, self.serial)
+        (id, self.made)
     }
+}
+
+fn stream_of(id: &str) -> (Uuid, u32) {
+    let (stream, index) = id.split_once('/').unwrap_or((id, "0"));
+    (stream.parse().unwrap(), index.parse().unwrap())
 }
 
 pub(crate) fn failure(delivery: Delivery, cause: Cause) -> Failure {

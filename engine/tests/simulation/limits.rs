@@ -267,7 +267,7 @@ fn an_empty_kme_is_left_alone() {
             assert!(world.sites[ends.0].kme.counts.calls < 60);
             world.sites[ends.0].kme.fault = None;
             world.expect_service(ends, paper(), secs(0));
-            assert!(world.network.streams.is_empty());
+            assert!(world.network.open_ends() == 0);
         });
     }
 }

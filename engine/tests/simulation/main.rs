@@ -4,14 +4,17 @@
 //! `SIMULATION_SCALE` multiplies the number of seeds.
 
 mod checks;
+mod expansion;
 mod kme;
 mod limits;
 mod lookahead;
 mod losses;
 mod outages;
 mod random;
+mod rare;
 mod settings;
 mod strangers;
+mod streams;
 mod traffic;
 mod world;
 

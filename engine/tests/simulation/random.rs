@@ -1,6 +1,7 @@
 //! Random sites, traffic and trouble. The world checks the engines after every step.
 
 use qkdkem_engine::{Cause, Flow};
+use qkdkem_hybrid::expansion::Limits;
 
 use crate::kme::{Fault, Kme, Limit};
 use crate::settings::{Settings, rate};
@@ -54,6 +55,9 @@ fn hours_of_steady_traffic_fail_no_handshake_and_waste_few_keys() {
 
 fn build(world: &mut World) {
     let (opens_streams, has_admission) = (world.rng.u8(..5) == 0, world.rng.u8(..10) == 0);
+    let keeps_streams = opens_streams && world.rng.u8(..3) > 0;
+    world.network.takes_any_stream_id = keeps_streams;
+    let expands = world.rng.u8(..3) == 0;
     if world.rng.bool() {
         (world.network.capacity, world.network.keys_per_second) = (100.0, 4.0);
     }
@@ -63,6 +67,16 @@ fn build(world: &mut World) {
             (opens_streams, has_admission, has_admission);
         vary(world, &mut settings);
         let rng = &mut world.rng;
+        (settings.keeps_streams, settings.ttl) =
+            (keeps_streams, secs(rng.choice([20, 3600]).unwrap()));
+        if keeps_streams && rng.bool() {
+            settings.flow = Flow::Server;
+        }
+        settings.expansion = (expands && rng.u8(..8) > 0).then(|| Limits {
+            max_age: secs(rng.choice([2, 20]).unwrap()),
+            renew_after: ms(rng.choice([1, 1000]).unwrap()),
+            max_handshakes: rng.choice([3, 1000]).unwrap(),
+        });
         if rng.u8(..3) == 0 {
             settings = settings.with_workers(rng.usize(1..5));
         }
@@ -95,7 +109,9 @@ fn vary(world: &mut World, settings: &mut Settings) {
     };
     settings.timeout = secs(rng.u64(2..5));
     settings.max_key_age = secs(rng.choice([2, 10, 60]).unwrap());
+    settings.max_held_age = settings.max_key_age.max(secs(rng.choice([0, 60]).unwrap()));
     settings.max_keys = rng.choice([0, 5, 2048, 2048]).unwrap();
+    settings.min_keys = settings.max_keys.min(rng.choice([0, 0, 0, 3]).unwrap());
     settings.lookahead = rng.u8(..5) > 0;
     settings.budget = rng
         .choice([None, Some(rate(4.0, 20)), Some(rate(50.0, 10))])
@@ -112,7 +128,7 @@ fn traffic(world: &mut World) {
         .choice([(1.0, 8000), (10.0, 8000), (60.0, 2000), (2000.0, 50)])
         .unwrap();
     let (client, server) = (SITES[ends.0].0, SITES[ends.1].0);
-    let kind = rng.u8(..12);
+    let kind = rng.u8(..14);
     world.repeat(per_second, ms(millis), move |world| match kind {
         0 => world.stranger(ends.1, client, true),
         1 => world.stranger(ends.1, client, false),
@@ -122,6 +138,7 @@ fn traffic(world: &mut World) {
         5 => world.send_hello(ends.0, group, move |world, sent| {
             world.lose_reply(sent, ends.1)
         }),
+        6 => world.stranger_agrees(ends.1, client),
         _ => world.connect(ends, group),
     });
 }

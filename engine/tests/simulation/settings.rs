@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use qkdkem_engine::{Config, Flow, KmeConfig, Name, PeerConfig, Rate};
+use qkdkem_hybrid::expansion::Limits;
 
 use crate::secs;
 
@@ -13,10 +14,17 @@ pub(crate) struct Settings {
     pub(crate) flow: Flow,
     pub(crate) timeout: Duration,
     pub(crate) max_key_age: Duration,
+    pub(crate) max_held_age: Duration,
+    pub(crate) min_keys: usize,
     pub(crate) max_keys: usize,
     pub(crate) lookahead: bool,
     pub(crate) budget: Option<Rate>,
+    pub(crate) expansion: Option<Limits>,
+    /// Whether it exempts all its peers from expansion.
+    pub(crate) exempts: bool,
     pub(crate) opens_streams: bool,
+    pub(crate) keeps_streams: bool,
+    pub(crate) ttl: Duration,
     /// Whether it signs its hellos, and whether it wants its peers' signed.
     pub(crate) signs: bool,
     pub(crate) admits: bool,
@@ -33,10 +41,16 @@ impl Settings {
             flow: Flow::Server,
             timeout: secs(2),
             max_key_age: secs(60),
+            max_held_age: secs(3600),
+            min_keys: 0,
             max_keys: 2048,
             lookahead: true,
             budget: None,
+            expansion: None,
+            exempts: false,
             opens_streams: false,
+            keeps_streams: false,
+            ttl: secs(3600),
             signs: false,
             admits: false,
             address: 0,
@@ -63,27 +77,27 @@ impl Settings {
                 position,
                 kme: "kme".into(),
                 admission: admission.into_iter().collect(),
-                is_exempt: false,
+                is_exempt: self.exempts,
             };
             (name.clone(), peer)
         });
         let kme = KmeConfig {
             identities: vec![self.address.to_string()],
             opens_streams: self.opens_streams,
-            kept_stream_ttl: None,
+            kept_stream_ttl: self.keeps_streams.then_some(self.ttl),
             timeout: self.timeout,
             max_key_age: self.max_key_age,
-            max_held_age: self.max_key_age,
+            max_held_age: self.max_held_age,
             allows_repeats: false,
         };
         let mut accept_flows = vec![Flow::Client];
-        accept_flows.extend((!self.opens_streams).then_some(Flow::Server));
+        accept_flows.extend((!self.opens_streams || self.keeps_streams).then_some(Flow::Server));
         Config {
             sae_id: sae_id.clone(),
             flow: self.flow,
             accept_flows,
-            min_keys: 0,
-            expansion: None,
+            min_keys: self.min_keys,
+            expansion: self.expansion,
             max_keys: self.max_keys,
             lookahead: self.lookahead,
             key_budget: self.budget,
@@ -98,4 +112,12 @@ impl Settings {
 
 pub(crate) const fn rate(per_second: f64, burst: u32) -> Rate {
     Rate { per_second, burst }
+}
+
+pub(crate) const fn limits(max_age: Duration) -> Limits {
+    Limits {
+        max_age,
+        renew_after: secs(1),
+        max_handshakes: 1_000_000,
+    }
 }

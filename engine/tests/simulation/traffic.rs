@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use qkdkem_engine::{Error, HandshakeId, Hello};
+use qkdkem_engine::{Error, Flow, HandshakeId, Hello};
+use qkdkem_hybrid::expansion::{Agreement, Limits};
 use qkdkem_hybrid::trailer::Extensions;
 use qkdkem_hybrid::{Group, Layout, ShareDigest, Side, Trailer};
 use uuid::Uuid;
 
+use crate::checks::Spent;
+use crate::settings::limits;
 use crate::world::{StepResult, World};
 use crate::{ms, secs};
 
@@ -77,6 +80,24 @@ impl World {
         self.results(ends.0)
     }
 
+    /// Runs `count` bursts of handshakes, each followed by `pause`, and returns how they went.
+    pub(crate) fn bursts(
+        &mut self,
+        ends: (usize, usize),
+        size: usize,
+        pause: Duration,
+        count: usize,
+    ) -> Results {
+        for _ in 0..count {
+            for _ in 0..size {
+                let delay = ms(self.rng.u64(..20));
+                self.after(delay, move |world| world.connect(ends, triple()));
+            }
+            self.run_for(pause);
+        }
+        std::mem::take(&mut self.sites[ends.0].results)
+    }
+
     /// Lets the handshakes under way end, and returns a client's results since it was last asked.
     pub(crate) fn results(&mut self, site: usize) -> Results {
         let longest = self.sites.iter().map(|site| site.settings.timeout).max();
@@ -124,7 +145,10 @@ impl World {
     pub(crate) fn deliver(&mut self, sent: Sent, server: usize) {
         self.answer(server, sent.clone().hello(), |world, result| {
             world.after(ms(1), |world| match result {
-                Ok((_, reply)) => world.reply(sent, &reply.suffix, reply.key),
+                Ok((_, reply)) => {
+                    world.last_reply.clone_from(&reply.suffix);
+                    world.reply(sent, &reply.suffix, reply.key.map(|it| it.bytes))
+                }
                 Err(error) => {
                     world.sites[sent.site].results.failures.push(error);
                     world.lose(sent);
@@ -150,13 +174,17 @@ impl World {
         then: impl FnOnce(&mut Self, StepResult) + 'static,
     ) {
         let process = self.any_process(server);
+        let asked = Trailer::decode_with_extensions(hello.suffix)
+            .ok()
+            .and_then(|it| it.1.agreement);
+        let limits = self.limits(server, asked.map(|it| it.limits));
         self.step(
             process,
             None,
             |it, now| it.answer(hello, DATE, now),
-            |world, result| {
+            move |world, result| {
                 if let Ok((_, done)) = &result {
-                    world.used.insert(done.key.unwrap(), Side::Server);
+                    world.spend(done.key.as_ref().unwrap(), Side::Server, limits);
                 }
                 then(world, result);
             },
@@ -166,11 +194,15 @@ impl World {
     /// `servers_key` is `None` if the reply is a false server's.
     fn reply(&mut self, sent: Sent, reply: &[u8], servers_key: Option<u64>) {
         let (site, reservation) = (sent.site, sent.reservation);
+        let granted = Trailer::decode_with_extensions(reply)
+            .ok()
+            .and_then(|it| it.1.grant);
+        let limits = self.limits(site, granted.map(|it| it.limits));
         let then = move |world: &mut Self, result: StepResult| {
             let result = result.map(|(_, done)| done.key.unwrap());
-            if let Ok(key) = result {
-                world.used.insert(key, Side::Client);
-                assert_eq!(Some(key), servers_key, "the ends have different keys");
+            if let Ok(key) = &result {
+                world.spend(key, Side::Client, limits);
+                assert_eq!(Some(key.bytes), servers_key, "the ends have different keys");
             }
             let results = &mut world.sites[site].results;
             results.succeeded += usize::from(result.is_ok());
@@ -182,6 +214,27 @@ impl World {
             |it, now| it.finish(sent.hello(), reservation, reply, now),
             then,
         );
+    }
+
+    /// The limits on expansion between a site and an end that has stated its own.
+    fn limits(&self, site: usize, theirs: Option<Limits>) -> Option<Limits> {
+        let settings = &self.sites[site].settings;
+        Some(
+            settings
+                .expansion
+                .filter(|_| !settings.exempts)?
+                .min(theirs?),
+        )
+    }
+
+    fn spend(&mut self, input: &Spent, side: Side, limits: Option<Limits>) {
+        if self.used.insert(input, side, limits, self.now)
+            && let (Some((_, key)), Some(limits)) = (input.source.clone(), limits)
+        {
+            self.after(limits.max_age + ms(1001), move |_| {
+                assert_eq!(key.strong_count(), 0, "an expired key is still in memory")
+            });
+        }
     }
 
     /// A stranger sends a hello with this trailer, and `then` reads the reply.
@@ -214,6 +267,60 @@ impl World {
         self.stranger_sends(server, &trailer, &Extensions::default(), |_, _| {});
     }
 
+    /// A stranger agrees to expansion under a peer's name, as a new client each time.
+    pub(crate) fn stranger_agrees(&mut self, server: usize, sender: &str) {
+        let mut extensions = Extensions::default();
+        extensions.agreement = Some(Agreement {
+            name: self.rng.u64(..).to_be_bytes(),
+            limits: limits(secs(120)),
+            exempt: Vec::new(),
+        });
+        self.stranger_sends(
+            server,
+            &Trailer {
+                sender,
+                ..Trailer::default()
+            },
+            &extensions,
+            |_, _| {},
+        );
+    }
+
+    /// Someone names an index of the stream between alice and bob, to the end that collects.
+    pub(crate) fn guess_index(&mut self, (client, server): (usize, usize), index: u32) {
+        let id = format!("{}/{index}", self.network.busiest_stream().unwrap());
+        let mut extensions = Extensions::default();
+        extensions.streams = Some(Vec::new());
+        if self.sites[client].settings.flow == Flow::Client {
+            let hello = Trailer {
+                sender: "alice",
+                recipient: Some("bob"),
+                key_id: Some(&id),
+                ..Trailer::default()
+            };
+            return self.stranger_sends(server, &hello, &extensions, |_, _| {});
+        }
+        self.send_hello(client, triple(), move |world, sent| {
+            let reply = Trailer {
+                sender: "bob",
+                key_id: Some(&id),
+                key_tag: Some([0; 8]),
+                ..Trailer::default()
+            };
+            world.reply(
+                sent,
+                &reply.encode_with_extensions(&extensions).unwrap(),
+                None,
+            );
+        });
+    }
+
+    /// Someone copies a hello, and sends the copy after it.
+    pub(crate) fn replay_later(&mut self, sent: Sent, server: usize) {
+        self.deliver(sent.clone(), server);
+        self.answer(server, sent.hello(), |_, _| {});
+    }
+
     /// Someone copies a hello, and sends the copy ahead of it.
     pub(crate) fn replay(&mut self, sent: Sent, server: usize) {
         self.answer(server, sent.hello(), |_, _| {});
@@ -231,6 +338,18 @@ impl World {
             let ids: Vec<_> = (0..20).map(|_| world.invented_id()).collect();
             if group.layout == Layout::Paper {
                 return world.reply(sent, Uuid::try_parse(&ids[0]).unwrap().as_bytes(), None);
+            }
+            let seen = world.last_reply.clone();
+            if let Ok((mut reply, extensions)) = Trailer::decode_with_extensions(&seen)
+                && extensions.grant.is_some()
+                && world.rng.bool()
+            {
+                reply.key_id = reply.announced.first().copied().or(reply.key_id);
+                return world.reply(
+                    sent,
+                    &reply.encode_with_extensions(&extensions).unwrap(),
+                    None,
+                );
             }
             let hello = Trailer::decode(&sent.suffix).unwrap();
             let offer = hello.offers.first().filter(|_| world.rng.bool());

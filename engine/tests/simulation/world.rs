@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use qkdkem_engine::{
-    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, Name,
-    Outcome, Output, Request, Shared, Time, Words,
+    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, KeyId,
+    Name, Outcome, Output, Request, Shared, Time, Words,
 };
 
-use crate::checks::{Budget, Ledger, Tally, TestKey, Used};
+use crate::checks::{Budget, Ledger, Spent, Tally, TestKey, Used};
 use crate::kme::{Fault, Kme, Network, Reception, failure, timeout};
 use crate::settings::Settings;
 use crate::traffic::Results;
@@ -20,7 +20,7 @@ use crate::{ms, secs};
 const START: Time = Time(1_000_000_000);
 
 type Event = Box<dyn FnOnce(&mut World)>;
-pub(crate) type StepResult = Result<(HandshakeId, Done<u64>), Error>;
+pub(crate) type StepResult = Result<(HandshakeId, Done<Spent>), Error>;
 type Then = Box<dyn FnOnce(&mut World, StepResult)>;
 
 pub(crate) struct World {
@@ -29,6 +29,8 @@ pub(crate) struct World {
     pub(crate) network: Network,
     pub(crate) sites: Vec<Site>,
     pub(crate) used: Used,
+    /// What anyone on the path has seen last.
+    pub(crate) last_reply: Vec<u8>,
     /// Those that have ended keep their place.
     processes: Vec<Option<Process>>,
     events: BTreeMap<(Time, u64), Event>,
@@ -66,6 +68,7 @@ impl World {
             network: Network::new(),
             sites: Vec::new(),
             used: Used::default(),
+            last_reply: Vec::new(),
             processes: Vec::new(),
             events: BTreeMap::new(),
             steps: 0,
@@ -100,6 +103,26 @@ impl World {
             self.add_site("alice", alice, kme.clone()),
             self.add_site("bob", bob, kme),
         )
+    }
+
+    /// Adds alice and bob on the paper's link: one key a call, 100 stored, and 4 made a second.
+    pub(crate) fn add_papers_link(&mut self, edit: impl Fn(&mut Settings)) -> (usize, usize) {
+        (self.network.capacity, self.network.keys_per_second) = (100.0, 4.0);
+        self.add_pair(
+            Kme {
+                batch: 1,
+                ..Kme::default()
+            },
+            |alice, bob| {
+                edit(alice);
+                edit(bob);
+            },
+        )
+    }
+
+    /// How many steps have waited for a KME, at all sites.
+    pub(crate) fn waited(&self) -> usize {
+        self.sites.iter().map(|site| site.tally.waited).sum()
     }
 
     /// Ends a site's processes and starts new ones, which remember nothing.
@@ -180,7 +203,24 @@ impl World {
     /// With no more traffic and no faults, every engine must let go of everything.
     pub(crate) fn wind_down(&mut self) {
         self.sites.iter_mut().for_each(|site| site.kme.fault = None);
-        self.run_for(secs(100));
+        let mut longest = secs(60);
+        for index in 0..self.sites.len() {
+            if self.sites[index].settings.min_keys > 0 {
+                self.sites[index].settings.min_keys = 0;
+                self.restart(index);
+            }
+            let settings = &self.sites[index].settings;
+            longest = longest
+                .max(settings.max_held_age)
+                .max(settings.expansion.map_or(secs(0), |it| it.max_age));
+        }
+        // A pool may be drawn half way through that time, for a burst that never comes.
+        let end = self.now + longest * 3 / 2;
+        self.run_for(secs(40));
+        while self.now < end && (0..self.sites.len()).any(|site| self.held(site) > 0) {
+            self.run_for(secs(20));
+        }
+        self.run_for(secs(20));
         for process in self.processes.iter().flatten() {
             assert!(process.waiting.is_empty() && process.reserved.is_empty());
             assert_eq!(process.ledger.held(), 0, "keys outlive their age");
@@ -239,24 +279,24 @@ impl World {
                     let (deadline, then) =
                         process.waiting.remove(&step).expect("one result a step");
                     assert!(self.now <= deadline, "a step was answered late");
-                    let result = result.map(
-                        |Done {
-                             suffix,
-                             key,
-                             has_reservation,
-                         }| {
-                            process.reserved.extend(has_reservation.then_some(step));
-                            let key = key.map(|key| key.bytes);
-                            (
-                                step,
-                                Done {
-                                    suffix,
-                                    key,
-                                    has_reservation,
-                                },
-                            )
-                        },
-                    );
+                    let result = result.map(|done| {
+                        process
+                            .reserved
+                            .extend(done.has_reservation.then_some(step));
+                        let Done {
+                            suffix,
+                            key,
+                            has_reservation,
+                        } = done;
+                        (
+                            step,
+                            Done {
+                                suffix,
+                                key: key.map(Spent::from),
+                                has_reservation,
+                            },
+                        )
+                    });
                     self.at(self.now, |world| then(world, result));
                 }
             }
@@ -319,17 +359,39 @@ impl World {
                         result = Err(failure(Delivery::PerhapsServed, Cause::Unreachable));
                     }
                     let is_held = result.as_ref().is_err_and(|it| it.cause == Cause::Timeout);
-                    if time <= call.deadline {
-                        world.end_call(
+                    match result {
+                        _ if time > call.deadline => {}
+                        Ok(Answer::Opened(stream)) if site.kme.blocks_first_caller => {
+                            world.wait_for_other_end(stream, id, paid, call)
+                        }
+                        _ => world.end_call(
                             if is_held { call.deadline } else { time },
                             id,
                             paid,
                             call,
                             result,
-                        );
+                        ),
                     }
                 });
             }
+        }
+    }
+
+    fn wait_for_other_end(
+        &mut self,
+        stream: KeyId,
+        id: usize,
+        paid: (usize, usize, usize),
+        call: Call,
+    ) {
+        if self.network.is_joined(&stream) {
+            self.end_call(self.now, id, paid, call, Ok(Answer::Opened(stream)));
+        } else if self.now >= call.deadline {
+            self.end_call(self.now, id, paid, call, Err(timeout()));
+        } else {
+            self.after(ms(5), move |world| {
+                world.wait_for_other_end(stream, id, paid, call)
+            });
         }
     }
 

@@ -1,10 +1,11 @@
-//! ETSI GS QKD 004: a key stream for each handshake, of which both ends read the first key.
+//! ETSI GS QKD 004: keys are read by their index from a stream that both ends have opened.
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use etsi_client::ErrorKind;
 use etsi_client::v004::{Kme, Qos, StreamId};
+use qkdkem_engine::position_of;
 use qkdkem_hybrid::QKD_KEY_LEN;
 use uuid::Uuid;
 
@@ -61,7 +62,11 @@ impl Backend for Etsi004 {
                     .await
                     .map(Answer::Opened),
                 Request::Read(id) => {
-                    let key = self.kme.key(stream(id)?, 0, QKD_KEY_LEN, deadline).await;
+                    let at = position_of(id).ok_or_else(unsupported)?;
+                    let key = self
+                        .kme
+                        .key(StreamId(at.stream), at.index, QKD_KEY_LEN, deadline)
+                        .await;
                     key.map(|key| Answer::Keys(vec![(id.clone(), key)]))
                 }
                 Request::Close(id) => match self.kme.close(stream(id)?, deadline).await {

@@ -26,14 +26,14 @@ impl Driver {
             }
             Record::KeyGone { peer, id, origin, fate } => {
                 let counter = match fate {
-                    Fate::Used(..) => &metrics.used,
+                    Fate::Used(..) | Fate::Expanded => &metrics.used,
                     Fate::Expired => &metrics.expired,
                     Fate::Lost => &metrics.lost,
                 };
                 counter.with_label_values(&[&peer]).inc();
                 metrics.held.with_label_values(&[&peer]).dec();
                 let Some(audit) = &config.audit else { return };
-                audit.line(&peer, &id, origin, fate)
+                audit.line(&peer, &id, origin, fate, None)
             }
             Record::Unconfirmed(peer, count) => {
                 return metrics.unconfirmed.with_label_values(&[&peer]).inc_by(count as u64);
@@ -48,6 +48,10 @@ impl Driver {
             Record::Up(None) => log.notice("the KME answers again; keys pooled before the outage are dropped"),
             Record::Up(Some(peer)) => log.notice(format_args!(
                 "the KME answers again for {peer:?}; keys pooled before the outage are dropped"
+            )),
+            Record::PeerKeepsStreams(peer) => log.warn(format_args!(
+                "{peer:?} keeps its ETSI 004 streams, and this end opens one for each handshake, which \
+                 is slow; set streams = \"kept\" under [kme] here too"
             )),
             Record::BackgroundFailure(work, error) => log.error(work, &error.into()),
             Record::KeysLostAtPeer(peer, age) => log.warn(format_args!(
@@ -66,13 +70,28 @@ impl Driver {
             peer,
             waited,
             result,
+            expanded,
         } = exchange;
         let (metrics, peer) = (&self.metrics, peer.as_deref().unwrap_or_default());
         let outcome = match result {
             Ok(id) => {
+                if let Some(it) = expanded {
+                    metrics.expanded.with_label_values(&[peer]).inc();
+                    if let Some(audit) = &config.audit {
+                        self.write_later(audit.line(
+                            peer,
+                            &id,
+                            it.origin,
+                            Fate::Used(group, waited),
+                            expanded,
+                        ));
+                    }
+                }
+                let how = expanded.map_or("", |_| ", expanded");
                 let (group, id) = (group.name, id.escape_debug());
-                let message =
-                    format_args!("{group}: derived a secret as {side} with {peer:?}, key {id}");
+                let message = format_args!(
+                    "{group}: derived a secret as {side} with {peer:?}, key {id}{how}"
+                );
                 self.write_later(config.log.info(message));
                 "derived"
             }
@@ -126,6 +145,11 @@ impl Driver {
 
         let metrics = &self.metrics;
         peers.iter().for_each(|peer| self.set_gauges(peer));
+        if config.settings.expansion.is_some() {
+            peers
+                .iter()
+                .for_each(|peer| self.set_expansion_gauges(peer));
+        }
         if let Some(credentials) = config.kme.iter().find_map(|it| it.credentials.as_ref()) {
             let times = [
                 ("cert", Some(credentials.identity.not_after())),
@@ -156,9 +180,28 @@ impl Driver {
         let metrics = &self.metrics;
         metrics.pool.reset();
         metrics.link_up.reset();
+        metrics.expanded_age.reset();
+        metrics.expanded_overdue.reset();
         metrics.kme_stock.reset();
         metrics.kme_capacity.reset();
         metrics.credential_expiry.reset();
+    }
+
+    fn set_expansion_gauges(&self, peer: &PeerState) {
+        let (metrics, name, service) = (&self.metrics, &*peer.name, peer.expansion);
+        metrics
+            .pool
+            .with_label_values(&[name, "expansion"])
+            .set(service.keys as i64);
+        metrics
+            .expanded_age
+            .with_label_values(&[name])
+            .set(service.age.as_secs_f64());
+        metrics
+            .expanded_overdue
+            .with_label_values(&[name])
+            .set(service.overdue);
+        metrics.expanded.with_label_values(&[name]);
     }
 
     fn set_gauges(&self, peer: &PeerState) {

@@ -7,10 +7,12 @@ use aws_lc_rs::digest;
 use etsi_client::KeyBytes;
 use memmap2::{Advice, MmapMut};
 use qkdkem_engine::Key;
+use qkdkem_hybrid::expansion::{self, CLAIM_MAC_LEN, Claim, Limits};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 use qkdkem_hybrid::{QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroize;
 
+use crate::backend::{self, Delivery, Failure};
 use crate::error::os_error;
 use crate::sync::lock;
 use crate::{Error, Host};
@@ -94,6 +96,22 @@ impl Key for Slot {
 
     fn loss_proof(&self, digest: &ShareDigest) -> [u8; LOSS_PROOF_LEN] {
         digest.loss_proof(self.read().expose())
+    }
+
+    fn claim_mac(
+        &self,
+        digest: &ShareDigest,
+        claim: &Claim,
+        limits: &Limits,
+    ) -> [u8; CLAIM_MAC_LEN] {
+        digest.claim_mac(self.read().expose(), claim, limits)
+    }
+
+    fn derive(&self, info: &[u8]) -> Result<Self, Failure> {
+        let derived = KeyBytes::copy_from(&*expansion::derive(self.read().expose(), info));
+        self.vault
+            .put(derived)
+            .map_err(|error| backend::local(Delivery::NotSent, error))
     }
 
     fn fingerprint(&self) -> [u8; 32] {

@@ -1,0 +1,57 @@
+//! How many keys to keep through a pause, judged from the last bursts of handshakes.
+//!
+//! [`Demand`](crate::demand::Demand) forgets within seconds, since its keys are for handshakes that
+//! are under way. This remembers for as long as keys can be held. One handshake is a burst too.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::Time;
+use crate::loss::push_bounded;
+
+/// A burst is over after this long without a handshake.
+const QUIET: Duration = Duration::from_secs(2);
+/// Handshakes that go on for longer than this are steady demand.
+const LONGEST: Duration = Duration::from_secs(4);
+const REMEMBERED: usize = 5;
+
+#[derive(Default)]
+pub(crate) struct Bursts(VecDeque<Burst>);
+
+struct Burst {
+    start: Time,
+    end: Time,
+    size: usize,
+}
+
+impl Bursts {
+    /// Notes a handshake, which needed `keys` of the kind that is counted here.
+    pub(crate) fn record(&mut self, keys: usize, now: Time) {
+        match self.0.back_mut().filter(|last| now - last.end < QUIET) {
+            Some(last) => (last.end, last.size) = (now, last.size + keys),
+            None => {
+                let (start, end, size) = (now, now, keys);
+                push_bounded(&mut self.0, Burst { start, end, size }, REMEMBERED);
+            }
+        }
+    }
+
+    /// The largest burst that is over. A key waits through one pause at each end, so only pauses of
+    /// up to half its `lifetime` count. A single handshake is no reason to expect another.
+    pub(crate) fn size(&self, lifetime: Duration, now: Time) -> usize {
+        let counts = |burst: &&Burst| {
+            (QUIET..lifetime / 2).contains(&(now - burst.end)) && burst.end - burst.start <= LONGEST
+        };
+        match self.0.iter().filter(counts).map(|burst| burst.size).max() {
+            Some(1) if self.0.len() == 1 => 0,
+            size => size.unwrap_or(0),
+        }
+    }
+
+    /// When the last burst is over, and the pause that came before it.
+    pub(crate) fn last_pause(&self) -> Option<(Time, Duration)> {
+        let mut latest = self.0.iter().rev();
+        let (last, before) = (latest.next()?, latest.next()?);
+        Some((last.end + QUIET, last.start - before.end))
+    }
+}

@@ -1,0 +1,374 @@
+//! Expansion at the client: the keys that servers name, and a session with each server.
+//!
+//! Anyone can send a reply. One whose tag does not verify can have a key collected, and can have a
+//! key that has never served reported to its server. It takes nothing away.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use qkdkem_hybrid::ShareDigest;
+use qkdkem_hybrid::expansion::{
+    Agreement, Claim, Grant, Limits, MAX_CLAIMS, Mark, SessionId, secret_info,
+};
+use qkdkem_hybrid::trailer::{Extensions, StoreName, TAG_LEN};
+
+use super::{InService, Input, Service, derive};
+use crate::context::{Context, Supplied};
+use crate::handshake::Handshake;
+use crate::ledger::Held;
+use crate::link::{Named, Purpose};
+use crate::peer::Peer;
+use crate::replay::Kind;
+use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Record, Time};
+
+/// How long a key that no session needs is kept for replies that are still on their way.
+const LINGER: Duration = Duration::from_secs(10);
+
+type KeyName = (Name, KeyId);
+
+pub(crate) struct Client<K> {
+    /// The name in our hellos. A new one makes a server begin another session.
+    name: Option<StoreName>,
+    /// The session that was used last comes first.
+    sessions: VecDeque<Session<K>>,
+    collecting: BTreeMap<KeyName, Collecting>,
+    unused: BTreeMap<KeyName, Held<K>>,
+    in_service: BTreeMap<KeyName, InService<K>>,
+}
+
+struct Session<K> {
+    peer: Name,
+    id: SessionId,
+    secret: K,
+    /// The keys that the server last named and announced.
+    current: KeyId,
+    next: Option<KeyId>,
+    failed: Mark,
+    last_used: Time,
+}
+
+/// A key that is being collected, for a session and the handshakes that wait for it.
+struct Collecting {
+    session: SessionId,
+    waiting: Vec<HandshakeId>,
+}
+
+/// What a reply that expands a key says.
+pub(crate) struct Granted {
+    pub(crate) grant: Grant,
+    pub(crate) id: KeyId,
+    pub(crate) tag: [u8; TAG_LEN],
+    pub(crate) announced: Option<KeyId>,
+}
+
+impl<K> Default for Client<K> {
+    fn default() -> Self {
+        Self {
+            name: None,
+            sessions: VecDeque::new(),
+            collecting: BTreeMap::new(),
+            unused: BTreeMap::new(),
+            in_service: BTreeMap::new(),
+        }
+    }
+}
+
+impl<K: Key> Context<K> {
+    /// Adds our consent to a hello, and a claim to each session, as any server may answer.
+    pub(crate) fn agree(&mut self, hello: &mut Extensions<'_>, digest: &ShareDigest) {
+        let Some(limits) = self.config.expansion else {
+            return;
+        };
+        let name = self.expansion.name.unwrap_or_else(|| self.random());
+        let client = &mut self.expansion;
+        client.name = Some(name);
+        let exempt = self.exempt.clone();
+        hello.agreement = Some(Agreement {
+            name,
+            limits,
+            exempt,
+        });
+        for session in &client.sessions {
+            let mut claim = Claim {
+                session: session.id,
+                ready: client
+                    .ready(session)
+                    .map(|id| Mark::of(id))
+                    .unwrap_or_default(),
+                failed: session.failed,
+                mac: Default::default(),
+            };
+            claim.mac = session.secret.claim_mac(digest, &claim, &limits);
+            hello.claims.push(claim);
+        }
+    }
+
+    /// The collect of a key for expansion has ended.
+    pub(crate) fn shared_key_collected(&mut self, name: KeyName, key: Result<Held<K>, Error>) {
+        let client = &mut self.expansion;
+        let Some(Collecting { session, waiting }) = client.collecting.remove(&name) else {
+            return;
+        };
+        let result = match key {
+            Ok(key) => Ok(drop(client.unused.insert(name, key))),
+            Err(error) => Err(client.could_not_get(&name, session, error)),
+        };
+        if let (Err(error), true) = (&result, waiting.is_empty()) {
+            self.ledger
+                .record(Record::BackgroundFailure("collecting ahead", error.clone()));
+        }
+        for handshake in waiting {
+            self.resolve(handshake, result.clone().map(|()| Supplied::Shared));
+        }
+    }
+}
+
+impl<K: Key> Peer<'_, K> {
+    /// Gives a handshake its input, or `None` if it must wait and then ask again.
+    pub(crate) fn accept(
+        &mut self,
+        handshake: &Handshake,
+        reply: &Granted,
+    ) -> Result<Option<Input<K>>, Error> {
+        let digest = &handshake.digest;
+        let (peer, grant, now) = (self.link.name.clone(), &reply.grant, self.cx.now);
+        let ours = self.cx.config.expansion_with(&peer);
+        let limits = grant
+            .limits
+            .min(ours.ok_or_else(|| Error::ExpansionRefused(peer.clone()))?);
+        let name = (peer.clone(), reply.id.clone());
+        let Some(held) = self.cx.expansion.key(&name) else {
+            self.collect_shared(
+                &name,
+                grant.session,
+                Some(handshake.id),
+                handshake.deadline(),
+            )?;
+            return Ok(None);
+        };
+        let key = derive(held, (&self.cx.config.sae_id, &peer), digest, grant)?;
+        if key.tag(digest) != reply.tag {
+            if self.cx.expansion.unused.contains_key(&name) {
+                self.cx.expansion.report(&name, grant.session);
+            }
+            return Err(Error::KeyMismatch { peer, id: name.1 });
+        }
+        // A program that reuses its key share must not get the same input from a replayed reply.
+        if !self
+            .cx
+            .shared
+            .proofs
+            .insert(Kind::Input, &key.fingerprint())
+        {
+            return Err(Error::RepeatedId { peer, id: name.1 });
+        }
+
+        let client = &mut self.cx.expansion;
+        client.meet(&name, reply, now)?;
+        let first_use = Time(
+            handshake
+                .began
+                .0
+                .saturating_sub(grant.age.as_micros() as u64),
+        );
+        let input = client
+            .serve(&name, (limits, first_use), now)
+            .map(|it| it.serve(key, grant, now));
+        let Some(input) = input else {
+            client.report(&name, grant.session);
+            return Err(Error::PastLimits { peer, id: name.1 });
+        };
+        if let Some(next) = reply.announced.clone().map(|id| (peer, id))
+            && client.key(&next).is_none()
+        {
+            // The server announces it again while this fails.
+            let _ =
+                self.collect_shared(&next, grant.session, None, now + self.device.config.timeout);
+        }
+        Ok(Some(input))
+    }
+
+    /// Has a key collected, once for all who want it.
+    fn collect_shared(
+        &mut self,
+        name: &KeyName,
+        session: SessionId,
+        waiter: Option<HandshakeId>,
+        deadline: Time,
+    ) -> Result<(), Error> {
+        if !self.cx.expansion.collecting.contains_key(name) {
+            let purpose = Purpose::Shared {
+                is_awaited: waiter.is_some(),
+            };
+            let sent = self.collect(Named::Spelled(name.1.clone()), purpose, deadline);
+            sent.map_err(|error| self.cx.expansion.could_not_get(name, session, error))?;
+        }
+        let entry = self.cx.expansion.collecting.entry(name.clone());
+        entry
+            .or_insert(Collecting {
+                session,
+                waiting: Vec::new(),
+            })
+            .waiting
+            .extend(waiter);
+        Ok(())
+    }
+}
+
+impl<K: Key> Client<K> {
+    /// Passes on why no key can be collected, unless some server's next reply may need none.
+    pub(crate) fn excuse(&self, error: Error, now: Time) -> Result<(), Error> {
+        let has_key = |it: &Session<K>| {
+            self.current(it).is_some_and(|key| key.may_serve(now)) || self.ready(it).is_some()
+        };
+        match self.sessions.iter().any(has_key) {
+            true => Ok(()),
+            false if self.sessions.is_empty() => Err(error),
+            false => Err(Error::ExpansionEnded(error.into())),
+        }
+    }
+
+    /// Wipes the keys that have reached their end or that no session needs, and forgets old sessions.
+    pub(crate) fn expire(&mut self, config: &Config, now: Time) {
+        let max_held_age = |peer: &str| config.kme_of(peer).max_held_age;
+        self.forget(|peer| config.expansion_with(peer).is_none());
+        let sessions = &self.sessions;
+        let of = |peer: &Name| {
+            sessions
+                .iter()
+                .filter(move |it| it.peer == *peer)
+                .collect::<Vec<_>>()
+        };
+        self.in_service.retain(|(peer, id), key| {
+            key.limits = key.limits.min(config.expansion.unwrap_or(key.limits));
+            let is_needed =
+                now - key.last_use < LINGER || of(peer).iter().any(|it| it.current == *id);
+            is_needed && key.may_serve(now)
+        });
+        let old = self.unused.extract_if(.., |(peer, id), key| {
+            let is_next = of(peer).iter().any(|it| it.next.as_ref() == Some(id));
+            key.age(now) > if is_next { max_held_age(peer) } else { LINGER }
+        });
+        old.for_each(|(_, key)| key.expire());
+        let max_age = config.expansion.map_or(Duration::ZERO, |it| it.max_age);
+        self.sessions
+            .retain(|it| now - it.last_used <= max_held_age(&it.peer).max(max_age));
+    }
+
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
+        self.sessions.retain(|it| !is_gone(&it.peer));
+        self.unused.retain(|(peer, _), _| !is_gone(peer));
+        self.in_service.retain(|(peer, _), _| !is_gone(peer));
+    }
+
+    pub(crate) fn measure(&self, peer: &Name, service: &mut Service, now: Time) {
+        let names = self.unused.keys().chain(self.in_service.keys());
+        service.keys += names.filter(|name| name.0 == *peer).count();
+        let sessions = self.sessions.iter().filter(|it| it.peer == *peer);
+        sessions
+            .filter_map(|it| self.current(it))
+            .for_each(|key| service.add(key, now));
+    }
+
+    fn key(&self, name: &KeyName) -> Option<&Held<K>> {
+        let in_service = self.in_service.get(name).map(|it| &it.held);
+        in_service.or_else(|| self.unused.get(name))
+    }
+
+    fn current(&self, session: &Session<K>) -> Option<&InService<K>> {
+        self.in_service
+            .get(&(session.peer.clone(), session.current.clone()))
+    }
+
+    /// The announced key, if it is held and has not served yet.
+    fn ready<'a>(&self, session: &'a Session<K>) -> Option<&'a KeyId> {
+        let is_held = |id: &&KeyId| {
+            self.unused
+                .contains_key(&(session.peer.clone(), (*id).clone()))
+        };
+        session.next.as_ref().filter(is_held)
+    }
+
+    /// Notes a verified reply in its session. The first one names the key that gives the secret.
+    fn meet(&mut self, name: &KeyName, reply: &Granted, now: Time) -> Result<(), Error> {
+        let (peer, id) = (name.0.clone(), reply.grant.session);
+        let known = self
+            .sessions
+            .iter()
+            .position(|it| it.id == id && it.peer == peer);
+        let mut session = match (
+            known.and_then(|place| self.sessions.remove(place)),
+            self.key(name),
+        ) {
+            (Some(session), _) => session,
+            (None, None) => return Ok(()),
+            (None, Some(first)) => Session {
+                peer,
+                id,
+                secret: first.key.derive(&secret_info(&id)).map_err(Error::Kme)?,
+                current: name.1.clone(),
+                next: None,
+                failed: Mark::default(),
+                last_used: now,
+            },
+        };
+        // A reply that was overtaken names a key which has served already.
+        if session.current == name.1 || self.unused.contains_key(name) {
+            session.current = name.1.clone();
+            session.next = reply.announced.clone().or(session.next);
+        }
+        if session.failed == Mark::of(&name.1) {
+            session.failed = Mark::default();
+        }
+        session.last_used = now;
+        self.sessions.push_front(session);
+        self.sessions.truncate(MAX_CLAIMS);
+        Ok(())
+    }
+
+    /// Puts a key into service if it is not yet, and returns it if it may serve once more.
+    fn serve(
+        &mut self,
+        name: &KeyName,
+        (limits, first_use): (Limits, Time),
+        now: Time,
+    ) -> Option<&mut InService<K>> {
+        if let Some(held) = self.unused.remove(name) {
+            self.in_service
+                .insert(name.clone(), InService::new(held, limits, first_use));
+        }
+        let key = self.in_service.get_mut(name)?;
+        key.limits = key.limits.min(limits);
+        key.may_serve(now).then_some(key)
+    }
+
+    /// Reports a key that could not be collected, unless an outage may be all that is in the way.
+    fn could_not_get(&mut self, name: &KeyName, session: SessionId, error: Error) -> Error {
+        let is_outage = match &error {
+            Error::Kme(failure) => !matches!(
+                failure.cause,
+                Cause::NotFound | Cause::Rejected | Cause::Empty
+            ),
+            error => matches!(error, Error::Down(_) | Error::Timeout(_)),
+        };
+        let is_known = self.sessions.iter().any(|it| it.id == session);
+        match is_outage {
+            true if is_known => return Error::ExpansionEnded(error.into()),
+            true => {}
+            false => self.report(name, session),
+        }
+        error
+    }
+
+    /// Makes the server move on from a key: by a claim, or by a new name if there is no session yet.
+    fn report(&mut self, (peer, key): &KeyName, id: SessionId) {
+        match self
+            .sessions
+            .iter_mut()
+            .find(|it| it.id == id && it.peer == *peer)
+        {
+            Some(session) => session.failed = Mark::of(key),
+            None => self.name = None,
+        }
+    }
+}

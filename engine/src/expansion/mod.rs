@@ -1,0 +1,108 @@
+//! Expansion: a key that serves many handshakes, each with an input of its own derived from it.
+//! `docs/protocol.md` has the messages.
+
+mod client;
+mod server;
+
+use std::time::Duration;
+
+use qkdkem_hybrid::ShareDigest;
+use qkdkem_hybrid::expansion::{Grant, Limits};
+
+pub(crate) use self::client::{Client, Granted};
+pub(crate) use self::server::{Ask, Sessions};
+use crate::ledger::Held;
+use crate::{Error, Expanded, Key, KeyId, Time};
+
+/// A key that has begun to serve.
+struct InService<K> {
+    held: Held<K>,
+    /// The lowest limits that have applied to it.
+    limits: Limits,
+    first_use: Time,
+    last_use: Time,
+    uses: u32,
+}
+
+/// One handshake's QKD input, and where it came from.
+pub(crate) struct Input<K> {
+    pub(crate) key: K,
+    pub(crate) id: KeyId,
+    pub(crate) expanded: Expanded,
+}
+
+/// The gauges of the keys in service with one peer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Service {
+    /// The keys that are held for expansion, in service or not.
+    pub keys: usize,
+    /// The age of the oldest that the next handshake could get.
+    pub age: Duration,
+    /// How much of the time from its renewal to its end such a key had used up when it last served,
+    /// from 0 to 1.
+    pub overdue: f64,
+}
+
+impl<K: Key> InService<K> {
+    fn new(held: Held<K>, limits: Limits, first_use: Time) -> Self {
+        Self {
+            held,
+            limits,
+            first_use,
+            last_use: first_use,
+            uses: 0,
+        }
+    }
+
+    fn age(&self, now: Time) -> Duration {
+        now - self.first_use
+    }
+
+    fn may_serve(&self, now: Time) -> bool {
+        self.age(now) <= self.limits.max_age && self.uses < self.limits.max_handshakes
+    }
+
+    /// Counts a handshake that gets `key` as its input.
+    fn serve(&mut self, key: K, grant: &Grant, now: Time) -> Input<K> {
+        (self.uses, self.last_use) = (self.uses + 1, now);
+        let expanded = Expanded {
+            origin: self.held.expand(),
+            is_first: self.uses == 1,
+            number: grant.number,
+            age: grant.age,
+        };
+        Input {
+            key,
+            id: self.held.id().clone(),
+            expanded,
+        }
+    }
+}
+
+impl Service {
+    fn add<K: Key>(&mut self, key: &InService<K>, now: Time) {
+        let Limits {
+            max_age,
+            renew_after,
+            ..
+        } = key.limits;
+        let late = key.age(key.last_use).saturating_sub(renew_after);
+        if !late.is_zero() {
+            self.overdue = self
+                .overdue
+                .max(late.div_duration_f64(late.max(max_age.saturating_sub(renew_after))));
+        }
+        self.age = self.age.max(key.age(now));
+    }
+}
+
+/// The QKD input of the handshake between these two, which both derive alike.
+fn derive<K: Key>(
+    key: &Held<K>,
+    (client, server): (&str, &str),
+    digest: &ShareDigest,
+    grant: &Grant,
+) -> Result<K, Error> {
+    let info = grant.input_info(client, server, key.id(), digest);
+    key.key.derive(&info).map_err(Error::Kme)
+}

@@ -1,0 +1,282 @@
+//! The TLS client's second step: the key for the server's reply.
+
+use qkdkem_hybrid::expansion::Grant;
+use qkdkem_hybrid::trailer::{Position, TAG_LEN, TrailerError};
+use qkdkem_hybrid::{Layout, Trailer};
+
+use super::start::Reserved;
+use super::{Handshake, Hello, NO_ID, Progress, Step, named_in_paper};
+use crate::context::Supplied;
+use crate::expansion::Granted;
+use crate::ledger::Held;
+use crate::link::{Named, Purpose, Role, Spare, key_id};
+use crate::lookahead::{Offers, Store};
+use crate::loss::{Said, Server};
+use crate::peer::Peer;
+use crate::site::Site;
+use crate::{Error, Flow, Key, KeyId, Record};
+
+/// What a reply in a triple hybrid says. Anyone may have sent it, so none of this is acted on
+/// until the key has been found and the tag verified.
+pub(crate) struct Check<K>(Option<Box<Unverified<K>>>);
+
+struct Unverified<K> {
+    id: KeyId,
+    tag: [u8; TAG_LEN],
+    server: Server,
+    /// The key that was offered to this server's store.
+    offer: Offers<K>,
+    announced: Vec<KeyId>,
+    grant: Option<Grant>,
+    /// What it says of streams, and the spare one that it may keep.
+    streams: Option<Vec<Position>>,
+    _spare: Option<Spare>,
+    /// What the hello, and the reply, say of lost keys.
+    we_said: Said,
+    they_said: Said,
+}
+
+/// Takes from `reserved` what the reply uses. The caller releases the rest.
+pub(crate) fn finish<K: Key>(
+    site: &mut Site<K>,
+    handshake: &mut Handshake,
+    hello: Hello<'_>,
+    reserved: &mut Reserved<K>,
+    reply: &[u8],
+) -> Result<Progress<K>, Error> {
+    // A key that the hello named is of no further use, whatever the reply is.
+    let ours = reserved.named.take();
+    let collect = |site: &mut Site<K>, handshake: &Handshake, named, report_to| {
+        let purpose = Purpose::Reply {
+            handshake: handshake.id,
+            report_to,
+        };
+        let mut peer = site.peer(&handshake.peer.clone().unwrap_or_default())?;
+        peer.collect(named, purpose, handshake.deadline())
+    };
+    if hello.group.layout == Layout::Paper {
+        let peer = handshake.set_peer(&site.cx.config, &site.cx.config.first_peer)?;
+        let flow = if hello.suffix == NO_ID {
+            Flow::Server
+        } else {
+            Flow::Client
+        };
+        let named = match *handshake.flow.insert(flow) {
+            Flow::Server => named_in_paper(reply)?.ok_or(Error::NoKeyNamed)?,
+            // Version 0.1.0 of the reference echoes zeros.
+            _ if reply != hello.suffix && reply != NO_ID => return Err(Error::OtherKeyNamed),
+            _ if reserved.spare.is_some() => Named::Spelled(key_id(handshake.spare_for(&peer), 0)),
+            _ => return use_own_key(site, handshake, ours, Check(None)),
+        };
+        collect(site, handshake, named, None)?;
+        return Ok(Progress::Waiting(Step::Finish(Check(None))));
+    }
+
+    let (sent, we_said) = Trailer::decode_with_extensions(hello.suffix)?;
+    let (reply, mut they_said) = Trailer::decode_with_extensions(reply)?;
+    let id = reply.key_id.ok_or(TrailerError::Missing("key ID"))?;
+    let tag = reply.key_tag.ok_or(TrailerError::Missing("key tag"))?;
+    let peer = handshake.set_peer(&site.cx.config, reply.sender)?;
+    let flow = *handshake.flow.insert(if sent.recipient.is_some() {
+        Flow::Client
+    } else {
+        Flow::Server
+    });
+    let grant = they_said.grant;
+    if grant.is_some() && we_said.agreement.is_none() {
+        return Err(Error::ExpansionRefused(peer));
+    }
+    // A reply gets no more KME calls than the hello asked for.
+    let offered = sent
+        .offers
+        .iter()
+        .find(|offer| Some(offer.store) == reply.store);
+    let asked = offered.map_or(sent.want.into(), |offer| offer.want.into());
+    let announced = reply.announced.iter().take(grant.map_or(asked, |_| 1));
+    let mut unverified = Box::new(Unverified {
+        id: id.into(),
+        tag,
+        server: (peer.clone(), reply.store),
+        offer: Offers::none(handshake.id),
+        announced: announced.map(|id| (*id).into()).collect(),
+        grant,
+        streams: they_said.streams.take(),
+        _spare: reserved.spare.clone(),
+        we_said: we_said.into(),
+        they_said: they_said.into(),
+    });
+    if flow == Flow::Client {
+        let is_spare = reserved.spare.is_some() && *key_id(handshake.spare_for(&peer), 0) == *id;
+        match sent.recipient == Some(reply.sender) {
+            true if is_spare => {}
+            true if sent.key_id == Some(id) => {
+                return use_own_key(site, handshake, ours, Check(Some(unverified)));
+            }
+            _ => return Err(Error::OtherKeyNamed),
+        }
+    }
+    if grant.is_some() {
+        return Check(Some(unverified)).verify(site, handshake, None);
+    }
+
+    let store = unverified.store();
+    let held = reserved.offers.key_for(store.as_ref());
+    let is_held = held.is_some_and(|key| **key.id() == *id);
+    if !is_held {
+        collect(
+            site,
+            handshake,
+            Named::Spelled(id.into()),
+            Some(reply.store),
+        )?;
+    }
+    unverified.offer = reserved.offers.split_off(store.as_ref());
+    match is_held {
+        true => Check(Some(unverified)).verify(site, handshake, None),
+        false => Ok(Progress::Waiting(Step::Finish(Check(Some(unverified))))),
+    }
+}
+
+/// The client flow's key: the one that the hello named, whose ID the server has echoed.
+fn use_own_key<K: Key>(
+    site: &mut Site<K>,
+    handshake: &Handshake,
+    named: Option<Supplied<K>>,
+    check: Check<K>,
+) -> Result<Progress<K>, Error> {
+    match named {
+        Some(Supplied::Key(key)) => check.verify(site, handshake, Some(key)),
+        Some(Supplied::Stream(stream)) => {
+            let mut peer = site.peer(&stream.name.peer.clone())?;
+            peer.read(stream, handshake.id, handshake.deadline())?;
+            Ok(Progress::Waiting(Step::Finish(check)))
+        }
+        _ => Err(Error::ReservationGone),
+    }
+}
+
+impl<K: Key> Check<K> {
+    /// Ends the step with a key that was `fetched`, or else with one that is held.
+    pub(crate) fn verify(
+        self,
+        site: &mut Site<K>,
+        handshake: &Handshake,
+        fetched: Option<Held<K>>,
+    ) -> Result<Progress<K>, Error> {
+        let Some(reply) = self.0 else {
+            return Ok(Progress::Keyed(
+                Vec::new(),
+                fetched.ok_or(Error::ReservationGone)?,
+            ));
+        };
+        let (name, id) = (reply.server.0.clone(), reply.id.clone());
+        let progress = match reply.grant {
+            Some(grant) => reply.verify_expanded(site.peer(&name)?, handshake, grant),
+            None => reply.verify_fresh(site, handshake, fetched),
+        };
+        if let Err(Error::KeyMismatch { .. }) = progress {
+            let peer = site.peer(&name)?;
+            peer.link.streams.distrust(peer.cx, &id);
+        }
+        progress
+    }
+
+    /// The key was not found, so the reply counts for nothing.
+    pub(crate) fn discard(self, site: &mut Site<K>) {
+        if let Some(reply) = self.0 {
+            site.cx.lookahead.give_back(reply.offer);
+        }
+    }
+}
+
+impl<K: Key> Unverified<K> {
+    fn verify_fresh(
+        self: Box<Self>,
+        site: &mut Site<K>,
+        handshake: &Handshake,
+        fetched: Option<Held<K>>,
+    ) -> Result<Progress<K>, Error> {
+        let (digest, store) = (&handshake.digest, self.store());
+        let key = fetched.as_ref().or(self.offer.key_for(store.as_ref()));
+        let key = key.ok_or(Error::ReservationGone)?;
+        if key.key.tag(digest) != self.tag {
+            site.cx.lookahead.give_back(self.offer);
+            return Err(Error::KeyMismatch {
+                peer: self.server.0,
+                id: self.id,
+            });
+        }
+
+        site.cx
+            .reports
+            .answered(&self.server, &self.we_said, || key.key.loss_proof(digest));
+        let at = site.collecting(&self.server.0);
+        let mut peer = site.peer(&self.server.0)?;
+        self.keep_stream(&mut peer, handshake);
+        if handshake.flow == Some(Flow::Client) {
+            let pool = &mut peer.link.pool;
+            pool.is_in_doubt = false;
+            if let Some(age) = pool.issued.age_of(&self.they_said.missing) {
+                pool.keys_lost_at_peer(peer.cx, &peer.link.name, age);
+            }
+        }
+        let offered = match store {
+            Some(store) if handshake.flow == Some(Flow::Server) => {
+                let collecting = peer.collect_ahead(store.name, self.announced);
+                peer.cx
+                    .lookahead
+                    .answered(&store, self.offer, collecting, at)
+            }
+            _ => None,
+        };
+        let key = fetched.or(offered).ok_or(Error::ReservationGone)?;
+        Ok(Progress::Keyed(Vec::new(), key))
+    }
+
+    fn verify_expanded(
+        self: Box<Self>,
+        mut peer: Peer<'_, K>,
+        handshake: &Handshake,
+        grant: Grant,
+    ) -> Result<Progress<K>, Error> {
+        let (id, announced) = (self.id.clone(), self.announced.first().cloned());
+        let granted = Granted {
+            grant,
+            id,
+            tag: self.tag,
+            announced,
+        };
+        let Some(input) = peer.accept(handshake, &granted)? else {
+            return Ok(Progress::Waiting(Step::Finish(Check(Some(self)))));
+        };
+        self.keep_stream(&mut peer, handshake);
+        Ok(Progress::Expanded(Vec::new(), input))
+    }
+
+    /// Keeps the hello's spare stream if the server does.
+    fn keep_stream(&self, peer: &mut Peer<'_, K>, handshake: &Handshake) {
+        let (Some(kept), link, now) = (&self.streams, &mut *peer.link, peer.cx.now) else {
+            return;
+        };
+        if !peer.device.config.keeps_streams() && !link.has_served {
+            peer.cx
+                .ledger
+                .record(Record::PeerKeepsStreams(link.name.clone()));
+        }
+        let spare = handshake.spare_for(&link.name);
+        if kept.iter().any(|it| it.stream == *spare.as_bytes()) {
+            let role = match handshake.flow {
+                Some(Flow::Client) => Role::Drawing { is_shared: true },
+                _ => Role::Collecting,
+            };
+            if link.make_room_for_stream(&role, true, now) {
+                link.streams.keep(spare, role, now);
+            }
+        }
+    }
+
+    fn store(&self) -> Option<Store> {
+        let (peer, name) = self.server.clone();
+        Some(Store { peer, name: name? })
+    }
+}

@@ -1,0 +1,91 @@
+//! Rare handshakes and small bursts on the paper's link, with a key for each handshake.
+
+use std::time::Duration;
+
+use crate::kme::Kme;
+use crate::settings::rate;
+use crate::world::World;
+use crate::{for_seeds, secs};
+
+const DAY: Duration = secs(24 * 3600);
+
+/// Runs bursts for a day. After the first `warm_up` of them, none may wait. Returns the keys that
+/// each handshake cost.
+fn day(world: &mut World, size: usize, pause: u64, warm_up: usize) -> f64 {
+    let has_budget = world.rng.bool();
+    let ends = world.add_papers_link(|it| it.budget = has_budget.then_some(rate(4.0, 20)));
+    let count = (DAY.as_secs() / pause) as usize;
+    assert_eq!(
+        world.bursts(ends, size, secs(pause), warm_up).succeeded,
+        size * warm_up
+    );
+    let waited = world.waited();
+    let results = world.bursts(ends, size, secs(pause), count - warm_up);
+    assert!(results.failures.is_empty(), "{results:?}");
+    assert_eq!(world.waited(), waited, "{size} every {pause} s");
+    world.network.made as f64 / (size * count) as f64
+}
+
+#[test]
+fn from_the_fifth_on_no_rare_handshake_waits() {
+    for pause in [5, 20, 600] {
+        for_seeds(2, |world| assert!(day(world, 1, pause, 4) < 1.05));
+    }
+}
+
+#[test]
+fn from_the_fourth_on_no_small_burst_waits() {
+    for pause in [20, 70, 600] {
+        for_seeds(4, |world| assert!(day(world, 6, pause, 3) < 1.1));
+    }
+}
+
+#[test]
+fn a_kme_that_forgets_keys_within_a_pause_fails_no_handshake() {
+    for_seeds(4, |world| {
+        let ends = world.add_papers_link(|_| {});
+        world.sites[ends.0].kme.lifetime = secs(200);
+        let results = world.bursts(ends, 1, secs(600), 144);
+        assert!(results.failures.is_empty(), "{results:?}");
+        assert!(world.network.made < 170, "{}", world.network.made);
+        assert!(world.sites[ends.0].tally.waited < 40);
+    });
+}
+
+#[test]
+fn clients_that_never_come_back_cost_no_extra_key() {
+    for_seeds(2, |world| {
+        let ends = world.add_papers_link(|_| {});
+        for _ in 0..50 {
+            assert_eq!(world.bursts(ends, 1, secs(70), 1).succeeded, 1);
+            world.restart(ends.0);
+        }
+        assert_eq!(world.network.made, 50);
+    });
+}
+
+#[test]
+fn the_keys_of_a_client_that_has_gone_make_way() {
+    for_seeds(4, |world| {
+        let ends = world.add_papers_link(|_| {});
+        for _ in 0..4 {
+            world.restart(ends.0);
+            world.bursts(ends, 6, secs(70), 4);
+            let waited = world.waited();
+            assert_eq!(world.bursts(ends, 6, secs(70), 4).succeeded, 24);
+            assert_eq!(world.waited(), waited);
+        }
+    });
+}
+
+#[test]
+fn min_keys_are_ready_whatever_the_demand() {
+    for_seeds(2, |world| {
+        let ends = world.add_pair(Kme::default(), |_, bob| bob.min_keys = 30);
+        world.run_for(secs(630));
+        assert_eq!((world.held(ends.1), world.network.made), (30, 330));
+        assert_eq!(world.bursts(ends, 30, secs(5), 1).succeeded, 30);
+        assert_eq!(world.sites[ends.1].tally.waited, 0);
+        assert!(world.held(ends.1) >= 30);
+    });
+}
