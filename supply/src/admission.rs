@@ -31,9 +31,12 @@ impl SigningKey {
     /// Reads a PEM file. The key itself is checked when it is first used.
     pub fn load(path: &Path) -> Result<Self, Error> {
         let text = read_text(path).map_err(unusable)?;
+        // Other blocks are passed over, whatever is in them.
+        let block = text
+            .find(&format!("-----BEGIN {PEM_TAG}-----"))
+            .map(|at| &text[at..]);
         // The parser would take what comes before a blank line for headers, and this key has none.
-        let blocks = pem::parse_many(Zeroizing::new(text.replace('\n', " ")));
-        let key = blocks.into_iter().flatten().find(|it| it.tag() == PEM_TAG);
+        let key = block.and_then(|it| pem::parse(Zeroizing::new(it.replace('\n', " "))).ok());
         key.map(|key| Self(key.into_contents().into()))
             .ok_or_else(|| {
                 unusable(format!(
@@ -105,6 +108,23 @@ mod tests {
         for line_end in ["\n", "\r\n", "\r", "\n\n", "\n  ", " "] {
             let text = format!("\u{feff}A note\n{}", *pem).replace('\n', line_end);
             std::fs::write(&file, text).unwrap();
+            let loaded = SigningKey::load(file.path()).unwrap();
+            assert_eq!(loaded.public_key().unwrap(), key.public_key().unwrap());
+        }
+    }
+
+    #[test]
+    fn a_key_file_loads_whatever_is_beside_the_key() {
+        let key = SigningKey::generate().unwrap();
+        let (pem, file) = (key.to_pem(), tempfile::NamedTempFile::new().unwrap());
+        for other in [
+            "A note with \0 in it\n",
+            "-----BEGIN CERTIFICATE-----\nnot base64!\n-----END CERTIFICATE-----\n",
+            "-----BEGIN CERTIFICATE-----\nAAAA\n",
+            "-----BEGIN EC PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,00\n\n\
+             AAAA\n-----END EC PRIVATE KEY-----\n",
+        ] {
+            std::fs::write(&file, [other, &pem, other].concat()).unwrap();
             let loaded = SigningKey::load(file.path()).unwrap();
             assert_eq!(loaded.public_key().unwrap(), key.public_key().unwrap());
         }

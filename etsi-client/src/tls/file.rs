@@ -234,8 +234,14 @@ impl Reader<'_> {
 
 /// The text without what editors add: UTF-16, invisible characters, indentation, other line ends.
 fn tidy(bytes: &[u8]) -> Zeroizing<String> {
-    let mut text = Zeroizing::new(encoding_rs::UTF_8.decode(bytes).0.into_owned());
-    text.retain(|c| c.is_ascii() && c != '\0');
+    // PEM is ASCII, so it needs no decoding, even where `cat` has joined UTF-16 to UTF-8.
+    let mut text = Zeroizing::new(String::with_capacity(bytes.len()));
+    text.extend(
+        bytes
+            .iter()
+            .map(|&byte| char::from(byte))
+            .filter(|&c| c.is_ascii() && c != '\0'),
+    );
     let lines: Vec<_> = text
         .lines()
         .flat_map(|line| line.split('\r'))

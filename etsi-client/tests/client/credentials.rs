@@ -193,10 +193,11 @@ async fn pem_as_editors_save_it() {
     let clean = pki.openssl("x509 -text -in sae.pem")
         + &pki.openssl("ec -aes128 -in sae.key -passout pass:word");
     let crlf = clean.replace('\n', "\r\n");
-    let utf16 = format!("\u{feff}{crlf}")
-        .encode_utf16()
-        .flat_map(u16::to_le_bytes)
-        .collect();
+    let utf16 = |text: &str| {
+        let marked = format!("\u{feff}{text}");
+        Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes))
+    };
+    let (cert, key) = clean.split_at(clean.find("-----BEGIN EC").unwrap());
     for saved in [
         format!("\u{feff}{crlf}").into_bytes(),
         clean.replace('\n', "\r").into(),
@@ -204,7 +205,8 @@ async fn pem_as_editors_save_it() {
         clean.replace('\n', " \n").into(),
         clean.replace('\n', "\n\u{a0}\u{200b}").into(),
         clean.trim_end().into(),
-        utf16,
+        utf16(&crlf),
+        [utf16(cert), key.into()].concat(),
     ] {
         pki.write("saved", saved);
         works(&pki, &server, "saved", None, Some("word")).await;

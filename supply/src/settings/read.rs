@@ -45,7 +45,10 @@ pub(crate) fn read_text(path: &Path) -> Result<Zeroizing<String>, String> {
     let text = text
         .trim_start_matches('\u{feff}')
         .trim_end_matches(is_padding);
-    if let Some(at) = text.find(|c| c == '\0' || (c == '\u{fffd}' && is_malformed)) {
+    // UTF-16 without its mark is valid UTF-8, with a NUL in its first character.
+    let is_unmarked = bytes.first_chunk::<2>().is_some_and(|it| it.contains(&0));
+    let flaw = text.find('\u{fffd}').filter(|_| is_malformed);
+    if let Some(at) = is_unmarked.then_some(0).or(flaw) {
         let (path, line) = (path.display(), text[..at].split('\n').count());
         return Err(format!(
             "{path}:{line}: this is not UTF-8 text (save the file as UTF-8)"
