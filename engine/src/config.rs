@@ -86,6 +86,8 @@ pub struct PeerConfig {
     pub position: usize,
     /// The KME that has a link to it.
     pub kme: Name,
+    /// Its name at that KME. If a reload changes this, the keys held for it were another SAE's.
+    pub kme_sae_id: Name,
     /// If there are any, its hellos must be signed by one of these Ed25519 keys.
     pub admission: Vec<[u8; 32]>,
     /// Whether it is left out of expansion.

@@ -28,8 +28,8 @@ pub enum Record {
     Exchange(Exchange),
     /// Handshakes that need the KME now fail at once: all of them, or those with one peer.
     Down(Option<Name>, Failure),
-    /// An outage has ended, of the KME or of its link to one peer.
-    Up(Option<Name>),
+    /// An outage has ended, of this KME or of its link to one peer.
+    Up(Name, Option<Name>),
     /// Work that no handshake waited for has failed. The text says which work.
     BackgroundFailure(&'static str, Error),
     /// A peer has shown that its KME lacks a key which had been pooled here for this long.

@@ -75,9 +75,16 @@ impl<K: Key> Site<K> {
         let cx = &mut self.cx;
         let old = std::mem::replace(&mut cx.config, config);
         cx.has_first_config = false;
+        let mut stay = old.peers;
+        stay.retain(|name, was| {
+            cx.config
+                .peers
+                .get(name)
+                .is_some_and(|it| it.kme == was.kme && it.kme_sae_id == was.kme_sae_id)
+        });
         let mut unchanged = Vec::new();
         for (name, kme) in &mut self.kmes {
-            if kme.reconfigure(cx) {
+            if kme.reconfigure(cx, |peer| stay.contains_key(peer)) {
                 unchanged.push(name.clone());
             }
         }
@@ -85,13 +92,6 @@ impl<K: Key> Site<K> {
             let new = || Kme::new(name.clone(), config.clone(), &mut Block::private());
             self.kmes.entry(name.clone()).or_insert_with(new);
         }
-        let mut stay = old.peers;
-        stay.retain(|name, was| {
-            cx.config
-                .peers
-                .get(name)
-                .is_some_and(|it| it.kme == was.kme)
-        });
         cx.lookahead
             .forget(|peer| stay.get(peer).is_none_or(|it| !unchanged.contains(&it.kme)));
         cx.expire_held_keys();

@@ -17,11 +17,9 @@ use crate::audit::Audit;
 use crate::backend::{Backend, Etsi004, Etsi014, Roles};
 use crate::error::os_error;
 use crate::log::Log;
-use crate::settings::{Api, Flow, KmeSettings, Rate};
+use crate::settings::{self, Api, Flow, KmeSettings, Rate};
 use crate::{Error, Host, Origin, Reason, Settings};
 
-/// The engine's name for the KME of the section `[kme]`.
-const KME: &str = "default";
 /// How many keys are remembered against reuse. That takes 4 MiB, and as much again for hellos.
 const REPLAY_WINDOW: usize = 32_768;
 
@@ -33,8 +31,9 @@ pub(crate) struct Config {
     pub(crate) audit: Option<Arc<Audit>>,
     pub(crate) warnings: Vec<String>,
     admission_key: Option<SigningKey>,
-    pub(crate) kme: Result<Access, Error>,
-    /// Under the reference's variables, `kme` is the master's KME and this is the slave's.
+    /// The KMEs that have a peer, by label. Only the reference's variables may leave one unusable.
+    pub(crate) kmes: BTreeMap<String, Result<Access, Error>>,
+    /// Under the reference's variables, the one KME is the master's and this is the slave's.
     slave: Option<Result<Access, Error>>,
 }
 
@@ -49,10 +48,18 @@ impl Config {
     pub(crate) fn load(settings: Settings, log: Arc<Log>) -> Result<Arc<Self>, Error> {
         let access = |origin| Access::load(settings.kme_for(origin)?);
         let slave = settings.names_roles().then(|| access(Origin::Collected));
-        let kme = match access(Origin::Drawn) {
-            Err(error) if slave.is_none() => return Err(error),
-            kme => kme,
-        };
+        if !settings.has_kme() {
+            return Err(settings::no_kme());
+        }
+        let mut kmes = BTreeMap::new();
+        for kme in settings.kmes() {
+            let access = match slave {
+                Some(_) => access(Origin::Drawn),
+                None if settings.peers_at(kme).next().is_none() => continue,
+                None => Ok(Access::load(kme)?),
+            };
+            kmes.insert(kme.label.clone(), access);
+        }
         let audit = settings.log.audit.as_deref();
         let admission_key = settings.admission_key.as_deref();
         Ok(Arc::new(Self {
@@ -61,7 +68,7 @@ impl Config {
             warnings: settings.exposed_secrets(),
             settings,
             log,
-            kme,
+            kmes,
             slave,
         }))
     }
@@ -73,7 +80,13 @@ impl Config {
                 .map_err(|it| os_error("map memory", it))
         };
         let peers = self.settings.peers.len();
-        engine::Shared::new(1, peers, REPLAY_WINDOW, crate::random()?, allocate)
+        engine::Shared::new(
+            self.kmes.len(),
+            peers,
+            REPLAY_WINDOW,
+            crate::random()?,
+            allocate,
+        )
     }
 
     /// Fails if the reference's variables do not allow a handshake in `group`. For a client, unusable
@@ -95,38 +108,17 @@ impl Config {
     /// Makes one process's back ends, without connecting, and the engine's view of the settings.
     pub(crate) fn instantiate(&self) -> Result<(engine::Config, Backends), Error> {
         let settings = &self.settings;
-        let backend = |it: &Result<Access, Error>| {
-            it.as_ref().map_err(Error::clone)?.backend(&settings.sae_id)
-        };
-        let backend: Arc<dyn Backend> = match &self.slave {
-            Some(slave) => Arc::new(Roles::new(
-                backend(&self.kme),
-                backend(slave),
-                &settings.sae_id,
-            )),
-            None => backend(&self.kme)?.into(),
-        };
-        let addresses = settings.kme.iter().flat_map(|kme| kme.api.addresses());
-        let kme = engine::KmeConfig {
-            identities: addresses
-                .map(|it| format!("{} at {it}", settings.sae_id))
-                .collect(),
-            opens_streams: backend.opens_streams(),
-            kept_stream_ttl: settings.kme.as_ref().and_then(KmeSettings::kept_stream_ttl),
-            timeout: settings.timeout,
-            max_key_age: settings.max_key_age,
-            max_held_age: settings
-                .pool
-                .max_held_age
-                .or(settings.kme.as_ref().map(|it| it.max_held_age))
-                .unwrap_or(settings.max_key_age),
-            allows_repeats: settings.kme.iter().any(|it| it.danger_allow_repeated_keys),
-        };
-        let name = engine::Name::from(KME);
+        let (mut kmes, mut backends) = (BTreeMap::new(), Backends::new());
+        for kme in self.kmes_in_use() {
+            let (name, backend) = (engine::Name::from(&*kme.label), self.backend(kme)?);
+            kmes.insert(name.clone(), self.kme_config(kme, &*backend));
+            backends.insert(name, backend);
+        }
         let peers = settings.peers.iter().enumerate().map(|(position, peer)| {
             let config = engine::PeerConfig {
                 position,
-                kme: name.clone(),
+                kme: peer.kme.as_str().into(),
+                kme_sae_id: peer.kme_sae_id.as_str().into(),
                 admission: peer.admission.iter().map(|key| key.0).collect(),
                 is_exempt: peer.is_exempt,
             };
@@ -154,9 +146,39 @@ impl Config {
                 .transpose()?,
             peers: peers.collect(),
             first_peer: settings.peers.first().map_or("", |it| &it.sae_id).into(),
-            kmes: [(name.clone(), kme)].into(),
+            kmes,
         };
-        Ok((config, [(name, backend)].into()))
+        Ok((config, backends))
+    }
+
+    /// The settings of the KMEs that have a peer.
+    pub(crate) fn kmes_in_use(&self) -> impl Iterator<Item = &KmeSettings> {
+        let kmes = self.settings.kmes();
+        kmes.filter(|kme| self.kmes.contains_key(&kme.label))
+    }
+
+    fn backend(&self, kme: &KmeSettings) -> Result<Arc<dyn Backend>, Error> {
+        let backend = |it: &Result<Access, Error>| it.as_ref().map_err(Error::clone)?.backend();
+        let own = backend(&self.kmes[&kme.label]);
+        Ok(match &self.slave {
+            Some(slave) => Arc::new(Roles::new(own, backend(slave), &kme.sae_id)),
+            None => own.map_err(|error| error.at_kme(&kme.label))?.into(),
+        })
+    }
+
+    fn kme_config(&self, kme: &KmeSettings, backend: &dyn Backend) -> engine::KmeConfig {
+        let addresses = kme.api.addresses().into_iter();
+        engine::KmeConfig {
+            identities: addresses
+                .map(|it| format!("{} at {it}", kme.sae_id))
+                .collect(),
+            opens_streams: backend.opens_streams(),
+            kept_stream_ttl: kme.kept_stream_ttl(),
+            timeout: kme.timeout,
+            max_key_age: kme.max_key_age,
+            max_held_age: self.settings.pool.max_held_age.unwrap_or(kme.max_held_age),
+            allows_repeats: kme.danger_allow_repeated_keys,
+        }
     }
 }
 
@@ -169,18 +191,18 @@ impl Access {
         })
     }
 
-    fn backend(&self, sae_id: &str) -> Result<Box<dyn Backend>, Error> {
+    fn backend(&self) -> Result<Box<dyn Backend>, Error> {
         let token = self.token.as_ref().map(|token| token.as_str());
         Ok(match (&self.settings.api, self.credentials.as_ref()) {
             (Api::V014(addresses), Some(credentials)) => {
                 Box::new(Etsi014(v014::Kme::new(addresses, credentials, token)?))
             }
             (Api::V014(_), None) => {
-                return Err(Error::new(Reason::Settings, "ETSI 014 needs kme.cert"));
+                return Err(Error::new(Reason::Settings, "ETSI 014 needs `cert`"));
             }
             (Api::V004(addresses, qos), credentials) => {
                 let kme = v004::Kme::new(addresses, credentials)?;
-                Box::new(Etsi004::new(kme, qos.clone(), sae_id))
+                Box::new(Etsi004::new(kme, qos.clone(), &self.settings.sae_id))
             }
         })
     }

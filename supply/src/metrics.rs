@@ -1,13 +1,16 @@
 //! The key supply's counters. `docs/monitoring.md` describes each. Label values are never a peer's text.
 
 use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
     IntGaugeVec, Opts, Registry,
 };
 
+use crate::settings::DEFAULT_KME;
+
 pub(crate) struct Metrics {
-    pub(crate) registry: Registry,
+    registry: Registry,
     pub(crate) exchanges: IntCounterVec,
     pub(crate) waited: IntCounter,
     pub(crate) wait_seconds: Histogram,
@@ -19,7 +22,7 @@ pub(crate) struct Metrics {
     pub(crate) unconfirmed: IntCounterVec,
     pub(crate) held: IntGaugeVec,
     pub(crate) pool: IntGaugeVec,
-    pub(crate) kme_up: IntGauge,
+    pub(crate) kme_up: IntGaugeVec,
     pub(crate) link_up: IntGaugeVec,
     pub(crate) kme_stock: GaugeVec,
     pub(crate) kme_capacity: GaugeVec,
@@ -44,7 +47,7 @@ impl Metrics {
         let keys = |name, help| counter(name, help, &["peer"]);
         let level =
             |name, help, labels: &[&str]| add(r, IntGaugeVec::new(opts(name, help), labels));
-        let gauge = |name, help, label| add(r, GaugeVec::new(opts(name, help), &[label]));
+        let gauge = |name, help, labels: &[&str]| add(r, GaugeVec::new(opts(name, help), labels));
         let flag = |name, help| add(r, IntGauge::with_opts(opts(name, help)));
         let waited = opts(
             "key_exchanges_waited_total",
@@ -88,27 +91,32 @@ impl Metrics {
                 &["peer"],
             )?,
             pool: level("pool_keys", "Keys kept ahead of need.", &["peer", "kind"])?,
-            kme_up: flag(
+            kme_up: level(
                 "kme_up",
                 "0 while handshakes that need the KME fail at once.",
+                &["kme"],
             )?,
             link_up: level(
                 "link_up",
                 "0 while handshakes with this peer that need the KME fail at once.",
+                &["peer", "kme"],
+            )?,
+            kme_stock: gauge(
+                "kme_stored_keys",
+                "Keys that the KME says it has.",
                 &["peer"],
             )?,
-            kme_stock: gauge("kme_stored_keys", "Keys that the KME says it has.", "peer")?,
             kme_capacity: gauge(
                 "kme_max_keys",
                 "Keys that the KME says it can store.",
-                "peer",
+                &["peer"],
             )?,
-            kme_seconds: add(r, HistogramVec::new(latency, &["call"]))?,
-            kme_errors: counter("kme_errors_total", "Failed KME calls.", &["cause"])?,
+            kme_seconds: add(r, HistogramVec::new(latency, &["call", "kme"]))?,
+            kme_errors: counter("kme_errors_total", "Failed KME calls.", &["cause", "kme"])?,
             credential_expiry: gauge(
                 "credential_expiry_timestamp_seconds",
                 "When a certificate of the KME link expires.",
-                "credential",
+                &["credential", "kme"],
             )?,
             reload_ok: flag(
                 "last_reload_successful",
@@ -117,6 +125,17 @@ impl Metrics {
             lines_dropped: add(r, IntCounter::with_opts(dropped))?,
             registry,
         })
+    }
+
+    /// All samples. Those of `[kme]` have no `kme` label.
+    pub(crate) fn gather(&self) -> Vec<MetricFamily> {
+        let mut families = self.registry.gather();
+        for metric in families.iter_mut().flat_map(MetricFamily::mut_metric) {
+            let mut labels = metric.take_label();
+            labels.retain(|label| (label.name(), label.value()) != ("kme", DEFAULT_KME));
+            metric.set_label(labels);
+        }
+        families
     }
 }
 

@@ -84,7 +84,7 @@ impl<K: Key> Kme<K> {
         device.last_answer = now;
         let was_down = device.breaker.check(now).is_err();
         if device.breaker.answered(true, now) {
-            cx.ledger.record(Record::Up(None));
+            cx.ledger.record(Record::Up(self.device.name.clone(), None));
             for link in self.links.values_mut() {
                 link.pool.clear();
                 if was_down {
@@ -96,7 +96,8 @@ impl<K: Key> Kme<K> {
         if let Some(link) = self.links.get_mut(&flight.peer)
             && link.answered(is_for_keys, now)
         {
-            cx.ledger.record(Record::Up(Some(flight.peer.clone())));
+            let (kme, peer) = (self.device.name.clone(), flight.peer.clone());
+            cx.ledger.record(Record::Up(kme, Some(peer)));
         }
     }
 

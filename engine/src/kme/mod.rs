@@ -260,23 +260,30 @@ impl<K: Key> Kme<K> {
     }
 
     /// Takes on `cx`'s new settings, and says whether they still name the same KME. A KME that they
-    /// no longer have only sees its calls to their end.
-    pub(crate) fn reconfigure(&mut self, cx: &mut Context<K>) -> bool {
+    /// no longer have only sees its calls to their end, and closes its streams. A peer `stays` if
+    /// it keeps its KME and its name there.
+    pub(crate) fn reconfigure(
+        &mut self,
+        cx: &mut Context<K>,
+        stays: impl Fn(&Name) -> bool,
+    ) -> bool {
         let device = &mut self.device;
         let config = cx
             .config
             .kmes
             .get(&device.name)
             .cloned()
-            .unwrap_or_default();
+            .unwrap_or_else(|| KmeConfig {
+                timeout: device.config.timeout,
+                ..KmeConfig::default()
+            });
         let known = &device.config.identities;
         let is_same = config.identities.iter().any(|it| known.contains(it));
-        let reload = if is_same {
-            Reload::SameKme
-        } else {
-            Reload::OtherKme
-        };
         for flight in &mut self.flights {
+            let reload = match is_same && stays(&flight.peer) {
+                true => Reload::SameKme,
+                false => Reload::OtherKme,
+            };
             flight.reload = flight.reload.max(Some(reload));
             if config.identities != *known {
                 (flight.overdue_at, flight.merges_until) = (cx.now, cx.now);
@@ -299,7 +306,7 @@ impl<K: Key> Kme<K> {
                 .fail_all(cx, &Error::Reconfigured(link.name.clone()));
         }
         for link in self.links.values_mut() {
-            link.reconfigure(cx, is_same);
+            link.reconfigure(cx, is_same && stays(&link.name));
         }
         is_same
     }

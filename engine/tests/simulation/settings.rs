@@ -62,6 +62,7 @@ impl Settings {
             let peer = PeerConfig {
                 position,
                 kme: "kme".into(),
+                kme_sae_id: name.clone(),
                 admission: admission.into_iter().collect(),
                 is_exempt: false,
             };

@@ -10,7 +10,7 @@ use nix::unistd::{Uid, User, geteuid};
 
 pub(crate) use self::client::{Address, Client, Connection};
 pub use self::server::Agent;
-pub use self::status::{Sample, Status, status};
+pub use self::status::{KmeStatus, Sample, Status, status};
 
 /// Root and this process's own user could read the credentials anyway.
 fn always_trusted(uid: Uid) -> bool {

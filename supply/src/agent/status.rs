@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::protocol::{Reply, Request};
 use super::{Address, Agent, Client};
+use crate::settings::DEFAULT_KME;
 use crate::{Error, PlainHost, Reason, Settings};
 
 /// An agent's state.
@@ -17,12 +18,27 @@ use crate::{Error, PlainHost, Reason, Settings};
 pub struct Status {
     /// Its SAE ID.
     pub sae_id: String,
-    /// Its KME's addresses.
+    /// The addresses in its `[kme]`.
     pub kme: Vec<String>,
-    /// Why the KME counts as down, if it does.
+    /// Why a KME counts as down, if any does.
     pub kme_error: Option<String>,
+    /// Each KME that has a peer, by its label.
+    #[serde(default)]
+    pub kmes: BTreeMap<String, KmeStatus>,
     /// Its metrics. Of a histogram there are the `_sum` and the `_count`.
     pub samples: Vec<Sample>,
+}
+
+/// The state of one of an agent's KMEs.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct KmeStatus {
+    /// The agent's SAE ID there.
+    pub sae_id: String,
+    /// Its addresses.
+    pub addresses: Vec<String>,
+    /// Why it counts as down, if it does.
+    pub error: Option<String>,
 }
 
 /// One metric's value for one set of labels.
@@ -57,6 +73,19 @@ impl Status {
         self.select(name, labels)
             .fold(0.0, |sum, sample| sum + sample.value)
     }
+
+    /// An older agent has one KME, and does not list it.
+    fn with_kmes(mut self) -> Self {
+        if self.kmes.is_empty() {
+            let kme = KmeStatus {
+                sae_id: self.sae_id.clone(),
+                addresses: self.kme.clone(),
+                error: self.kme_error.clone(),
+            };
+            self.kmes.insert(DEFAULT_KME.into(), kme);
+        }
+        self
+    }
 }
 
 /// Asks the agent that `settings` name.
@@ -69,7 +98,7 @@ pub fn status(settings: &Settings) -> Result<Status, Error> {
         Request::Status,
         None,
         |reply, _| match reply {
-            Reply::Status(json) => serde_json::from_slice(json).ok(),
+            Reply::Status(json) => serde_json::from_slice(json).ok().map(Status::with_kmes),
             _ => None,
         },
     )
@@ -85,7 +114,7 @@ impl Agent {
     }
 
     pub(super) fn status(&self) -> Status {
-        let (families, kme_error) = self.gather();
+        let (families, down) = self.gather();
         let mut samples = Vec::new();
         for (family, metric) in families
             .iter()
@@ -111,7 +140,16 @@ impl Agent {
                 _ => push("", metric.get_gauge().get_value()),
             }
         }
-        let settings = &self.driver.config().settings;
+        let config = self.driver.config();
+        let settings = &config.settings;
+        let kmes = config.kmes_in_use().map(|kme| {
+            let status = KmeStatus {
+                sae_id: kme.sae_id.clone(),
+                addresses: kme.api.addresses(),
+                error: down.get(&kme.label).map(Error::to_string),
+            };
+            (kme.label.clone(), status)
+        });
         Status {
             sae_id: settings.sae_id.clone(),
             kme: settings
@@ -119,13 +157,14 @@ impl Agent {
                 .iter()
                 .flat_map(|kme| kme.api.addresses())
                 .collect(),
-            kme_error: kme_error.map(|error| error.to_string()),
+            kme_error: down.values().next().map(Error::to_string),
+            kmes: kmes.collect(),
             samples,
         }
     }
 
-    fn gather(&self) -> (Vec<MetricFamily>, Option<Error>) {
-        let kme_error = self.driver.read_gauges().err();
-        (self.driver.metrics().registry.gather(), kme_error)
+    fn gather(&self) -> (Vec<MetricFamily>, BTreeMap<String, Error>) {
+        let down = self.driver.read_gauges();
+        (self.driver.metrics().gather(), down)
     }
 }

@@ -50,6 +50,7 @@ pub(crate) struct Driver {
 struct State {
     engine: Engine<Slot>,
     config: Arc<Config>,
+    /// One for each KME that the engine has ever had.
     backends: Backends,
     waiters: BTreeMap<HandshakeId, Sender<Step>>,
     /// When the timer will next wake the engine.
@@ -148,7 +149,9 @@ impl Driver {
         // The old files and connections are closed outside the lock.
         let _old = self.drive(|state, now| {
             state.engine.reconfigure(settings, now);
-            let backends = std::mem::replace(&mut state.backends, backends);
+            // A KME that is no longer listed keeps its back end, since its streams must be closed.
+            let replace = |(name, backend)| state.backends.insert(name, backend);
+            let backends: Vec<_> = backends.into_iter().map(replace).collect();
             (std::mem::replace(&mut state.config, config), backends)
         });
         self.clear_gauges();
@@ -236,7 +239,9 @@ impl Driver {
             self.report(&effects.config, record);
         }
         for (call, backend) in effects.calls {
-            self.thread.spawn(self.clone().call(call, backend));
+            let peer = effects.config.settings.peers.find(&call.peer);
+            let peer = peer.map_or(&*call.peer, |it| &it.kme_sae_id).to_owned();
+            self.thread.spawn(self.clone().call(call, peer, backend));
         }
         for (waiter, result) in effects.results {
             waiter.send(result);
@@ -246,16 +251,20 @@ impl Driver {
         }
     }
 
-    async fn call(self: Arc<Self>, call: Call, backend: Arc<dyn Backend>) {
+    /// `peer` is the peer's name at the KME.
+    async fn call(self: Arc<Self>, call: Call, peer: String, backend: Arc<dyn Backend>) {
         let (started, kme, request) = (Instant::now(), backend.clone(), call.clone());
         let deadline = started + (call.deadline - now());
         // In a task of its own, a panic is a failure like any other. Tokio has one when it cannot
         // start a thread to look up a name.
-        let task =
-            tokio::spawn(async move { kme.call(&request.peer, &request.request, deadline).await });
+        let task = tokio::spawn(async move { kme.call(&peer, &request.request, deadline).await });
         let result = task.await.unwrap_or_else(|error| Err(panicked(error)));
         let result = result.and_then(|answer| self.lock_away(answer));
-        self.report_call(&call.request, result.as_ref().err(), started.elapsed());
+        let result = result.map_err(|failure| Failure {
+            error: Arc::new(Error::from(failure.clone()).at_kme(&call.kme)),
+            ..failure
+        });
+        self.report_call(&call, result.as_ref().err(), started.elapsed());
         let outcome = Outcome {
             result,
             batch: backend.batch_limits(),

@@ -1,15 +1,18 @@
 //! From what the engine records to the metrics, the log and the audit log.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
-use qkdkem_engine::{Exchange, Fate, Flow, Origin, PeerState, Record};
+use etsi_client::tls::Credentials;
+use qkdkem_engine::{Call, Exchange, Fate, Flow, Origin, PeerState, Record};
 use qkdkem_hybrid::Side;
 
 use super::Driver;
 use crate::Error;
-use crate::backend::{Cause, Delivery, Failure, Request};
+use crate::backend::{Backend, Cause, Delivery, Failure, Request};
 use crate::config::Config;
 use crate::log::Line;
+use crate::settings::{DEFAULT_KME, section};
 use crate::sync::lock;
 
 impl Driver {
@@ -45,14 +48,21 @@ impl Driver {
             Record::Down(Some(peer), failure) => log.warn(format_args!(
                 "the KME is down for {peer:?}; only pooled keys serve until it answers: {failure}"
             )),
-            Record::Up(None) => log.notice("the KME answers again; keys pooled before the outage are dropped"),
-            Record::Up(Some(peer)) => log.notice(format_args!(
+            Record::Up(kme, None) if &*kme == DEFAULT_KME => {
+                log.notice("the KME answers again; keys pooled before the outage are dropped")
+            }
+            Record::Up(kme, None) => log.notice(format_args!(
+                "the KME answers again at [{}]; keys pooled before the outage are dropped",
+                section(&kme)
+            )),
+            Record::Up(_, Some(peer)) => log.notice(format_args!(
                 "the KME answers again for {peer:?}; keys pooled before the outage are dropped"
             )),
             Record::BackgroundFailure(work, error) => log.error(work, &error.into()),
             Record::KeysLostAtPeer(peer, age) => log.warn(format_args!(
                 "the KME of {peer:?} has lost a key that was pooled here for {age:.1?}, so the pool \
-                 is dropped; unless that KME has restarted, set kme.max_key_age below its expiry"
+                 is dropped; unless that KME has restarted, set {}.max_key_age below its expiry",
+                section(kme_of(config, &peer))
             )),
         };
         self.write_later(line);
@@ -88,7 +98,8 @@ impl Driver {
         metrics.waited.inc_by((!waited.is_zero()).into());
     }
 
-    pub(super) fn report_call(&self, request: &Request, failure: Option<&Failure>, took: Duration) {
+    pub(super) fn report_call(&self, call: &Call, failure: Option<&Failure>, took: Duration) {
+        let (request, kme) = (&call.request, &*call.kme);
         let name = match request {
             Request::Status => "status",
             Request::Draw(_) => "draw",
@@ -98,14 +109,17 @@ impl Driver {
         if failure.is_none_or(|it| it.delivery == Delivery::Answered) {
             self.metrics
                 .kme_seconds
-                .with_label_values(&[name])
+                .with_label_values(&[name, kme])
                 .observe(took.as_secs_f64());
         }
         // Some KMEs have no status route.
         let counts = |it: &&Failure| *request != Request::Status || it.cause != Cause::Rejected;
         if let Some(failure) = failure.filter(counts) {
             let cause = Error::from(failure.clone()).reason().label();
-            self.metrics.kme_errors.with_label_values(&[cause]).inc();
+            self.metrics
+                .kme_errors
+                .with_label_values(&[cause, kme])
+                .inc();
         }
     }
 
@@ -116,52 +130,58 @@ impl Driver {
         }
     }
 
-    /// Brings the gauges up to date. Fails with the cause if the KME is down.
-    pub(crate) fn read_gauges(&self) -> Result<(), Error> {
+    /// Brings the gauges up to date. Returns the label of each KME that is down, with the cause.
+    pub(crate) fn read_gauges(&self) -> BTreeMap<String, Error> {
         let state = lock(&self.state);
         let peers: Vec<_> = state.engine.peers().collect();
-        let health = state.engine.kmes().try_for_each(|(_, health)| health);
+        let down = state
+            .engine
+            .kmes()
+            .filter_map(|(name, health)| Some((name.to_string(), health.err()?.into())));
+        let down: BTreeMap<_, _> = down.collect();
         let (config, backends) = (state.config.clone(), state.backends.clone());
         drop(state);
 
-        let metrics = &self.metrics;
-        peers.iter().for_each(|peer| self.set_gauges(peer));
-        if let Some(credentials) = config.kme.iter().find_map(|it| it.credentials.as_ref()) {
-            let times = [
-                ("cert", Some(credentials.identity.not_after())),
-                ("ca", credentials.trust.not_after()),
-                (
-                    "kme",
-                    backends.values().find_map(|it| it.certificate_expiry()),
-                ),
-            ];
-            for (name, time) in times {
-                let Some(time) = time else { continue };
-                let seconds = time
-                    .duration_since(UNIX_EPOCH)
-                    .unwrap_or_default()
-                    .as_secs_f64();
-                metrics
-                    .credential_expiry
-                    .with_label_values(&[name])
-                    .set(seconds);
+        for peer in &peers {
+            self.set_gauges(peer, kme_of(&config, &peer.name));
+        }
+        for (label, access) in &config.kmes {
+            let kme_up = self.metrics.kme_up.with_label_values(&[label]);
+            kme_up.set((!down.contains_key(label)).into());
+            if let Some(credentials) = access.iter().find_map(|it| it.credentials.as_ref()) {
+                self.set_expiry(label, credentials, &*backends[label.as_str()]);
             }
         }
-        metrics.kme_up.set(health.is_ok().into());
-        Ok(health?)
+        down
+    }
+
+    fn set_expiry(&self, kme: &str, credentials: &Credentials, backend: &dyn Backend) {
+        for (name, time) in [
+            ("cert", Some(credentials.identity.not_after())),
+            ("ca", credentials.trust.not_after()),
+            ("kme", backend.certificate_expiry()),
+        ] {
+            let Some(time) = time else { continue };
+            let seconds = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+            self.metrics
+                .credential_expiry
+                .with_label_values(&[name, kme])
+                .set(seconds.as_secs_f64());
+        }
     }
 
     /// Removes the gauges that new settings may not have. The next reading sets the others again.
     pub(super) fn clear_gauges(&self) {
         let metrics = &self.metrics;
         metrics.pool.reset();
+        metrics.kme_up.reset();
         metrics.link_up.reset();
         metrics.kme_stock.reset();
         metrics.kme_capacity.reset();
         metrics.credential_expiry.reset();
     }
 
-    fn set_gauges(&self, peer: &PeerState) {
+    fn set_gauges(&self, peer: &PeerState, kme: &str) {
         let (metrics, name) = (&self.metrics, &*peer.name);
         for (kind, count) in [
             ("ready", peer.ready),
@@ -181,7 +201,7 @@ impl Driver {
         }
         metrics
             .link_up
-            .with_label_values(&[name])
+            .with_label_values(&[name, kme])
             .set(peer.is_up.into());
         // A counter that appears only with its first count would hide that count from a rate.
         metrics.held.with_label_values(&[name]);
@@ -196,4 +216,10 @@ impl Driver {
             counter.with_label_values(&[name]);
         }
     }
+}
+
+/// The label of a peer's KME.
+fn kme_of<'a>(config: &'a Config, peer: &str) -> &'a str {
+    let peer = config.settings.peers.find(peer);
+    peer.map_or(DEFAULT_KME, |it| &it.kme)
 }

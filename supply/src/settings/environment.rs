@@ -7,7 +7,8 @@ use std::str::FromStr;
 use etsi_client::v004::Qos;
 use qkdkem_hybrid::Group;
 
-use super::{Api, Environment, Flow, KmeSettings, PeerSettings, Settings};
+use super::flows::no_server_flow_in_004;
+use super::{Api, DEFAULT_KME, Environment, Flow, KmeSettings, PeerSettings, Settings};
 use crate::{Error, Reason};
 
 /// The reference draws as the "master" and collects as the "slave", each at a KME of its own.
@@ -61,6 +62,7 @@ impl Variables<'_> {
         let address = self.required(&format!("QKD_{role}_KME_HOSTNAME"))?;
         let path = |name| self.required(&format!("QKD_{role}_{name}_PATH")).map(Some);
         Ok(KmeSettings {
+            sae_id: self.required("QKD_MASTER_SAE")?,
             cert: path("CERT")?,
             key: path("KEY")?,
             ca: path("CA_CERT")?,
@@ -70,7 +72,7 @@ impl Variables<'_> {
 
     fn etsi_004(&self) -> Result<Settings, Error> {
         if self.flow()? == Some(Flow::Server) {
-            return Err(invalid("QKD_KEY_ID_CH", super::NO_SERVER_FLOW_IN_004));
+            return Err(invalid("QKD_KEY_ID_CH", no_server_flow_in_004("kme")));
         }
         let mut settings = self.between("QKD_SOURCE_URI", "QKD_DEST_URI")?;
         (settings.flow, settings.accept_flows) = (Flow::Client, vec![Flow::Client]);
@@ -107,6 +109,7 @@ impl Variables<'_> {
             .map_err(|error| invalid("QKD_DEST_URI", error))?;
         let kme = KmeSettings::new(Api::V004(vec![address], qos));
         settings.kme = Some(KmeSettings {
+            sae_id: settings.sae_id.clone(),
             cert: cert?,
             key: key?,
             ca: ca?,
@@ -120,6 +123,8 @@ impl Variables<'_> {
         settings.sae_id = self.required(own)?;
         settings.peers.push(PeerSettings {
             sae_id: self.required(peer)?,
+            kme: DEFAULT_KME.into(),
+            kme_sae_id: self.required(peer)?,
             admission: Vec::new(),
             is_exempt: false,
         });

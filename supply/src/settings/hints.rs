@@ -7,7 +7,7 @@ const HOMES: &[(&str, &[&str])] = &[
         &["sae_id", "flow", "accept_flows"],
     ),
     (
-        "under [kme]",
+        "under [kme] or [kmes.NAME]",
         &[
             "api",
             "streams",
@@ -22,6 +22,7 @@ const HOMES: &[(&str, &[&str])] = &[
             "max_key_age",
         ],
     ),
+    ("under a [[peer]]", &["kme", "kme_sae_id"]),
     ("under [budget]", &["keys_per_second", "burst"]),
     (
         "under [pool]",
@@ -35,6 +36,14 @@ const HOMES: &[(&str, &[&str])] = &[
     ("under [log]", &["audit", "level"]),
 ];
 
+const TIMES: &[&str] = &[
+    "timeout",
+    "max_key_age",
+    "max_held_age",
+    "max_age",
+    "renew_after",
+];
+
 /// Rewords the parser's `message` about `line`, and adds the likely fix.
 pub(super) fn explain(message: &str, line: &str) -> String {
     if ["openssl_conf", "config_diagnostics"]
@@ -42,6 +51,15 @@ pub(super) fn explain(message: &str, line: &str) -> String {
         .any(|key| line.starts_with(key))
     {
         return "this is an openssl.cnf; name the qkdkem.toml in its `config =` line".into();
+    }
+    let is_other_kme = match line.trim() {
+        "[kme]" => message.contains("duplicate"),
+        line if line.starts_with("[kme.") => !line.starts_with("[kme.qos"),
+        line => line.starts_with("[[kme") || message.ends_with("expected struct Kme"),
+    };
+    if is_other_kme {
+        return "this is not a KME's section; write [kme] once, and [kmes.NAME] for each other KME"
+            .into();
     }
     if let Some(rest) = message.strip_prefix("unknown field `") {
         let mut names = rest.split('`').step_by(2).filter(|name| !name.is_empty());
@@ -87,6 +105,7 @@ fn syntax(message: &str, line: &str) -> String {
         _ if line.contains(invisible) => {
             "the line has an invisible or non-breaking space: retype it".into()
         }
+        _ if line.contains('\0') => "the line has a NUL byte: retype it".into(),
         _ if line.starts_with("```") => "remove the ``` lines that came with the example".into(),
         _ if line.starts_with(';') || line.starts_with("//") => "a comment starts with #".into(),
         _ if message.contains("duplicate") && line.starts_with("[peer") => {
@@ -95,11 +114,19 @@ fn syntax(message: &str, line: &str) -> String {
         _ if message.contains("duplicate") => "keep only one of the two".into(),
         Some((_, value)) if value.contains('\\') => "write paths with / and not \\".into(),
         Some((key, "")) => format!("give `{key}` a value, or remove the line"),
-        Some((key @ ("timeout" | "max_key_age"), _)) => {
+        Some((key, _)) if TIMES.contains(&key) => {
             format!("write it with quotes and a unit, as in {key} = \"2s\"")
         }
         Some(("api", value)) if value.starts_with(['1', '4']) => {
             "write api = \"014\" or api = \"004\"".into()
+        }
+        Some(_) if message.contains("expected a boolean") => {
+            "write true or false, without quotes".into()
+        }
+        Some((_, value))
+            if value.contains(',') && value.chars().all(|c| c == ',' || c.is_ascii_digit()) =>
+        {
+            "write a number without commas, and a fraction with a point".into()
         }
         Some((_, value)) if message.contains("invalid type: string") => {
             format!("write {value} without its quotes")

@@ -1,4 +1,4 @@
-//! The `[kme]` section, and the files that it names.
+//! One KME's settings, and the files that they name.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,6 +10,9 @@ use zeroize::Zeroizing;
 use super::{read_bytes, read_text};
 use crate::{Error, Reason};
 
+/// The label of the KME in the section `[kme]`.
+pub const DEFAULT_KME: &str = "default";
+
 pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) const MAX_KEY_AGE: Duration = Duration::from_secs(60);
 const MAX_HELD_AGE: Duration = Duration::from_secs(3600);
@@ -18,6 +21,10 @@ const MAX_HELD_AGE: Duration = Duration::from_secs(3600);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KmeSettings {
+    /// The NAME of its section `[kmes.NAME]`, or [`DEFAULT_KME`].
+    pub label: String,
+    /// This host's name there.
+    pub sae_id: String,
     /// Its API and addresses.
     pub api: Api,
     /// The certificates that its own must chain to.
@@ -51,6 +58,8 @@ pub struct KmeSettings {
 impl KmeSettings {
     pub(super) fn new(api: Api) -> Self {
         Self {
+            label: DEFAULT_KME.into(),
+            sae_id: String::new(),
             api,
             ca: None,
             crl: None,
@@ -66,6 +75,11 @@ impl KmeSettings {
             max_held_age: MAX_HELD_AGE,
             danger_allow_repeated_keys: false,
         }
+    }
+
+    /// Its section as messages spell it: `kme` or `kmes.NAME`.
+    pub fn section(&self) -> String {
+        section(&self.label)
     }
 
     /// If streams are kept, how long the KME is asked to let one live.
@@ -85,14 +99,15 @@ impl KmeSettings {
     }
 
     /// Says what a TLS link still needs.
-    pub(super) fn check_complete(&self) -> Result<&Path, &'static str> {
-        match &self.cert {
-            None => Err("[kme] has no `cert`; add the certificate that the KME knows this host by"),
-            _ if self.ca.is_none() && self.pins.is_empty() => Err(
-                "[kme] has no `ca` or `pin`; add the CA that signed the KME's certificate, or its key's pin",
-            ),
-            Some(cert) => Ok(cert),
-        }
+    pub(super) fn check_complete(&self) -> Result<&Path, String> {
+        let missing = match &self.cert {
+            None => "`cert`; add the certificate that the KME knows this host by",
+            _ if self.ca.is_none() && self.pins.is_empty() => {
+                "`ca` or `pin`; add the CA that signed the KME's certificate, or its key's pin"
+            }
+            Some(cert) => return Ok(cert),
+        };
+        Err(format!("[{}] has no {missing}", self.section()))
     }
 
     /// Reads the certificates and the key. `None` if the link has no TLS.
@@ -103,19 +118,19 @@ impl KmeSettings {
         let cert_path = self
             .check_complete()
             .map_err(|missing| Error::new(Reason::Settings, missing))?;
-        let bytes = |setting, path: &Path| read_bytes(path).map_err(unreadable(setting));
-        let cert = bytes("kme.cert", cert_path)?;
+        let bytes = |setting, path: &Path| read_bytes(path).map_err(self.unreadable(setting));
+        let cert = bytes("cert", cert_path)?;
         let key = self
             .key
             .as_deref()
-            .map(|path| bytes("kme.key", path))
+            .map(|path| bytes("key", path))
             .transpose()?;
         let ca = self
             .ca
             .as_deref()
-            .map(|path| bytes("kme.ca", path))
+            .map(|path| bytes("ca", path))
             .transpose()?;
-        let password = first_line("kme.password_file", self.password_file.as_deref())?;
+        let password = self.first_line("password_file", self.password_file.as_deref())?;
 
         let invalid = |paths: [Option<&Path>; 2], error| {
             let paths: Vec<_> = paths
@@ -142,7 +157,7 @@ impl KmeSettings {
         .map_err(|error| invalid([self.ca.as_deref(), None], error))?;
         if let Some(path) = self.crl.as_deref() {
             trust = trust
-                .with_crl(&bytes("kme.crl", path)?)
+                .with_crl(&bytes("crl", path)?)
                 .map_err(|error| invalid([Some(path), None], error))?;
         }
         Ok(Some(Credentials { identity, trust }))
@@ -150,26 +165,36 @@ impl KmeSettings {
 
     /// Reads the bearer token, if there is one.
     pub fn token(&self) -> Result<Option<Zeroizing<String>>, Error> {
-        let line = first_line("kme.token_file", self.token_file.as_deref())?;
+        let line = self.first_line("token_file", self.token_file.as_deref())?;
         Ok(line.map(|line| Zeroizing::new(line.trim().to_owned())))
+    }
+
+    fn first_line(
+        &self,
+        setting: &'static str,
+        path: Option<&Path>,
+    ) -> Result<Option<Zeroizing<String>>, Error> {
+        let text = path
+            .map(read_text)
+            .transpose()
+            .map_err(self.unreadable(setting))?;
+        Ok(text.map(|text| Zeroizing::new(text.lines().next().unwrap_or_default().to_owned())))
+    }
+
+    fn unreadable(&self, setting: &'static str) -> impl Fn(String) -> Error {
+        move |cause| {
+            let fix =
+                "correct the path or its permissions, or let `qkdkem agent` hold the credentials";
+            let detail = format!("{}.{setting}: {cause}; {fix}", self.section());
+            Error::new(Reason::Credentials, detail)
+        }
     }
 }
 
-fn first_line(
-    setting: &'static str,
-    path: Option<&Path>,
-) -> Result<Option<Zeroizing<String>>, Error> {
-    let text = path
-        .map(read_text)
-        .transpose()
-        .map_err(unreadable(setting))?;
-    Ok(text.map(|text| Zeroizing::new(text.lines().next().unwrap_or_default().to_owned())))
-}
-
-fn unreadable(setting: &'static str) -> impl Fn(String) -> Error {
-    move |cause| {
-        let fix = "correct the path or its permissions, or let `qkdkem agent` hold the credentials";
-        Error::new(Reason::Credentials, format!("{setting}: {cause}; {fix}"))
+pub(crate) fn section(label: &str) -> String {
+    match label {
+        DEFAULT_KME => "kme".into(),
+        name => format!("kmes.{name}"),
     }
 }
 

@@ -2,12 +2,13 @@
 
 mod environment;
 mod file;
+mod flows;
 mod hints;
 mod kme;
 mod read;
 mod shape;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::fmt;
 use std::net::SocketAddr;
@@ -17,7 +18,8 @@ use std::time::Duration;
 use qkdkem_hybrid::Group;
 use qkdkem_hybrid::expansion::Limits;
 
-pub use self::kme::{Api, KmeSettings, sae_uri};
+pub(crate) use self::kme::section;
+pub use self::kme::{Api, DEFAULT_KME, KmeSettings, sae_uri};
 pub use self::read::read_bytes;
 pub(crate) use self::read::read_text;
 use crate::admission::PublicKey;
@@ -25,10 +27,6 @@ use crate::{Error, Origin, Reason};
 
 /// Where the settings are when nothing says otherwise.
 pub const DEFAULT_PATH: &str = "/etc/qkdkem/qkdkem.toml";
-
-const NO_SERVER_FLOW_IN_004: &str = "ETSI 004 cannot run the server flow: both ends must open a key \
-    stream at their KMEs before either reads it, so the client has to start; use the flow \"client\", \
-    or set streams = \"kept\" under [kme] at both ends";
 
 /// Reads an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
@@ -39,17 +37,19 @@ pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 pub struct Settings {
     /// The file, or `None` if the reference's environment variables were used.
     pub path: Option<PathBuf>,
-    /// This host's name at its KME. Empty in a file that only names an agent.
+    /// This host's name in trailers, and by default at its KMEs. Empty in a file that only names an agent.
     pub sae_id: String,
     /// Who draws when this host is the TLS client.
     pub flow: Flow,
     /// The flows that it follows as a TLS server.
     pub accept_flows: Vec<Flow>,
-    /// `None` in a file that only names an agent.
+    /// The section `[kme]`. `None` in a file that only names an agent, or only other KMEs.
     pub kme: Option<KmeSettings>,
-    /// The longest that a handshake waits for a key.
+    /// The sections `[kmes.NAME]`, by name.
+    pub named_kmes: BTreeMap<String, KmeSettings>,
+    /// The longest that a handshake waits for a key, at any of the KMEs.
     pub timeout: Duration,
-    /// How long a key is kept for later.
+    /// How long a key from `[kme]` is kept for later.
     pub max_key_age: Duration,
     /// The SAEs at the other ends.
     pub peers: Peers,
@@ -104,15 +104,35 @@ impl Settings {
         file::parse(text, path)
     }
 
-    /// The KME at which keys are drawn, or collected. They differ only under the reference's variables.
+    /// All KMEs: that of `[kme]`, and then the others by name.
+    pub fn kmes(&self) -> impl Iterator<Item = &KmeSettings> {
+        self.kme.iter().chain(self.named_kmes.values())
+    }
+
+    /// Whether there is any KME. There is none in a file that only names an agent.
+    pub fn has_kme(&self) -> bool {
+        self.kmes().next().is_some()
+    }
+
+    /// The KME that has a link to `peer`. `None` in a file that only names an agent.
+    pub fn kme_of(&self, peer: &PeerSettings) -> Option<&KmeSettings> {
+        match peer.kme.as_str() {
+            DEFAULT_KME => self.kme.as_ref(),
+            label => self.named_kmes.get(label),
+        }
+    }
+
+    /// The peers that `kme` has links to.
+    pub fn peers_at(&self, kme: &KmeSettings) -> impl Iterator<Item = &PeerSettings> {
+        self.peers.iter().filter(|peer| peer.kme == kme.label)
+    }
+
+    /// The KME of `[kme]`. Drawing and collecting differ only under the reference's variables.
     pub fn kme_for(&self, origin: Origin) -> Result<&KmeSettings, Error> {
         match (&self.reference, origin) {
             (Some(roles), Origin::Drawn) => roles.master.as_ref().map_err(Error::clone),
             (Some(roles), Origin::Collected) => roles.slave.as_ref().map_err(Error::clone),
-            (None, _) => self.kme.as_ref().ok_or_else(|| {
-                let fix = "the settings have no [kme] section; the agent needs `sae_id`, [kme] and a [[peer]]";
-                Error::new(Reason::Settings, fix)
-            }),
+            (None, _) => self.kme.as_ref().ok_or_else(no_kme),
         }
     }
 
@@ -137,7 +157,7 @@ impl Settings {
 
     /// Describes each file of secrets that any user of the machine may read.
     pub fn exposed_secrets(&self) -> Vec<String> {
-        let of_kme = self.kme.iter().flat_map(|kme| {
+        let of_kme = self.kmes().flat_map(|kme| {
             [
                 kme.key.as_ref().or(kme.cert.as_ref()),
                 kme.password_file.as_ref(),
@@ -145,7 +165,9 @@ impl Settings {
             ]
         });
         let files = of_kme.chain([self.admission_key.as_ref()]).flatten();
-        files
+        // Several KMEs may share a file.
+        BTreeSet::from_iter(files)
+            .into_iter()
             .filter(|path| read::others_can_read(path))
             .map(|path| {
                 format!(
@@ -163,6 +185,7 @@ impl Settings {
             flow: Flow::Server,
             accept_flows: vec![Flow::Server, Flow::Client],
             kme: None,
+            named_kmes: BTreeMap::new(),
             timeout: kme::TIMEOUT,
             max_key_age: kme::MAX_KEY_AGE,
             peers: Peers::default(),
@@ -185,6 +208,11 @@ impl Settings {
             code_points: Vec::new(),
         }
     }
+}
+
+pub(crate) fn no_kme() -> Error {
+    let fix = "the settings have no [kme] section; the agent needs `sae_id`, [kme] and a [[peer]]";
+    Error::new(Reason::Settings, fix)
 }
 
 /// Which TLS end draws the key.
@@ -225,6 +253,11 @@ impl Peers {
         self.positions.get(sae_id).copied()
     }
 
+    /// The peer with this SAE ID.
+    pub fn find(&self, sae_id: &str) -> Option<&PeerSettings> {
+        Some(&self.list[self.position(sae_id)?])
+    }
+
     fn push(&mut self, peer: PeerSettings) {
         self.positions.insert(peer.sae_id.clone(), self.list.len());
         self.list.push(peer);
@@ -243,8 +276,12 @@ impl std::ops::Deref for Peers {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PeerSettings {
-    /// Its name at the KMEs.
+    /// Its name in trailers, logs and metrics.
     pub sae_id: String,
+    /// The [label](KmeSettings::label) of the KME that has a link to it.
+    pub kme: String,
+    /// Its name at that KME.
+    pub kme_sae_id: String,
     /// If there are any, its hellos must be signed by one of these.
     pub admission: Vec<PublicKey>,
     /// Whether it is left out of expansion.

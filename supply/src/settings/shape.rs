@@ -1,5 +1,6 @@
 //! The settings file as TOML: its tables and keys, with the place of each value.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -18,6 +19,8 @@ pub(super) struct Top {
     pub(super) flow: Option<Text>,
     pub(super) accept_flows: Option<List>,
     pub(super) kme: Option<Kme>,
+    #[serde(default)]
+    pub(super) kmes: BTreeMap<Text, Kme>,
     pub(super) peer: Option<OneOrMany<Peer>>,
     pub(super) budget: Option<Budget>,
     pub(super) pool: Option<Pool>,
@@ -31,7 +34,6 @@ pub(super) struct Top {
 #[serde(deny_unknown_fields)]
 pub(super) struct Kme {
     pub(super) api: Option<Text>,
-    pub(super) streams: Option<Text>,
     pub(super) url: Option<List>,
     pub(super) ca: Option<Text>,
     pub(super) crl: Option<Text>,
@@ -43,6 +45,8 @@ pub(super) struct Kme {
     pub(super) token_file: Option<Text>,
     pub(super) timeout: Option<Text>,
     pub(super) max_key_age: Option<Text>,
+    pub(super) streams: Option<Text>,
+    pub(super) sae_id: Option<Text>,
     #[serde(default)]
     pub(super) danger_allow_repeated_keys: bool,
     #[serde(default)]
@@ -64,6 +68,8 @@ pub(super) struct QosTable {
 #[serde(deny_unknown_fields)]
 pub(super) struct Peer {
     pub(super) sae_id: Text,
+    pub(super) kme: Option<Text>,
+    pub(super) kme_sae_id: Option<Text>,
     pub(super) admission: Option<List>,
     pub(super) expansion: Option<Spanned<bool>>,
 }

@@ -4,8 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use qkdkem_hybrid::Side;
-use qkdkem_simulator::{Fault, Spec};
-use qkdkem_supply::Reason;
+use qkdkem_simulator::{Api, Fault, Spec};
+use qkdkem_supply::agent::Agent;
+use qkdkem_supply::{Reason, Settings};
 
 use crate::lab::*;
 
@@ -154,4 +155,34 @@ fn a_client_of_more_servers_than_it_remembers_wastes_no_key() {
         handshake(&client, server, triple()).unwrap();
     }
     assert_eq!(lab.counts("alice").keys.collected, 100);
+}
+
+#[test]
+fn a_stream_is_closed_at_a_kme_that_a_reload_has_removed() {
+    let lab = Lab::new(Spec::default());
+    let site = lab.network.site("alice");
+    let (path, socket) = (site.settings_file(), "[agent]\nsocket = \"agent.sock\"\n");
+    let before = site
+        .settings(Api::Etsi004)
+        .replace("url =", "timeout = \"30s\"\nurl =")
+        + socket;
+    let after = before
+        .replace("[kme]", "[kmes.other]")
+        .replace("[[peer]]", "[[peer]]\nkme = \"other\"");
+    let agent = Agent::bind(Settings::parse(&before, &path).unwrap()).unwrap();
+    let server = agent.clone();
+    thread::spawn(move || server.serve());
+
+    let client = lab.host_with("alice", |it| it + socket);
+    let exchange = client.start(triple()).unwrap();
+    assert_eq!(site.counts().open_streams, 1);
+    agent.reload(Settings::parse(&after, &path));
+    assert!(
+        agent
+            .metrics_text()
+            .contains("qkdkem_kme_up{kme=\"other\"} 1")
+    );
+    drop(exchange);
+    until("the stream is closed", || site.counts().open_streams == 0);
+    agent.shut_down();
 }

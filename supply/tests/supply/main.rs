@@ -3,5 +3,6 @@
 mod driver;
 mod environment;
 mod flows;
+mod kmes;
 mod lab;
 mod settings;

@@ -157,6 +157,7 @@ fn a_mistake_is_named_with_its_line_and_fix() {
             "openssl_conf = init\nsae_id",
             "this is an openssl.cnf",
         ),
+        ("flow =", "# \0\nflow =", "a NUL byte"),
         ("flow =", "; flow =", "a comment starts with #"),
         (
             "[kme]",
@@ -169,6 +170,12 @@ fn a_mistake_is_named_with_its_line_and_fix() {
         ("\"1500ms\"", "2", "write it with quotes and a unit"),
         ("1500ms", "2", ":8: \"2\" is not a time from 1ms to 1h"),
         ("= 4", "= \"4\"", "write \"4\" without its quotes"),
+        ("= 4", "= 1,000", "a number without commas"),
+        (
+            "= 4",
+            "= 4\n[pool]\nlookahead = \"no\"",
+            "write true or false",
+        ),
         ("= 4", "= 0", ":14: 0 is out of range"),
         ("= 4", "= nan", ":14: NaN is out of range"),
         (
@@ -267,6 +274,15 @@ fn what_is_not_a_settings_file_is_refused_at_once() {
                 .contains(cause)
         );
     }
+}
+
+#[test]
+fn a_token_file_may_have_anything_after_its_first_line() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "secret\n\0rest").unwrap();
+    let line = format!("[kme]\ntoken_file = {:?}", file.path());
+    let kme = parse(&CLEAN.replace("[kme]", &line)).unwrap().kme.unwrap();
+    assert_eq!(*kme.token().unwrap().unwrap(), "secret");
 }
 
 #[test]

@@ -1,23 +1,22 @@
 //! The checks that turn a settings file into [`Settings`].
 
+mod kmes;
+mod peers;
+
 use std::fmt::Display;
 use std::ops::{Range, RangeInclusive};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use qkdkem_hybrid::expansion::{Limits, MAX_EXEMPT};
+use qkdkem_hybrid::expansion::Limits;
 use qkdkem_hybrid::trailer::MAX_ID_LEN;
 use toml::Spanned;
 
-use super::shape::{Agent, Budget, Expansion, Kme, List, Log, Peer, Pool, Text, Top};
-use super::{
-    AgentSettings, Api, Flow, KmeSettings, Level, LogSettings, PeerSettings, PoolSettings, Rate,
-    Settings, hints,
-};
+use super::shape::{Agent, Budget, Expansion, List, Log, Pool, Text, Top};
+use super::{AgentSettings, Level, LogSettings, PoolSettings, Rate, Settings, hints};
 use crate::{Error, Reason};
 
-const MAX_PEERS: usize = 10_000;
 const MAX_LIST: usize = 16;
 const MAX_SOCKET_PATH: usize = 107;
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -52,13 +51,9 @@ impl File<'_> {
         settings.agent = optional(&top.agent, |agent| self.agent(agent))?;
         settings.admission_key = optional(&top.admission, |admission| self.file(&admission.key))?;
         settings.log = optional(&top.log, |log| self.log(log))?.unwrap_or_default();
-        if let Some(kme) = &top.kme {
-            self.kme(kme, &mut settings)?;
-        }
+        self.kmes(&top, &mut settings)?;
+        self.peers(&top, &mut settings)?;
         self.flows(&top, &mut settings)?;
-        for peer in top.peer.iter().flat_map(|peers| &peers.0) {
-            self.peer(peer, &mut settings)?;
-        }
         if let Some(budget) = &top.budget {
             self.budget(budget, &mut settings)?;
         }
@@ -67,13 +62,16 @@ impl File<'_> {
         }
         settings.expansion = optional(&top.expansion, |table| self.expansion(table))?;
 
-        let only_names_an_agent = settings.agent.is_some() && settings.kme.is_none();
+        let only_names_an_agent = settings.agent.is_some() && !settings.has_kme();
         let missing = match () {
             () if only_names_an_agent => return Ok(settings),
             () if settings.sae_id.is_empty() => {
                 "`sae_id`; add this host's name at its KME, at the top"
             }
-            () if settings.kme.is_none() => "`url` under [kme]; add the KME's address",
+            () if !settings.has_kme() => "`url` under [kme]; add the KME's address",
+            () if top.kme.is_some() && settings.kme.is_none() => {
+                "`url` under [kme], and other KMEs inherit nothing from it; add one, or remove the section"
+            }
             () if settings.peers.is_empty() => "[[peer]]; add one with the other end's `sae_id`",
             () => return Ok(settings),
         };
@@ -81,145 +79,6 @@ impl File<'_> {
             Reason::Settings,
             format!("{}: there is no {missing}", self.path.display()),
         ))
-    }
-
-    fn kme(&self, table: &Kme, settings: &mut Settings) -> Result<(), Error> {
-        let timeout = optional(&table.timeout, |text| {
-            self.duration(text, MILLISECOND..=DAY / 24)
-        })?;
-        let max_key_age = optional(&table.max_key_age, |text| {
-            self.duration(text, MILLISECOND..=DAY)
-        })?;
-        settings.timeout = timeout.unwrap_or(settings.timeout);
-        settings.max_key_age = max_key_age.unwrap_or(settings.max_key_age);
-        let Some(url) = &table.url else { return Ok(()) };
-
-        let choices = [("014", false), ("004", true)];
-        let is_004 = optional(&table.api, |api| {
-            self.choice(api.get_ref(), api.span(), &choices)
-        })?;
-        let looks_004 = |url: &String| {
-            ["tls://", "tcp://"]
-                .iter()
-                .any(|scheme| url.trim().starts_with(scheme))
-        };
-        let api = match is_004 {
-            Some(true) => Api::V004(self.list(url)?, table.qos.complete()),
-            _ if url.get_ref().0.iter().any(looks_004) => {
-                return Err(self.error(
-                    url.span(),
-                    "this is an ETSI 004 address; add api = \"004\" under [kme]",
-                ));
-            }
-            _ => Api::V014(self.list(url)?),
-        };
-        let file = |text| optional(text, |text| self.file(text));
-        let keeps_streams = optional(&table.streams, |text| match is_004 {
-            Some(true) => self.choice(
-                text.get_ref(),
-                text.span(),
-                &[("per-handshake", false), ("kept", true)],
-            ),
-            _ => Err(self.error(
-                text.span(),
-                "only ETSI 004 has streams; add api = \"004\", or remove this line",
-            )),
-        })?;
-        let defaults = KmeSettings::new(api);
-        let kme = KmeSettings {
-            keeps_streams: keeps_streams.unwrap_or_default(),
-            timeout: settings.timeout,
-            max_key_age: settings.max_key_age,
-            max_held_age: max_key_age.unwrap_or(defaults.max_held_age),
-            ca: file(&table.ca)?,
-            crl: file(&table.crl)?,
-            name: table
-                .name
-                .as_ref()
-                .map(|name| name.get_ref().trim().to_owned()),
-            pins: optional(&table.pin, |pins| self.list(pins))?.unwrap_or_default(),
-            cert: file(&table.cert)?,
-            key: file(&table.key)?,
-            password_file: file(&table.password_file)?,
-            token_file: file(&table.token_file)?,
-            danger_allow_repeated_keys: table.danger_allow_repeated_keys,
-            ..defaults
-        };
-        if let (Some(crl), None) = (&table.crl, &table.ca) {
-            let mistake = "a CRL is checked against its CA; set `ca` as well, or remove `crl`";
-            return Err(self.error(crl.span(), mistake));
-        }
-        // With an agent, the providers' copy of the file may leave the credentials out.
-        if kme.api.uses_tls() && settings.agent.is_none() {
-            kme.check_complete()
-                .map_err(|missing| self.error(url.span(), missing))?;
-        }
-        settings.kme = Some(kme);
-        Ok(())
-    }
-
-    fn flows(&self, top: &Top, settings: &mut Settings) -> Result<(), Error> {
-        let is_004 = matches!(
-            &settings.kme,
-            Some(KmeSettings {
-                api: Api::V004(..),
-                keeps_streams: false,
-                ..
-            })
-        );
-        if is_004 {
-            (settings.flow, settings.accept_flows) = (Flow::Client, vec![Flow::Client]);
-        }
-        let flow = |name: &str, span: Range<usize>| match self.choice(
-            name,
-            span.clone(),
-            &[("server", Flow::Server), ("client", Flow::Client)],
-        )? {
-            Flow::Server if is_004 => Err(self.error(span, super::NO_SERVER_FLOW_IN_004)),
-            flow => Ok(flow),
-        };
-        if let Some(name) = &top.flow {
-            settings.flow = flow(name.get_ref(), name.span())?;
-        }
-        if let Some(list) = &top.accept_flows {
-            let names = self.list::<String>(list)?;
-            settings.accept_flows = names
-                .iter()
-                .map(|name| flow(name, list.span()))
-                .collect::<Result<_, _>>()?;
-        }
-        Ok(())
-    }
-
-    fn peer(&self, table: &Peer, settings: &mut Settings) -> Result<(), Error> {
-        let sae_id = self.sae_id(&table.sae_id)?;
-        let mistake = if sae_id == settings.sae_id {
-            format!("{sae_id:?} is this host's own SAE ID; a [[peer]] names the other end")
-        } else if settings.peers.position(&sae_id).is_some() {
-            format!("the peer {sae_id:?} is listed twice; keep one")
-        } else if settings.peers.len() == MAX_PEERS {
-            format!(
-                "there are more peers than the limit of {MAX_PEERS}; spread them over several hosts"
-            )
-        } else {
-            let admission = optional(&table.admission, |keys| self.list(keys))?.unwrap_or_default();
-            let exemption = table.expansion.as_ref().filter(|it| !it.get_ref());
-            if let Some(line) = exemption
-                && settings.peers.iter().filter(|it| it.is_exempt).count() == MAX_EXEMPT
-            {
-                let mistake = format!(
-                    "more than {MAX_EXEMPT} peers are exempt from expansion; serve them from a host without [expansion]"
-                );
-                return Err(self.error(line.span(), mistake));
-            }
-            settings.peers.push(PeerSettings {
-                sae_id,
-                admission,
-                is_exempt: exemption.is_some(),
-            });
-            return Ok(());
-        };
-        Err(self.error(table.sae_id.span(), mistake))
     }
 
     fn pool(&self, table: &Pool, pool: &mut PoolSettings) -> Result<(), Error> {

@@ -1,0 +1,154 @@
+//! The sections `[kme]` and `[kmes.NAME]`.
+
+use std::time::Duration;
+
+use super::{DAY, File, MILLISECOND, optional};
+use crate::Error;
+use crate::settings::shape::{Kme, List, Text, Top};
+use crate::settings::{Api, DEFAULT_KME, KmeSettings, Settings, section};
+
+const MAX_KMES: usize = 256;
+const MAX_NAME_LEN: usize = 64;
+
+impl File<'_> {
+    pub(super) fn kmes(&self, top: &Top, settings: &mut Settings) -> Result<(), Error> {
+        let mut timeouts = Vec::new();
+        if let Some(table) = &top.kme {
+            if let Some(id) = &table.sae_id {
+                let mistake = "unknown key `sae_id`; it belongs at the top of the file, before any \
+                               [section], or under [kmes.NAME]";
+                return Err(self.error(id.span(), mistake));
+            }
+            // Without `url`, the section still says how long a provider waits for its agent.
+            let [timeout, max_key_age] = self.times(table)?;
+            timeouts.extend(timeout);
+            settings.max_key_age = max_key_age.unwrap_or(settings.max_key_age);
+            settings.kme = optional(&table.url, |url| {
+                self.kme(DEFAULT_KME, url, table, settings)
+            })?;
+        }
+        let mut named = Vec::from_iter(&top.kmes);
+        named.sort_by_key(|(name, _)| name.span().start);
+        for (name, table) in named {
+            let kme = self.named_kme(name, table, settings)?;
+            settings.named_kmes.insert(kme.label.clone(), kme);
+        }
+        timeouts.extend(settings.kmes().map(|kme| kme.timeout));
+        settings.timeout = timeouts.into_iter().max().unwrap_or(settings.timeout);
+        Ok(())
+    }
+
+    fn named_kme(
+        &self,
+        name: &Text,
+        table: &Kme,
+        settings: &Settings,
+    ) -> Result<KmeSettings, Error> {
+        let label = name.get_ref();
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+        let mistake = if label == DEFAULT_KME {
+            format!("{label:?} is the name of [kme]; use that section, or choose another name")
+        } else if !(1..=MAX_NAME_LEN).contains(&label.len()) || !label.chars().all(is_plain) {
+            format!(
+                "{label:?} cannot name a KME; use 1 to {MAX_NAME_LEN} of A-Z, a-z, 0-9, - and _"
+            )
+        } else if settings.kmes().count() == MAX_KMES {
+            format!(
+                "there are more KMEs than the limit of {MAX_KMES}; spread them over several hosts"
+            )
+        } else if let Some(url) = &table.url {
+            return self.kme(label, url, table, settings);
+        } else {
+            format!("[kmes.{label}] has no `url`; add the KME's address")
+        };
+        Err(self.error(name.span(), mistake))
+    }
+
+    fn kme(
+        &self,
+        label: &str,
+        url: &List,
+        table: &Kme,
+        settings: &Settings,
+    ) -> Result<KmeSettings, Error> {
+        let defaults = KmeSettings::new(self.api(label, url, table)?);
+        let [timeout, max_key_age] = self.times(table)?;
+        let sae_id = optional(&table.sae_id, |id| self.sae_id(id))?;
+        let keeps_streams = optional(&table.streams, |text| self.streams(text, &defaults.api))?;
+        let file = |text| optional(text, |text| self.file(text));
+        let kme = KmeSettings {
+            label: label.to_owned(),
+            sae_id: sae_id.unwrap_or_else(|| settings.sae_id.clone()),
+            keeps_streams: keeps_streams.unwrap_or_default(),
+            timeout: timeout.unwrap_or(defaults.timeout),
+            max_key_age: max_key_age.unwrap_or(defaults.max_key_age),
+            max_held_age: max_key_age.unwrap_or(defaults.max_held_age),
+            ca: file(&table.ca)?,
+            crl: file(&table.crl)?,
+            name: table
+                .name
+                .as_ref()
+                .map(|name| name.get_ref().trim().to_owned()),
+            pins: optional(&table.pin, |pins| self.list(pins))?.unwrap_or_default(),
+            cert: file(&table.cert)?,
+            key: file(&table.key)?,
+            password_file: file(&table.password_file)?,
+            token_file: file(&table.token_file)?,
+            danger_allow_repeated_keys: table.danger_allow_repeated_keys,
+            ..defaults
+        };
+        if let (Some(crl), None) = (&table.crl, &table.ca) {
+            let mistake = "a CRL is checked against its CA; set `ca` as well, or remove `crl`";
+            return Err(self.error(crl.span(), mistake));
+        }
+        // With an agent, the providers' copy of the file may leave the credentials out.
+        if kme.api.uses_tls() && settings.agent.is_none() {
+            kme.check_complete()
+                .map_err(|missing| self.error(url.span(), missing))?;
+        }
+        Ok(kme)
+    }
+
+    fn api(&self, label: &str, url: &List, table: &Kme) -> Result<Api, Error> {
+        let choices = [("014", false), ("004", true)];
+        let is_004 = optional(&table.api, |api| {
+            self.choice(api.get_ref(), api.span(), &choices)
+        })?;
+        let looks_004 = |url: &String| {
+            ["tls://", "tcp://"]
+                .iter()
+                .any(|scheme| url.trim().starts_with(scheme))
+        };
+        match is_004 {
+            Some(true) => Ok(Api::V004(self.list(url)?, table.qos.complete())),
+            _ if url.get_ref().0.iter().any(looks_004) => {
+                let section = section(label);
+                let mistake =
+                    format!("this is an ETSI 004 address; add api = \"004\" under [{section}]");
+                Err(self.error(url.span(), mistake))
+            }
+            _ => Ok(Api::V014(self.list(url)?)),
+        }
+    }
+
+    /// Whether streams are kept.
+    fn streams(&self, text: &Text, api: &Api) -> Result<bool, Error> {
+        let choices = [("per-handshake", false), ("kept", true)];
+        match api {
+            Api::V004(..) => self.choice(text.get_ref(), text.span(), &choices),
+            Api::V014(_) => Err(self.error(
+                text.span(),
+                "only ETSI 004 has streams; add api = \"004\", or remove this line",
+            )),
+        }
+    }
+
+    /// The section's `timeout` and `max_key_age`.
+    fn times(&self, table: &Kme) -> Result<[Option<Duration>; 2], Error> {
+        let time = |text, most| optional(text, |text| self.duration(text, MILLISECOND..=most));
+        Ok([
+            time(&table.timeout, DAY / 24)?,
+            time(&table.max_key_age, DAY)?,
+        ])
+    }
+}
