@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
 use qkdkem_supply::Settings;
-use qkdkem_supply::agent::{self, Sample, Status};
+use qkdkem_supply::agent::{self, KmeStatus, Sample, Status};
+use qkdkem_supply::settings::DEFAULT_KME;
 
 use crate::table;
 
@@ -28,25 +29,47 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn summary(status: &Status) -> String {
-    let mean_ms = |name: &str| {
-        let [sum, count] = ["sum", "count"].map(|part| status.sum(&format!("{name}_{part}"), &[]));
-        (count, 1000.0 * sum / count.max(1.0))
-    };
-    let health = status.kme_error.as_deref().unwrap_or("up");
-    let (calls, latency) = mean_ms("kme_request_seconds");
-    let (exchanges, wait) = mean_ms("handshake_wait_seconds");
+    let (exchanges, wait) = mean_ms(status.samples.iter(), "handshake_wait_seconds");
     let waited = status.sum("key_exchanges_waited_total", &[]);
+    let mut rows = vec![
+        ["SAE".into(), status.sae_id.clone()],
+        [
+            "Waiting".into(),
+            format!(
+                "{waited} of {exchanges} key exchanges waited for the KME; {wait:.1} ms on average over all"
+            ),
+        ],
+    ];
+    for (name, state) in &status.kmes {
+        rows.extend(kme(status, name, state));
+    }
+    if status.sum("last_reload_successful", &[]) == 0.0 {
+        rows.push([
+            "Reload".into(),
+            "the last was refused; see the agent's log".into(),
+        ]);
+    }
+    table::render(rows)
+}
+
+fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
+    let is_ours = |it: &&Sample| it.labels.get("kme").map_or(DEFAULT_KME, String::as_str) == name;
+    let (calls, latency) = mean_ms(status.samples.iter().filter(is_ours), "kme_request_seconds");
     let list = |name, item: fn(&Sample) -> String| {
-        let items: Vec<_> = status.select(name, &[]).map(item).collect();
+        let items: Vec<_> = status.select(name, &[]).filter(is_ours).map(item).collect();
         if items.is_empty() {
             "none".into()
         } else {
             items.join(", ")
         }
     };
-    let mut rows = vec![
-        ["SAE".into(), status.sae_id.clone()],
-        ["KME".into(), format!("{}: {health}", status.kme.join(", "))],
+    let title = match name {
+        DEFAULT_KME => "KME".into(),
+        name => format!("KME {name}"),
+    };
+    let health = kme.error.as_deref().unwrap_or("up");
+    [
+        [title, format!("{}: {health}", kme.addresses.join(", "))],
         [
             "KME latency".into(),
             format!("{latency:.1} ms on average over {calls} calls"),
@@ -58,23 +81,20 @@ fn summary(status: &Status) -> String {
             }),
         ],
         [
-            "Waiting".into(),
-            format!(
-                "{waited} of {exchanges} key exchanges waited for the KME; {wait:.1} ms on average over all"
-            ),
-        ],
-        [
             "Expiry".into(),
             list("credential_expiry_timestamp_seconds", expiry),
         ],
-    ];
-    if status.sum("last_reload_successful", &[]) == 0.0 {
-        rows.push([
-            "Reload".into(),
-            "the last was refused; see the agent's log".into(),
-        ]);
-    }
-    table::render(rows)
+    ]
+}
+
+/// The count of a histogram of seconds, and its mean in milliseconds.
+fn mean_ms<'a>(samples: impl Iterator<Item = &'a Sample> + Clone, name: &str) -> (f64, f64) {
+    let [sum, count] = ["sum", "count"].map(|part| {
+        let name = format!("qkdkem_{name}_{part}");
+        let parts = samples.clone().filter(|it| it.name == name);
+        parts.fold(0.0, |sum, it| sum + it.value)
+    });
+    (count, 1000.0 * sum / count.max(1.0))
 }
 
 fn expiry(sample: &Sample) -> String {

@@ -180,6 +180,11 @@ impl Link {
 fn read_site(path: &Path) -> Result<(Settings, Table)> {
     let settings = Settings::load(path)?;
     ensure!(
+        settings.named_kmes.is_empty(),
+        "{} has a [kmes.NAME] section; give settings with the link's KME under [kme]",
+        path.display()
+    );
+    ensure!(
         settings.kme.is_some(),
         "{} has no [kme] section; give the agent's own settings",
         path.display()

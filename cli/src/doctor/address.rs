@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use etsi_client::v004::StreamId;
 use etsi_client::{Error, ErrorKind, LinkInfo, v004, v014};
+use qkdkem_supply::settings::KmeSettings;
 
+use super::kme::{Access, deadline};
 use super::obstacle;
 use super::report::{Problem, Report, Verdict, millis};
-use super::site::{Access, deadline};
 
 /// A round trip beyond this does not stay in one building.
 const FAR_ROUND_TRIP: Duration = Duration::from_millis(5);
@@ -194,7 +195,7 @@ async fn examine<A: Address>(
     check_latency(
         calling,
         connecting + A::CALLS * calling,
-        access.settings.timeout,
+        access.settings,
         report,
     );
     Ok(())
@@ -226,7 +227,8 @@ fn describe_tls(link: &LinkInfo, report: &mut Report) {
 }
 
 /// `first` is what a process's first handshake waits for.
-fn check_latency(call: Duration, first: Duration, timeout: Duration, report: &mut Report) {
+fn check_latency(call: Duration, first: Duration, kme: &KmeSettings, report: &mut Report) {
+    let timeout = kme.timeout;
     let message = format!(
         "a call takes {}, so a first handshake waits about {} of its {} timeout",
         millis(call),
@@ -234,8 +236,9 @@ fn check_latency(call: Duration, first: Duration, timeout: Duration, report: &mu
         humantime::format_duration(timeout)
     );
     let fix = format!(
-        "set timeout = \"{}s\" under [kme]",
-        3 * first.as_millis() / 1000 + 1
+        "set timeout = \"{}s\" under [{}]",
+        3 * first.as_millis() / 1000 + 1,
+        kme.section()
     );
     match first {
         _ if first > timeout => report.fail("latency", Problem::new(message, fix)),

@@ -3,10 +3,13 @@
 use std::time::{Duration, Instant};
 
 use etsi_client::KeyBytes;
+use qkdkem_supply::Settings;
 use qkdkem_supply::backend::{Answer, Cause, Delivery, Failure, KeyId, Request};
+use qkdkem_supply::settings::{KmeSettings, PeerSettings};
 
+use super::kme::{Kme, deadline};
 use super::report::{Problem, Report, Verdict, millis};
-use super::site::{Site, deadline};
+use super::site::{Site, api};
 
 pub(super) const KEY_BITS: u32 = 8 * qkdkem_hybrid::QKD_KEY_LEN as u32;
 /// How long a server waits for a key to reach the far KME.
@@ -37,10 +40,16 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
         );
         return false;
     }
-    if here.kme.opens_streams() != there.kme.opens_streams() {
+    if let (Some(a), Some(b)) = (kme_towards(ours, theirs), kme_towards(theirs, ours))
+        && api(a) != api(b)
+    {
         problems.push(Problem::new(
-            "one site uses ETSI 014 and the other 004",
-            "set the same `api` under [kme] at both",
+            format!("one site uses {} and the other {}", api(a), api(b)),
+            format!(
+                "set the same `api` and `streams` under [{}] here and [{}] there",
+                a.section(),
+                b.section()
+            ),
         ));
     }
     for (a, b) in [(ours, theirs), (theirs, ours)] {
@@ -52,6 +61,7 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
                 fix,
             ));
         }
+        check_name(a, b, report);
         if !b.accept_flows.contains(&a.flow) {
             let cause = format!(
                 "as a TLS client {a_id:?} uses the {} flow, which {b_id:?} does not accept",
@@ -79,12 +89,38 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
     fit
 }
 
-/// Draws one key for the first peer, and throws it away.
-pub(super) async fn draw_one(site: &Site, report: &mut Report) {
-    let peer = &site.settings.peers[0].sae_id;
-    let end = End { site, peer };
-    let outcome = match site.kme.opens_streams() {
-        true => open_alone(&end, report).await,
+/// The KME at which `site` gets the keys for `other`.
+fn kme_towards<'a>(site: &'a Settings, other: &Settings) -> Option<&'a KmeSettings> {
+    site.kme_of(site.peers.find(&other.sae_id)?)
+}
+
+/// Warns if `a` asks its KME for `b` under another name than `b` has at its own.
+fn check_name(a: &Settings, b: &Settings, report: &mut Report) {
+    if let (Some(peer), Some(kme)) = (a.peers.find(&b.sae_id), kme_towards(b, a))
+        && peer.kme_sae_id != kme.sae_id
+    {
+        let cause = format!(
+            "{:?} asks its KME for {:?}, and {:?} is {:?} at its own",
+            a.sae_id, peer.kme_sae_id, b.sae_id, kme.sae_id
+        );
+        let fix = "correct `kme_sae_id` at the one, or `sae_id` under [kmes.NAME] at the other";
+        report.warn("pair", Problem::new(cause, fix));
+    }
+}
+
+/// Draws one key at each KME, for its first peer, and throws it away.
+pub(super) async fn draw_from_each(site: &Site, report: &mut Report) {
+    for kme in site.kmes.values() {
+        if let Some(peer) = site.settings.peers_at(&kme.settings).next() {
+            draw_one(&End { kme, peer }, report).await;
+        }
+    }
+}
+
+async fn draw_one(end: &End<'_>, report: &mut Report) {
+    let peer = &end.peer.sae_id;
+    let outcome = match end.kme.backend.opens_streams() {
+        true => open_alone(end, report).await,
         false => {
             let drawn = count(end.key(Request::Draw(1)).await, report);
             drawn.map(|_| format!("drew a key of {KEY_BITS} bits for {peer:?}"))
@@ -97,13 +133,15 @@ pub(super) async fn draw_one(site: &Site, report: &mut Report) {
 
 /// Passes one key in each direction.
 pub(super) async fn compare(here: &Site, there: &Site, report: &mut Report) {
+    let (Some(ours), Some(theirs)) = (End::towards(here, there), End::towards(there, here)) else {
+        return report.skip("keys", "these need a working KME connection, checked above");
+    };
     let mut keys = Vec::new();
-    for (from, to) in [(here, there), (there, here)] {
-        let route = format!("{:?} to {:?}", from.settings.sae_id, to.settings.sae_id);
-        let (drawer, collector) = (End::towards(from, to), End::towards(to, from));
-        let exchange = match from.kme.opens_streams() {
-            true => by_stream(&drawer, &collector, report).await,
-            false => by_id(&drawer, &collector, report).await,
+    for (drawer, collector) in [(&ours, &theirs), (&theirs, &ours)] {
+        let route = format!("{:?} to {:?}", collector.peer.sae_id, drawer.peer.sae_id);
+        let exchange = match drawer.kme.backend.opens_streams() {
+            true => by_stream(drawer, collector, report).await,
+            false => by_id(drawer, collector, report).await,
         };
         let exchange = exchange.map_err(Problem::from);
         let exchange = exchange.map_err(|it| Problem::new(format!("{route}: {}", it.0), it.1));
@@ -120,15 +158,15 @@ pub(super) async fn compare(here: &Site, there: &Site, report: &mut Report) {
     if keys[0].expose() != keys[1].expose() {
         return report.ok("freshness", "the two keys differ from each other");
     }
-    let allowed = [here, there].iter().all(|site| {
-        site.settings
-            .kme
-            .as_ref()
-            .is_some_and(|kme| kme.danger_allow_repeated_keys)
-    });
+    let allowed = [&ours, &theirs]
+        .iter()
+        .all(|end| end.kme.settings.danger_allow_repeated_keys);
     report.problem("freshness", if allowed { Verdict::Warning } else { Verdict::Failed }, Problem::new(
         "the KMEs gave the same bytes for two keys, as QUBIP's ETSI 004 server does for every stream",
-        "use KMEs that give fresh keys; in a lab, set danger_allow_repeated_keys = true under [kme] at both sites",
+        format!(
+            "use KMEs that give fresh keys; in a lab, set danger_allow_repeated_keys = true under [{}] at both sites",
+            ours.kme.settings.section()
+        ),
     ));
 }
 
@@ -170,19 +208,21 @@ fn judge(exchange: &Exchange, route: &str, report: &mut Report) -> bool {
 
 /// A site's end of its link to one peer, reached through the back end that handshakes use.
 struct End<'a> {
-    site: &'a Site,
-    peer: &'a str,
+    kme: &'a Kme,
+    peer: &'a PeerSettings,
 }
 
 impl<'a> End<'a> {
-    fn towards(site: &'a Site, other: &'a Site) -> Self {
-        let peer = &other.settings.sae_id;
-        Self { site, peer }
+    /// `None` unless the KME for `other` answers.
+    fn towards(site: &'a Site, other: &Site) -> Option<Self> {
+        let peer = site.settings.peers.find(&other.settings.sae_id)?;
+        let kme = site.kmes.get(&peer.kme)?;
+        Some(Self { kme, peer })
     }
 
     async fn call(&self, request: Request) -> Result<Answer<KeyBytes>, Failure> {
-        let Site { kme, settings } = self.site;
-        kme.call(self.peer, &request, deadline(settings)).await
+        let (Kme { settings, backend }, peer) = (self.kme, &self.peer.kme_sae_id);
+        backend.call(peer, &request, deadline(settings)).await
     }
 
     async fn key(&self, request: Request) -> Result<(KeyId, KeyBytes), Failure> {
@@ -225,7 +265,7 @@ async fn by_id(
 }
 
 async fn open_alone(end: &End<'_>, report: &mut Report) -> Result<String, Failure> {
-    let (id, peer) = (end.open().await?, end.peer);
+    let (id, peer) = (end.open().await?, &end.peer.sae_id);
     let key = count(end.key(Request::Read(id.clone())).await, report);
     end.close(&id, report).await;
     match key {

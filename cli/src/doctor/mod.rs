@@ -2,6 +2,7 @@
 
 mod address;
 mod keys;
+mod kme;
 mod module;
 mod obstacle;
 mod peers;
@@ -26,7 +27,7 @@ pub(crate) struct Args {
     /// The other site's settings, to check both ends of the link
     #[arg(long, value_name = "FILE")]
     peer_config: Option<PathBuf>,
-    /// Try real keys: 1, or with --peer-config 2, which are compared and checked for single use
+    /// Try real keys: 1 at each KME, or with --peer-config 2, which are compared and checked for single use
     #[arg(long)]
     spend_keys: bool,
     /// The provider module [default: beside this program, and where it is installed]
@@ -69,7 +70,7 @@ async fn examine(args: &Args, report: &mut Report) {
             (true, false) => report.skip("keys", "add --spend-keys to compare the two KMEs' keys, which spends 2"),
             (true, true) => keys::compare(&here, &there, report).await,
         },
-        (Some(here), None) if args.spend_keys => keys::draw_one(&here, report).await,
+        (Some(here), None) if args.spend_keys => keys::draw_from_each(&here, report).await,
         (Some(_), None) => report.skip(
             "keys",
             "add --spend-keys to draw 1 key, and --peer-config FILE as well to compare 2 with the other site's",

@@ -2,27 +2,22 @@
 
 use etsi_client::v014::{Kme, MAX_MIN_KEY_SIZE, Status};
 use etsi_client::{Error, ErrorKind, KeyId};
-use qkdkem_supply::Settings;
+use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings};
 
 use super::keys::KEY_BITS;
+use super::kme::{Access, deadline};
 use super::report::{Problem, Report, counted};
-use super::site::deadline;
 
 /// Well formed, and the ID of no key.
 const NO_KEY: &str = "00000000-0000-4000-8000-000000000000";
 
 /// Returns whether any peer can be served.
-pub(super) async fn examine(
-    kme: &Kme,
-    peers: &[&str],
-    settings: &Settings,
-    report: &mut Report,
-) -> bool {
-    let mut any = false;
-    for &peer in peers {
+pub(super) async fn examine(kme: &Kme, access: &Access<'_>, report: &mut Report) -> bool {
+    let (settings, mut any) = (access.settings, false);
+    for &peer in &access.peers {
         let outcome = match kme.status(peer, deadline(settings)).await {
             Ok(status) => {
-                describe(&status, peer, settings, report);
+                describe(&status, peer, access, report);
                 Ok(())
             }
             Err(error) if error.kind() == ErrorKind::Rejected || error.status() == Some(501) => {
@@ -49,7 +44,7 @@ async fn do_without(
     kme: &Kme,
     refusal: Error,
     peer: &str,
-    settings: &Settings,
+    settings: &KmeSettings,
     report: &mut Report,
 ) -> Result<(), Error> {
     let lookup = kme
@@ -76,7 +71,7 @@ async fn do_without(
     }
 }
 
-fn describe(status: &Status, peer: &str, settings: &Settings, report: &mut Report) {
+fn describe(status: &Status, peer: &str, access: &Access<'_>, report: &mut Report) {
     // Some KMEs report every limit as 0.
     let stated = |limit: Option<u64>| limit.filter(|&limit| limit > 0);
     let mut line = format!("{peer:?} is known");
@@ -88,23 +83,17 @@ fn describe(status: &Status, peer: &str, settings: &Settings, report: &mut Repor
     }
     report.ok("status", line);
 
-    // The reference's variables name roles, not this host.
-    if let Some(ours) = status
-        .master_sae_id
-        .as_ref()
-        .filter(|ours| **ours != settings.sae_id && settings.path.is_some())
+    if let (Some(ours), Some(assumed)) = (&status.master_sae_id, access.sae_id)
+        && ours != assumed
     {
-        let cause = format!(
-            "the KME knows our certificate as {ours:?}, not {:?}",
-            settings.sae_id
-        );
-        report.warn(
-            "status",
-            Problem::new(
-                cause,
-                format!("set sae_id = {ours:?}, here and in the peers' settings"),
+        let cause = format!("the KME knows our certificate as {ours:?}, not {assumed:?}");
+        let fix = match access.settings.label.as_str() {
+            DEFAULT_KME => format!("set sae_id = {ours:?}, here and in the peers' settings"),
+            label => format!(
+                "set sae_id = {ours:?} under [kmes.{label}], and as kme_sae_id in the peers' settings"
             ),
-        );
+        };
+        report.warn("status", Problem::new(cause, fix));
     }
     let bits = u64::from(KEY_BITS);
     if stated(status.max_key_size).is_some_and(|max| max < bits)

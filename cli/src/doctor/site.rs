@@ -1,80 +1,76 @@
-//! One site: its settings, its agent, its credentials, and then its KME.
+//! One site: its settings, its agent, and then each of its KMEs.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
 
-use etsi_client::tls::Credentials;
-use etsi_client::{v004, v014};
 use qkdkem_supply::admission::SigningKey;
-use qkdkem_supply::backend::{Backend, Etsi004, Etsi014};
+use qkdkem_supply::agent::Status;
 use qkdkem_supply::settings::{Api, Flow, KmeSettings};
 use qkdkem_supply::{Origin, Settings, agent};
 
-use super::report::{Problem, Report, Verdict, counted, date};
-use super::{address, peers};
+use super::kme::{Kme, connect};
+use super::report::{Problem, Report, Verdict, counted};
 
-/// We wait at least this long, to tell a slow KME from a dead one.
-const PATIENCE: Duration = Duration::from_secs(5);
-
-/// A site whose KME answers.
+/// A site with at least one KME that answers.
 pub(super) struct Site {
     pub(super) settings: Settings,
-    pub(super) kme: Box<dyn Backend>,
+    /// Those that answer, by label.
+    pub(super) kmes: BTreeMap<String, Kme>,
 }
 
-/// What it takes to call a KME.
-pub(super) struct Access<'a> {
-    pub(super) settings: &'a Settings,
-    /// The SAE IDs to ask it about. Never empty.
-    pub(super) peers: Vec<&'a str>,
-    pub(super) credentials: Option<&'a Credentials>,
-    pub(super) token: Option<&'a str>,
-}
-
-pub(super) fn deadline(settings: &Settings) -> Instant {
-    Instant::now() + settings.timeout.max(PATIENCE)
-}
-
-/// Stops at the first link of the chain that is broken.
+/// Stops at the first link of the chain that is broken, and goes on with the next KME.
 pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Report) -> Option<Site> {
     report.section(title);
     let settings = report.require("settings", Settings::find(path))?;
     describe(&settings, report);
     let agent_answers = check_agent(&settings, report);
-    let Some(kme) = &settings.kme else {
+    if !settings.has_kme() {
         report.skip(
             "credentials",
             "only the agent has them: run this with the agent's settings",
         );
         return None;
-    };
-    check_policy(&settings, kme, report);
+    }
+    check_policy(&settings, report);
     check_logs(&settings, report);
-    if agent_answers && is_kept_from_us(kme) {
-        report.skip(
-            "credentials",
-            "only the agent may read them: run this as its user",
-        );
-        return None;
-    }
 
-    // The reference's variables name a KME for each role, and may leave one out.
-    if settings.path.is_none() && matches!(kme.api, Api::V014(_)) {
-        let mut drawing = None;
-        if let Ok(kme) = settings.kme_for(Origin::Drawn) {
-            drawing = connect(&settings, kme, Origin::Drawn, report).await;
+    let mut kmes = BTreeMap::new();
+    for kme in settings.kmes() {
+        if !settings.named_kmes.is_empty() {
+            report.section(&format!("{title}: [{}]", kme.section()));
+            if !describe_one_of_several(&settings, kme, report) {
+                continue;
+            }
         }
-        if let Ok(kme) = settings.kme_for(Origin::Collected) {
-            report.section("The KME for collecting");
-            connect(&settings, kme, Origin::Collected, report).await;
+        if agent_answers && is_kept_from_us(kme) {
+            report.skip(
+                "credentials",
+                "only the agent may read them: run this as its user",
+            );
+        } else if let Some(working) = examine_kme(&settings, kme, report).await {
+            kmes.insert(kme.label.clone(), working);
         }
-        return drawing.map(|kme| Site { settings, kme });
     }
-    let kme = connect(&settings, kme, Origin::Drawn, report).await?;
-    Some(Site { settings, kme })
+    (!kmes.is_empty()).then_some(Site { settings, kmes })
+}
+
+async fn examine_kme(settings: &Settings, kme: &KmeSettings, report: &mut Report) -> Option<Kme> {
+    if settings.path.is_some() || matches!(kme.api, Api::V004(..)) {
+        return connect(settings, kme, Origin::Drawn, report).await;
+    }
+    // The reference's variables name a KME for each role, and may leave one out.
+    let mut drawing = None;
+    if let Ok(kme) = settings.kme_for(Origin::Drawn) {
+        drawing = connect(settings, kme, Origin::Drawn, report).await;
+    }
+    if let Ok(kme) = settings.kme_for(Origin::Collected) {
+        report.section("The KME for collecting");
+        connect(settings, kme, Origin::Collected, report).await;
+    }
+    drawing
 }
 
 fn describe(settings: &Settings, report: &mut Report) {
@@ -82,22 +78,46 @@ fn describe(settings: &Settings, report: &mut Report) {
         Some(path) => path.display().to_string(),
         None => "the reference's environment variables".to_owned(),
     };
-    let Some(kme) = &settings.kme else {
-        return report.ok("settings", format!("{source}: keys come from the agent"));
-    };
-    let api = if matches!(kme.api, Api::V014(_)) {
-        "014"
-    } else {
-        "004"
+    let kmes = match Vec::from_iter(settings.kmes())[..] {
+        [] => return report.ok("settings", format!("{source}: keys come from the agent")),
+        [kme] => api(kme).to_owned(),
+        ref kmes => counted(kmes.len() as u64, "KME"),
     };
     let peers = counted(settings.peers.len() as u64, "peer");
     report.ok(
         "settings",
         format!(
-            "{source}: {:?}, ETSI {api}, {} flow, {peers}",
+            "{source}: {:?}, {kmes}, {} flow, {peers}",
             settings.sae_id, settings.flow
         ),
     );
+}
+
+/// Returns whether the KME has any peer.
+fn describe_one_of_several(settings: &Settings, kme: &KmeSettings, report: &mut Report) -> bool {
+    let peers = settings.peers_at(kme).count() as u64;
+    if peers == 0 {
+        let fix = format!(
+            "set kme = {:?} under a [[peer]], or remove the section",
+            kme.label
+        );
+        report.warn("settings", Problem::new("no peer uses this KME", fix));
+    } else {
+        let peers = counted(peers, "peer");
+        report.ok(
+            "settings",
+            format!("{:?}, {}, {peers}", kme.sae_id, api(kme)),
+        );
+    }
+    peers > 0
+}
+
+pub(super) fn api(kme: &KmeSettings) -> &'static str {
+    match kme.api {
+        Api::V014(_) => "ETSI 014",
+        Api::V004(..) if kme.keeps_streams => "ETSI 004 with kept streams",
+        Api::V004(..) => "ETSI 004",
+    }
 }
 
 fn check_agent(settings: &Settings, report: &mut Report) -> bool {
@@ -115,16 +135,15 @@ fn check_agent(settings: &Settings, report: &mut Report) -> bool {
             status.sae_id
         ),
     );
-    if let Some(error) = &status.kme_error {
+    for error in status.kmes.values().flat_map(|kme| &kme.error) {
         report.fail("agent", Problem::from_line(error));
     }
-    if let Some(kme) = &settings.kme
-        && (status.sae_id != settings.sae_id || status.kme != kme.api.addresses())
-    {
+    if settings.has_kme() && !runs_with(&status, settings) {
+        let addresses = status.kmes.values().map(|kme| kme.addresses.join(", "));
         let cause = format!(
             "the agent runs with other settings, as {:?} at {}",
             status.sae_id,
-            status.kme.join(", ")
+            Vec::from_iter(addresses).join(" and ")
         );
         report.warn(
             "agent",
@@ -134,8 +153,16 @@ fn check_agent(settings: &Settings, report: &mut Report) -> bool {
     true
 }
 
+fn runs_with(status: &Status, settings: &Settings) -> bool {
+    let in_use = settings.peers.iter().filter_map(|it| settings.kme_of(it));
+    let ours = in_use.map(|kme| (&kme.label, (&kme.sae_id, kme.api.addresses())));
+    let theirs = status.kmes.iter();
+    let theirs = theirs.map(|(label, kme)| (label, (&kme.sae_id, kme.addresses.clone())));
+    status.sae_id == settings.sae_id && BTreeMap::from_iter(ours) == theirs.collect()
+}
+
 /// Settings that work, and that an operator should know about.
-fn check_policy(settings: &Settings, kme: &KmeSettings, report: &mut Report) {
+fn check_policy(settings: &Settings, report: &mut Report) {
     match settings.key_budget {
         Some(rate) => report.ok(
             "budget",
@@ -153,11 +180,14 @@ fn check_policy(settings: &Settings, kme: &KmeSettings, report: &mut Report) {
         ),
     }
     check_flows(settings, report);
-    if kme.danger_allow_repeated_keys {
+    for kme in settings.kmes().filter(|it| it.danger_allow_repeated_keys) {
         report.warn(
             "danger",
             Problem::new(
-                "danger_allow_repeated_keys is on, so one QKD key may serve many handshakes",
+                format!(
+                    "{}.danger_allow_repeated_keys is on, so one QKD key may serve many handshakes",
+                    kme.section()
+                ),
                 "remove it anywhere but in a lab",
             ),
         );
@@ -179,11 +209,18 @@ fn check_policy(settings: &Settings, kme: &KmeSettings, report: &mut Report) {
     }
 }
 
-/// In the client flow a server waits for the KME on the word of whoever sent the hello.
 fn check_flows(settings: &Settings, report: &mut Report) {
+    for line in settings.flow_conflicts() {
+        report.warn("flows", Problem::from_line(&line));
+    }
+    // In the client flow a server waits for the KME on the word of whoever sent the hello.
     let accepts = |flow| settings.accept_flows.contains(&flow);
     let is_open = settings.peers.iter().any(|peer| peer.admission.is_empty());
-    if accepts(Flow::Client) && accepts(Flow::Server) && is_open {
+    let is_optional = settings
+        .peers
+        .iter()
+        .all(|peer| settings.has_flow(peer, Flow::Server));
+    if accepts(Flow::Client) && accepts(Flow::Server) && is_open && is_optional {
         let advice = "as a server this host looks up the key ID in anyone's hello; if no peer uses \
                       the client flow, set accept_flows = [\"server\"]";
         report.ok("flows", advice);
@@ -224,97 +261,4 @@ fn is_denied(path: &Path) -> bool {
         .custom_flags(nix::libc::O_NONBLOCK)
         .open(path);
     opened.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
-}
-
-async fn connect(
-    settings: &Settings,
-    kme: &KmeSettings,
-    origin: Origin,
-    report: &mut Report,
-) -> Option<Box<dyn Backend>> {
-    let credentials = report.require("credentials", kme.credentials())?;
-    let token = report.require("credentials", kme.token())?;
-    if let Some(credentials) = &credentials {
-        report.require("credentials", credentials.check())?;
-        describe_credentials(credentials, report);
-    }
-    let peers = settings.peers.iter().map(|peer| match origin {
-        Origin::Drawn => peer.sae_id.as_str(),
-        Origin::Collected => settings.master_sae_id(&peer.sae_id),
-    });
-    let access = Access {
-        peers: peers.collect(),
-        settings,
-        credentials: credentials.as_ref(),
-        token: token.as_ref().map(|token| token.as_str()),
-    };
-    match &kme.api {
-        Api::V014(addresses) => {
-            let working = address::working(addresses, &access, report).await?;
-            let client = v014::Kme::new(&working, access.credentials?, access.token);
-            let client = report.require("credentials", client)?;
-            peers::examine(&client, &access.peers, settings, report)
-                .await
-                .then(|| Box::new(Etsi014(client)) as _)
-        }
-        Api::V004(addresses, qos) => {
-            let working = address::working(addresses, &access, report).await?;
-            report.skip(
-                "status",
-                "ETSI 004 has no status or stock; only a key shows that a peer is known",
-            );
-            let client =
-                report.require("credentials", v004::Kme::new(&working, access.credentials))?;
-            Some(Box::new(Etsi004::new(
-                client,
-                qos.clone(),
-                &settings.sae_id,
-            )))
-        }
-    }
-}
-
-fn describe_credentials(credentials: &Credentials, report: &mut Report) {
-    if let Some(ours) = credentials.identity.certificate() {
-        report.ok(
-            "credentials",
-            format!(
-                "the key belongs to \"{}\", issued by \"{}\"",
-                ours.subject, ours.issuer
-            ),
-        );
-        if ours.not_before > SystemTime::now() {
-            let cause = format!(
-                "our certificate is not valid before {}",
-                date(ours.not_before)
-            );
-            report.warn(
-                "expiry",
-                Problem::new(cause, "wait, or correct this machine's clock"),
-            );
-        }
-    }
-    report.expiry(
-        "our certificate",
-        credentials.identity.not_after(),
-        Verdict::Failed,
-    );
-    if let Some(not_after) = credentials.trust.not_after() {
-        // A trust anchor's own dates are not enforced.
-        report.expiry("the CA certificate", not_after, Verdict::Warning);
-    }
-    match credentials.trust.crl_next_update() {
-        Some(due) if due < SystemTime::now() => report.warn(
-            "expiry",
-            Problem::new(
-                format!(
-                    "the CRL was due to be replaced on {}, and later revocations are missed",
-                    date(due)
-                ),
-                "fetch the CA's current CRL, and reload the agent or restart the program",
-            ),
-        ),
-        Some(due) => report.ok("expiry", format!("the CRL is current until {}", date(due))),
-        None => {}
-    }
 }

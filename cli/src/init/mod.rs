@@ -1,5 +1,6 @@
 //! `qkdkem init`: a site's settings, a service's `openssl.cnf`, and the lines for its program.
 
+mod add;
 pub(crate) mod cnf;
 mod files;
 mod policy;
@@ -57,6 +58,9 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let dir = path::absolute(&args.dir).context("--dir")?;
+    if args.site.add {
+        return add::run(&args.site, &dir).map(|()| ExitCode::SUCCESS);
+    }
     let choice = Choice {
         policy: args.policy,
         group: args.group,

@@ -2,18 +2,31 @@
 
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use qkdkem_supply::Settings;
 use toml::Value;
 
 use super::policy::Policy;
+
+/// The flags that are about the whole site, and so mean nothing with `--add`.
+const NOT_ADDED: [&str; 9] = [
+    "sae_id",
+    "flow",
+    "keys_per_second",
+    "burst",
+    "no_budget",
+    "agent",
+    "program",
+    "policy",
+    "group",
+];
 
 #[derive(clap::Args)]
 #[group(id = "site")]
 #[command(next_help_heading = "The site")]
 pub(super) struct Args {
     /// This host's name at its KME
-    #[arg(long, value_name = "ID", required_unless_present = "config")]
+    #[arg(long, value_name = "ID", required_unless_present_any = ["config", "add"])]
     sae_id: Option<String>,
     /// The SAE ID of another site; repeat it for several
     #[arg(long, value_name = "ID", required_unless_present = "config")]
@@ -27,6 +40,21 @@ pub(super) struct Args {
         required_unless_present = "config"
     )]
     kme: Vec<String>,
+    /// Write the KME as [kmes.NAME], one of several
+    #[arg(long, value_name = "NAME", value_parser = section_name)]
+    kme_section: Option<String>,
+    /// Add the KME and its peers to the qkdkem.toml in --dir, and change nothing else
+    #[arg(long, requires = "kme_section", conflicts_with_all = NOT_ADDED)]
+    pub(super) add: bool,
+    /// This host's name at that KME, if it is not --sae-id
+    #[arg(long, value_name = "ID", requires = "kme_section")]
+    kme_sae_id: Option<String>,
+    /// A peer's name at the KME, if it is not --peer; give one for each --peer, or none
+    #[arg(long, value_name = "ID")]
+    peer_kme_sae_id: Vec<String>,
+    /// Whether an ETSI 004 stream serves one handshake or many [default: per-handshake]
+    #[arg(long, value_parser = ["per-handshake", "kept"])]
+    streams: Option<String>,
     /// The CA that signed the KME's certificate
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
@@ -93,12 +121,7 @@ pub(super) struct Args {
 impl Args {
     /// The text of a file in `dir`.
     pub(super) fn toml(&self, dir: &Path, policy: Policy) -> anyhow::Result<String> {
-        let is_004 = |url: &String| {
-            ["tls://", "tcp://"]
-                .iter()
-                .any(|it| url.trim().starts_with(it))
-        };
-        let is_004 = self.kme.iter().any(is_004);
+        let only_client_flow = self.is_004() && self.streams.as_deref() != Some("kept");
         let mut toml =
             Toml("# This site's qkdkem settings. Paths are relative to this file.\n".to_owned());
         toml.set("sae_id", self.sae_id.as_deref());
@@ -106,33 +129,10 @@ impl Args {
             "flow",
             self.flow
                 .as_deref()
-                .or(Some(if is_004 { "client" } else { "server" })),
+                .or(Some(if only_client_flow { "client" } else { "server" })),
         );
 
-        toml.table("[kme]");
-        toml.set("api", Some(if is_004 { "004" } else { "014" }));
-        toml.set("url", one_or_many(&self.kme));
-        toml.set("name", self.kme_name.as_deref());
-        toml.set("pin", one_or_many(&self.pin));
-        for (name, path) in [
-            ("ca", &self.ca),
-            ("crl", &self.crl),
-            ("cert", &self.cert),
-            ("key", &self.key),
-            ("password_file", &self.password_file),
-            ("token_file", &self.token_file),
-        ] {
-            toml.set(
-                name,
-                path.as_deref()
-                    .map(|path| seen_from(dir, path))
-                    .transpose()?,
-            );
-        }
-        for peer in &self.peer {
-            toml.table("[[peer]]");
-            toml.set("sae_id", Some(&peer[..]));
-        }
+        toml.0 += &self.kme_and_peers(dir)?;
         if !self.no_budget {
             toml.table(
                 "# For each peer. A server spends a key before it knows who is calling.\n[budget]",
@@ -152,6 +152,52 @@ impl Args {
             toml.set("level", Some("info"));
         }
         Ok(toml.0)
+    }
+
+    /// The KME's section and those of its peers, for a file in `dir`.
+    pub(super) fn kme_and_peers(&self, dir: &Path) -> anyhow::Result<String> {
+        ensure!(
+            [0, self.peer.len()].contains(&self.peer_kme_sae_id.len()),
+            "give one --peer-kme-sae-id for each --peer, in the same order, or none"
+        );
+        let mut toml = Toml(String::new());
+        match &self.kme_section {
+            Some(name) => toml.table(&format!("[kmes.{name}]")),
+            None => toml.table("[kme]"),
+        }
+        toml.set("sae_id", self.kme_sae_id.as_deref());
+        toml.set("api", Some(if self.is_004() { "004" } else { "014" }));
+        toml.set("streams", self.streams.as_deref());
+        toml.set("url", one_or_many(&self.kme));
+        toml.set("name", self.kme_name.as_deref());
+        toml.set("pin", one_or_many(&self.pin));
+        for (name, path) in [
+            ("ca", &self.ca),
+            ("crl", &self.crl),
+            ("cert", &self.cert),
+            ("key", &self.key),
+            ("password_file", &self.password_file),
+            ("token_file", &self.token_file),
+        ] {
+            toml.set(
+                name,
+                path.as_deref()
+                    .map(|path| seen_from(dir, path))
+                    .transpose()?,
+            );
+        }
+        for (index, peer) in self.peer.iter().enumerate() {
+            toml.table("[[peer]]");
+            toml.set("sae_id", Some(&peer[..]));
+            toml.set("kme", self.kme_section.as_deref());
+            toml.set("kme_sae_id", self.peer_kme_sae_id.get(index).cloned());
+        }
+        Ok(toml.0)
+    }
+
+    fn is_004(&self) -> bool {
+        let has_scheme = |scheme| self.kme.iter().any(|url| url.trim().starts_with(scheme));
+        has_scheme("tls://") || has_scheme("tcp://")
     }
 }
 
@@ -181,9 +227,9 @@ pub(super) fn check(text: &str, path: &Path) -> anyhow::Result<Settings> {
 /// What is left to do before these settings work.
 pub(super) fn notes(settings: &Settings) -> Vec<String> {
     let mut notes = settings.exposed_secrets();
-    if let Some(Err(error)) = settings.kme.as_ref().map(|kme| kme.credentials()) {
-        notes.push(error.detail().to_owned());
-    }
+    let errors = settings.kmes().filter_map(|kme| kme.credentials().err());
+    notes.extend(errors.map(|error| error.detail().to_owned()));
+    notes.extend(settings.flow_conflicts());
     if settings
         .agent
         .as_ref()
@@ -196,6 +242,15 @@ pub(super) fn notes(settings: &Settings) -> Vec<String> {
         ));
     }
     notes
+}
+
+/// A name that needs no quotes in TOML. The settings have the other rules.
+fn section_name(name: &str) -> Result<String, &'static str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    match !name.is_empty() && name.chars().all(is_plain) {
+        true => Ok(name.to_owned()),
+        false => Err("use only A-Z, a-z, 0-9, - and _"),
+    }
 }
 
 struct Toml(String);

@@ -1,0 +1,129 @@
+//! One KME of a site: its credentials, and the back end for the addresses that work.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use etsi_client::tls::Credentials;
+use etsi_client::{v004, v014};
+use qkdkem_supply::backend::{Backend, Etsi004, Etsi014};
+use qkdkem_supply::settings::{Api, KmeSettings};
+use qkdkem_supply::{Origin, Settings};
+
+use super::report::{Problem, Report, Verdict, date};
+use super::{address, peers};
+
+/// We wait at least this long, to tell a slow KME from a dead one.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A KME that answers.
+pub(super) struct Kme {
+    pub(super) settings: KmeSettings,
+    pub(super) backend: Box<dyn Backend>,
+}
+
+/// What it takes to call a KME.
+pub(super) struct Access<'a> {
+    pub(super) settings: &'a KmeSettings,
+    /// This host's SAE ID there. The reference's variables name roles, and so do not say.
+    pub(super) sae_id: Option<&'a str>,
+    /// The SAE IDs to ask it about. Never empty.
+    pub(super) peers: Vec<&'a str>,
+    pub(super) credentials: Option<&'a Credentials>,
+    pub(super) token: Option<&'a str>,
+}
+
+pub(super) fn deadline(settings: &KmeSettings) -> Instant {
+    Instant::now() + settings.timeout.max(PATIENCE)
+}
+
+pub(super) async fn connect(
+    settings: &Settings,
+    kme: &KmeSettings,
+    origin: Origin,
+    report: &mut Report,
+) -> Option<Kme> {
+    let credentials = report.require("credentials", kme.credentials())?;
+    let token = report.require("credentials", kme.token())?;
+    if let Some(credentials) = &credentials {
+        report.require("credentials", credentials.check())?;
+        describe_credentials(credentials, report);
+    }
+    let peers = settings.peers_at(kme).map(|peer| match origin {
+        Origin::Drawn => peer.kme_sae_id.as_str(),
+        Origin::Collected => settings.master_sae_id(&peer.kme_sae_id),
+    });
+    let access = Access {
+        peers: peers.collect(),
+        settings: kme,
+        sae_id: settings.path.is_some().then_some(&kme.sae_id),
+        credentials: credentials.as_ref(),
+        token: token.as_ref().map(|token| token.as_str()),
+    };
+    let backend: Box<dyn Backend> = match &kme.api {
+        Api::V014(addresses) => {
+            let working = address::working(addresses, &access, report).await?;
+            let client = v014::Kme::new(&working, access.credentials?, access.token);
+            let client = report.require("credentials", client)?;
+            let serves_any = peers::examine(&client, &access, report).await;
+            Box::new(Etsi014(serves_any.then_some(client)?))
+        }
+        Api::V004(addresses, qos) => {
+            let working = address::working(addresses, &access, report).await?;
+            report.skip(
+                "status",
+                "ETSI 004 has no status or stock; only a key shows that a peer is known",
+            );
+            let client =
+                report.require("credentials", v004::Kme::new(&working, access.credentials))?;
+            Box::new(Etsi004::new(client, qos.clone(), &kme.sae_id))
+        }
+    };
+    Some(Kme {
+        settings: kme.clone(),
+        backend,
+    })
+}
+
+fn describe_credentials(credentials: &Credentials, report: &mut Report) {
+    if let Some(ours) = credentials.identity.certificate() {
+        report.ok(
+            "credentials",
+            format!(
+                "the key belongs to \"{}\", issued by \"{}\"",
+                ours.subject, ours.issuer
+            ),
+        );
+        if ours.not_before > SystemTime::now() {
+            let cause = format!(
+                "our certificate is not valid before {}",
+                date(ours.not_before)
+            );
+            report.warn(
+                "expiry",
+                Problem::new(cause, "wait, or correct this machine's clock"),
+            );
+        }
+    }
+    report.expiry(
+        "our certificate",
+        credentials.identity.not_after(),
+        Verdict::Failed,
+    );
+    if let Some(not_after) = credentials.trust.not_after() {
+        // A trust anchor's own dates are not enforced.
+        report.expiry("the CA certificate", not_after, Verdict::Warning);
+    }
+    match credentials.trust.crl_next_update() {
+        Some(due) if due < SystemTime::now() => report.warn(
+            "expiry",
+            Problem::new(
+                format!(
+                    "the CRL was due to be replaced on {}, and later revocations are missed",
+                    date(due)
+                ),
+                "fetch the CA's current CRL, and reload the agent or restart the program",
+            ),
+        ),
+        Some(due) => report.ok("expiry", format!("the CRL is current until {}", date(due))),
+        None => {}
+    }
+}
