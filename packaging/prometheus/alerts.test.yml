@@ -7,6 +7,14 @@ tests:
       - {series: 'up{instance="good",job="qkdkem"}', values: 1+0x90}
       - {series: 'qkdkem_kme_up{instance="bad"}', values: 0+0x90}
       - {series: 'qkdkem_kme_up{instance="good"}', values: 1+0x90}
+      - {series: 'qkdkem_kme_up{instance="bad",kme="south"}', values: 0+0x90}
+      - {series: 'qkdkem_kme_up{instance="bad",kme="north"}', values: 1+0x90}
+      - {series: 'qkdkem_link_up{instance="bad",peer="bob"}', values: 0+0x90}
+      - {series: 'qkdkem_link_up{instance="bad",kme="south",peer="carol"}', values: 0+0x90}
+      - {series: 'qkdkem_link_up{instance="bad",kme="north",peer="dave"}', values: 0+0x90}
+      - {series: 'qkdkem_link_up{instance="good",peer="bob"}', values: 1+0x90}
+      - {series: 'qkdkem_log_lines_dropped_total{instance="bad"}', values: 0+0x85 7+0x5}
+      - {series: 'qkdkem_log_lines_dropped_total{instance="good"}', values: 7+0x90}
       - {series: 'qkdkem_key_exchanges_total{instance="bad",peer="bob",result="derived"}', values: 0+100x90}
       - {series: 'qkdkem_key_exchanges_total{instance="good",peer="bob",result="derived"}', values: 0+100x90}
       - {series: 'qkdkem_key_exchanges_total{instance="bad",peer="bob",result="budget"}', values: 0+10x90}
@@ -48,6 +56,15 @@ tests:
           - exp_labels: {instance: bad, severity: critical}
             exp_annotations:
               summary: The KME does not answer. Run qkdkem doctor.
+          - exp_labels: {instance: bad, severity: critical, kme: south}
+            exp_annotations:
+              summary: The KME does not answer. Run qkdkem doctor.
+      - alertname: QkdkemLinkDown
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical, kme: north, peer: dave}
+            exp_annotations:
+              summary: The KME answers, but not for this peer. Run qkdkem doctor.
       - alertname: QkdkemBadKeys
         eval_time: 90m
         exp_alerts:
@@ -96,3 +113,9 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: The agent refused its new settings and runs on the old ones. See its log.
+      - alertname: QkdkemLogLinesDropped
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: Lines of the log or the audit log were dropped. Check the disk that they are on.

@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: The KME does not answer. Run qkdkem doctor.
 
+      - alert: QkdkemLinkDown
+        expr: qkdkem_link_up == 0 unless ignoring (peer) qkdkem_kme_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The KME answers, but not for this peer. Run qkdkem doctor.
+
       - alert: QkdkemBadKeys
         expr: |
           sum by (instance, peer, result) (
@@ -75,3 +82,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent refused its new settings and runs on the old ones. See its log.
+
+      - alert: QkdkemLogLinesDropped
+        expr: increase(qkdkem_log_lines_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Lines of the log or the audit log were dropped. Check the disk that they are on.
