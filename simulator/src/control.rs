@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::{fd::AsRawFd, unix::net},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -103,6 +103,16 @@ pub fn snapshot(dir: &Path) -> Result<Snapshot, Error> {
     call(dir, &Request::Counts)
 }
 
+/// The directory of each of the [`Systems`](crate::Systems) that run in `dir`, by name.
+pub fn systems(dir: &Path) -> BTreeMap<String, PathBuf> {
+    let entries = dir.join(files::SYSTEMS).read_dir().into_iter().flatten();
+    entries
+        .flatten()
+        .map(|entry| (entry.file_name().to_string_lossy().into(), entry.path()))
+        .filter(|(_, dir)| is_served(dir))
+        .collect()
+}
+
 fn call(dir: &Path, command: &impl Serialize) -> Result<Snapshot, Error> {
     let exchange = || -> io::Result<Result<Snapshot, String>> {
         let mut stream = connect(dir)?;
@@ -169,10 +179,11 @@ fn apply(request: Request, sites: &[Site]) -> Result<Snapshot, String> {
     let counts = sites[0].network.state().ledger.counts();
     let traffic = sites
         .iter()
+        .filter(|site| counts.kmes.contains_key(site.sae_id()))
         .map(|site| (site.sae_id().into(), site.traffic()));
     Ok(Snapshot {
-        counts,
         traffic: traffic.collect(),
+        counts,
     })
 }
 

@@ -10,10 +10,15 @@ use std::{
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use crate::{Api, Error, Site, control, pki::Authority};
+use crate::{
+    Api, Error, Site, control,
+    pki::{Authority, Identity},
+};
 
 /// Lists the sites for other programs, and marks a directory as ours to overwrite.
 const INDEX: &str = "network.json";
+/// The directory in which each of several systems has its own.
+pub(crate) const SYSTEMS: &str = "systems";
 const PUBLIC: u32 = 0o644;
 const PRIVATE: u32 = 0o600;
 
@@ -28,7 +33,7 @@ pub(crate) fn claim(dir: &Path) -> Result<PathBuf, Error> {
             format!("{name} holds files that are not the simulator's; name an empty directory");
         return Err(Error::Invalid(why));
     }
-    if control::is_served(dir) {
+    if control::is_served(dir) || !control::systems(dir).is_empty() {
         let why = format!("a simulator is running in {name}; stop it or name another directory");
         return Err(Error::Invalid(why));
     }
@@ -49,28 +54,30 @@ pub(crate) fn write_authority(dir: &Path, ca: &Authority) -> Result<(), Error> {
 
 pub(crate) fn write_site(site: &Site, ca: &Authority) -> Result<(), Error> {
     let spec = &site.network.spec;
-    fs::create_dir_all(site.dir())
-        .map_err(Error::io(format!("create {}", site.dir().display())))?;
-    write(&site.ca(), &ca.certificate().pem(), PUBLIC)?;
-    for (identity, cert, key) in [
-        (ca.client(site.sae_id())?, site.cert(), site.key()),
-        (
-            ca.server("localhost")?,
-            site.server_cert(),
-            site.server_key(),
-        ),
-    ] {
-        write(&cert, &identity.certificate.pem(), PUBLIC)?;
-        write(&key, &identity.key.serialize_pem(), PRIVATE)?;
-    }
-    if let Some(token) = &spec.token {
-        write(
+    write_host(site.dir(), &site.settings(spec.api), ca)?;
+    write_identity(site.dir(), "sae", &ca.client(site.sae_id())?)?;
+    match &spec.token {
+        Some(token) => write(
             &site.dir().join("token.txt"),
             &format!("{token}\n"),
             PRIVATE,
-        )?;
+        ),
+        None => Ok(()),
     }
-    write(&site.settings_file(), &site.settings(spec.api), PUBLIC)
+}
+
+/// Writes what a TLS client or server needs.
+pub(crate) fn write_host(dir: &Path, settings: &str, ca: &Authority) -> Result<(), Error> {
+    fs::create_dir_all(dir).map_err(Error::io(format!("create {}", dir.display())))?;
+    write(&dir.join("ca.pem"), &ca.certificate().pem(), PUBLIC)?;
+    write_identity(dir, "server", &ca.server("localhost")?)?;
+    write(&dir.join("qkdkem.toml"), settings, PUBLIC)
+}
+
+fn write_identity(dir: &Path, stem: &str, identity: &Identity) -> Result<(), Error> {
+    let [cert, key] = ["pem", "key"].map(|ending| dir.join(stem).with_extension(ending));
+    write(&cert, &identity.certificate.pem(), PUBLIC)?;
+    write(&key, &identity.key.serialize_pem(), PRIVATE)
 }
 
 pub(crate) fn write_index(dir: &Path, sites: &[Site]) -> Result<(), Error> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ops::{Index, IndexMut},
     time::{Duration, Instant},
 };
 
@@ -17,12 +18,33 @@ const HISTORY: usize = 8192;
 pub(crate) type SiteIndex = usize;
 
 pub(crate) struct Kme {
-    pub(crate) sae_id: String,
     pub(crate) faults: Faults,
     pub(crate) gate: Gate,
     pub(crate) counts: KmeCounts,
     pub(crate) connection_delay: Duration,
     pub(crate) request_delay: Duration,
+}
+
+/// The KME of each site. Sites that share one share its faults, limits, counts and stores.
+pub(crate) struct Kmes {
+    /// For each site, the first site at its KME.
+    homes: Vec<SiteIndex>,
+    by_home: BTreeMap<SiteIndex, Kme>,
+}
+
+impl Index<SiteIndex> for Kmes {
+    type Output = Kme;
+
+    fn index(&self, site: SiteIndex) -> &Kme {
+        &self.by_home[&self.homes[site]]
+    }
+}
+
+impl IndexMut<SiteIndex> for Kmes {
+    fn index_mut(&mut self, site: SiteIndex) -> &mut Kme {
+        let kme = self.by_home.get_mut(&self.homes[site]);
+        kme.expect("every home has a KME")
+    }
 }
 
 /// A store is only a level: key bytes are made when they are drawn.
@@ -42,33 +64,42 @@ pub(crate) enum Loss {
 pub(crate) struct Ledger {
     pub(crate) model: Model,
     pub(crate) lateness: Duration,
-    pub(crate) kmes: Vec<Kme>,
+    pub(crate) sae_ids: Vec<String>,
+    pub(crate) kmes: Kmes,
     links: BTreeMap<[SiteIndex; 2], Link>,
     history: VecDeque<(String, Vec<u8>)>,
 }
 
 impl Ledger {
-    pub(crate) fn new(spec: &Spec) -> Self {
+    pub(crate) fn new(spec: &Spec, homes: &[SiteIndex]) -> Self {
         let model = spec.model();
-        let kmes = spec.sites.iter().map(|site| Kme {
-            sae_id: site.sae_id.clone(),
+        let kme = || Kme {
             faults: Faults::default(),
             gate: Gate::default(),
             counts: KmeCounts::default(),
             connection_delay: model.connection_delay,
             request_delay: model.request_delay,
-        });
+        };
         Self {
             model,
             lateness: spec.lateness.unwrap_or(Duration::from_millis(100)),
-            kmes: kmes.collect(),
+            sae_ids: spec.sites.iter().map(|it| it.sae_id.clone()).collect(),
+            kmes: Kmes {
+                homes: homes.to_vec(),
+                by_home: homes.iter().map(|&home| (home, kme())).collect(),
+            },
             links: BTreeMap::new(),
             history: VecDeque::new(),
         }
     }
 
     pub(crate) fn find(&self, sae_id: &str) -> Option<SiteIndex> {
-        self.kmes.iter().position(|kme| kme.sae_id == sae_id)
+        self.sae_ids.iter().position(|it| it == sae_id)
+    }
+
+    /// A KME is named after its first SAE.
+    pub(crate) fn kme_name(&self, site: SiteIndex) -> &str {
+        &self.sae_ids[self.kmes.homes[site]]
     }
 
     pub(crate) fn strikes(&mut self, site: SiteIndex, fault: Fault) -> bool {
@@ -178,15 +209,15 @@ impl Ledger {
 
     pub(crate) fn counts(&mut self) -> Counts {
         let mut counts = Counts::default();
-        for (site, kme) in self.kmes.iter().enumerate() {
+        for &site in self.kmes.by_home.keys() {
             counts
                 .kmes
-                .insert(kme.sae_id.clone(), self.kme_counts(site));
+                .insert(self.sae_ids[site].clone(), self.kme_counts(site));
         }
         for (ends, link) in &mut self.links {
             link.refill(&self.model);
             counts.links.push(LinkCounts {
-                sites: ends.map(|site| self.kmes[site].sae_id.clone()),
+                sites: ends.map(|site| self.sae_ids[site].clone()),
                 stock: link.bits as u64 / self.model.key_bits,
                 keys: link.keys,
             });
@@ -195,6 +226,7 @@ impl Ledger {
     }
 
     fn link(&mut self, a: SiteIndex, b: SiteIndex) -> &mut Link {
+        let [a, b] = [a, b].map(|site| self.kmes.homes[site]);
         let link = self
             .links
             .entry([a.min(b), a.max(b)])

@@ -1,8 +1,9 @@
 //! A simulated network of QKD key managers (KMEs), for tests, demonstrations and benchmarks.
 //!
-//! Each site has a KME on loopback that speaks ETSI GS QKD 014 and 004 over mutual TLS, and one
-//! SAE that it knows by its certificate. The keys are ordinary random bytes: nothing here is
-//! quantum, and nothing here is fit to protect data.
+//! Each site has a KME on loopback that speaks ETSI GS QKD 014 and 004 over mutual TLS, and an
+//! SAE that it knows by its certificate. Sites can share a KME, and [`Systems`] runs several networks
+//! side by side. The keys are ordinary random bytes: nothing here is quantum, and nothing here is
+//! fit to protect data.
 //!
 //! ```no_run
 //! use qkdkem_simulator::{Api, Fault, Profile, Simulator, Spec};
@@ -28,12 +29,14 @@ mod files;
 mod ledger;
 mod limit;
 mod network;
+mod network_file;
 mod pki;
 mod port;
 mod profile;
 mod simulator;
 mod site;
 mod spec;
+mod systems;
 mod tls;
 
 pub use crate::{
@@ -42,10 +45,12 @@ pub use crate::{
     error::Error,
     fault::Fault,
     limit::{Limit, Traffic},
+    network_file::{NetworkFile, SystemSpec},
     profile::Profile,
     simulator::Simulator,
     site::Site,
-    spec::{Api, NetworkFile, SiteSpec, Spec},
+    spec::{Api, SiteSpec, Spec},
+    systems::Systems,
 };
 
 /// The size of a reply under [`Fault::Oversized`].

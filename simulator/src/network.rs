@@ -16,8 +16,10 @@ use crate::{
 
 pub(crate) struct Network {
     pub(crate) spec: Spec,
+    /// For each site, the first site at its KME.
+    pub(crate) homes: Vec<SiteIndex>,
     state: Mutex<State>,
-    /// Per site: wakes the requests that [`Fault::Hang`] holds.
+    /// Per home: wakes the requests that [`Fault::Hang`] holds.
     pub(crate) released: Vec<Notify>,
     /// Wakes the requests that wait for a [`Condition`] to be lifted.
     pub(crate) lifted: Notify,
@@ -32,9 +34,9 @@ pub(crate) struct State {
 }
 
 impl Network {
-    pub(crate) fn new(spec: Spec) -> Self {
+    pub(crate) fn new(spec: Spec, homes: Vec<SiteIndex>) -> Self {
         let state = State {
-            ledger: Ledger::new(&spec),
+            ledger: Ledger::new(&spec, &homes),
             keys: Keys::default(),
             streams: Streams::default(),
         };
@@ -44,7 +46,13 @@ impl Network {
             lifted: Notify::new(),
             stream_joined: Notify::new(),
             spec,
+            homes,
         }
+    }
+
+    /// All sites at the KME of `site`.
+    pub(crate) fn sites_at(&self, site: SiteIndex) -> impl Iterator<Item = SiteIndex> {
+        (0..self.homes.len()).filter(move |&other| self.homes[other] == self.homes[site])
     }
 
     /// Locks the state and brings it up to the present, so that expiry needs no timer.
@@ -88,7 +96,7 @@ impl Network {
             None => None,
         };
         // Made before the fault is read, so that a release in between is not missed.
-        let released = self.released[site].notified();
+        let released = self.released[self.homes[site]].notified();
         if self.strikes(site, Fault::Hang) {
             released.await;
         }

@@ -180,10 +180,12 @@ async fn connection(
             .counts
             .post_quantum_connections += 1;
     }
-    let caller = match tls.caller(session.peer_certificates().unwrap_or_default()) {
-        Some(sae_id) if sae_id == network.spec.sites[site].sae_id => Caller::Local,
-        Some(_) => Caller::Foreign,
-        None => Caller::Untrusted,
+    let sae_id = tls.caller(session.peer_certificates().unwrap_or_default());
+    let is_caller = |&site: &SiteIndex| Some(&network.spec.sites[site].sae_id) == sae_id.as_ref();
+    let (site, caller) = match network.sites_at(site).find(is_caller) {
+        Some(site) => (site, Caller::Local),
+        None if sae_id.is_some() => (site, Caller::Foreign),
+        None => (site, Caller::Untrusted),
     };
     match api {
         Api::Etsi014 => etsi014::serve(stream, &network, site, caller).await,

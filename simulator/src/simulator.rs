@@ -10,8 +10,8 @@ use std::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Api, Counts, Error, Site, Spec, control, files, kme_id, ledger::SiteIndex, network::Network,
-    pki::Authority, port::Port, tls::Tls,
+    Api, Counts, Error, NetworkFile, Site, Spec, control, files, kme_id, ledger::SiteIndex,
+    network::Network, pki::Authority, port::Port, tls::Tls,
 };
 
 /// A running network of KMEs. It has a thread of its own, and stops when dropped.
@@ -26,14 +26,45 @@ impl Simulator {
     /// Starts the KMEs on loopback ports and writes each site's files under `dir`, which must be
     /// new, empty, or left by an earlier simulator. They accept connections when this returns.
     pub fn start(spec: Spec, dir: &Path) -> Result<Self, Error> {
-        spec.check().map_err(Error::Invalid)?;
+        let file = NetworkFile {
+            spec,
+            ..NetworkFile::default()
+        };
+        Self::start_file(file, dir)
+    }
+
+    /// Like [`start`](Self::start), with the file's limits and shared KMEs.
+    pub fn start_file(file: NetworkFile, dir: &Path) -> Result<Self, Error> {
+        let homes = file.check().and_then(|()| file.homes());
+        let homes = homes.map_err(Error::Invalid)?;
         let dir = files::claim(dir)?;
         let ca = Authority::new()?;
         files::write_authority(&dir, &ca)?;
-        let network = Arc::new(Network::new(spec));
-        let sites =
-            (0..network.spec.sites.len()).map(|index| prepare_site(&network, index, &dir, &ca));
-        let (sites, tls): (Vec<_>, Vec<_>) = sites.collect::<Result<_, _>>()?;
+        let network = Arc::new(Network::new(file.spec, homes));
+        let (mut sites, mut servers) = (Vec::<Site>::new(), Vec::new());
+        for (index, described) in network.spec.sites.iter().enumerate() {
+            let dir = files::site_dir(&dir, &described.sae_id);
+            let site = match sites.get(network.homes[index]) {
+                Some(home) => Site {
+                    index,
+                    dir,
+                    ..home.clone()
+                },
+                None => {
+                    let (site, tls) = prepare_kme(&network, index, dir, &ca)?;
+                    servers.push((site.clone(), tls));
+                    site
+                }
+            };
+            for &fault in &described.faults {
+                site.inject(fault);
+            }
+            for (&limit, &most) in &file.limits {
+                site.set_limit(limit, Some(most));
+            }
+            files::write_site(&site, &ca)?;
+            sites.push(site);
+        }
         files::write_index(&dir, &sites)?;
         let sites: Arc<[Site]> = sites.into();
 
@@ -41,7 +72,7 @@ impl Simulator {
             .enable_all()
             .build()
             .map_err(Error::io("start the simulator's runtime"))?;
-        for (site, tls) in sites.iter().zip(tls) {
+        for (site, tls) in servers {
             for port in &site.ports {
                 runtime.spawn(port.clone().serve(network.clone(), site.index, tls.clone()));
             }
@@ -132,10 +163,11 @@ impl Drop for Simulator {
     }
 }
 
-fn prepare_site(
+/// Makes a site with a KME of its own.
+fn prepare_kme(
     network: &Arc<Network>,
     index: SiteIndex,
-    dir: &Path,
+    dir: PathBuf,
     ca: &Authority,
 ) -> Result<(Site, Arc<Tls>), Error> {
     let spec = &network.spec;
@@ -157,13 +189,8 @@ fn prepare_site(
         network: network.clone(),
         index,
         ports: ports.collect::<Result<_, _>>()?,
-        dir: files::site_dir(dir, &described.sae_id),
+        dir,
         pin: kme.pin(),
     };
-    described
-        .faults
-        .iter()
-        .for_each(|&fault| site.inject(fault));
-    files::write_site(&site, ca)?;
     Ok((site, Arc::new(Tls::new(ca, &kme, spec.profile)?)))
 }

@@ -15,7 +15,10 @@ use crate::{
     port::Port,
 };
 
-/// A KME and its SAE.
+pub(crate) const SETTINGS_HEADER: &str =
+    "# Written by the qkdkem simulator. Its keys are not QKD keys.\n";
+
+/// An SAE and its KME, which other sites may share.
 #[derive(Clone)]
 pub struct Site {
     pub(crate) network: Arc<Network>,
@@ -32,15 +35,12 @@ impl Site {
         &self.network.spec.sites[self.index].sae_id
     }
 
-    /// The IDs of all other SAEs.
+    /// The IDs of all other SAEs. Those at the same KME come last.
     pub fn peers(&self) -> impl Iterator<Item = &str> {
-        let all = self
-            .network
-            .spec
-            .sites
-            .iter()
-            .map(|site| site.sae_id.as_str());
-        all.filter(|&sae_id| sae_id != self.sae_id())
+        let Network { spec, homes, .. } = &*self.network;
+        let mut others = Vec::from_iter((0..homes.len()).filter(|&site| site != self.index));
+        others.sort_by_key(|&site| homes[site] == homes[self.index]);
+        others.into_iter().map(|site| &*spec.sites[site].sae_id)
     }
 
     /// The KME's first address for `api`.
@@ -107,32 +107,44 @@ impl Site {
 
     /// The text of a `qkdkem.toml` for `api`, with paths relative to [`dir`](Self::dir).
     pub fn settings(&self, api: Api) -> String {
-        let quote = |text: &str| toml::Value::from(text).to_string();
+        let flow = if api == Api::Etsi014 {
+            "server"
+        } else {
+            "client"
+        };
+        let mut text = format!(
+            "{SETTINGS_HEADER}sae_id = {}\nflow = \"{flow}\"\n\n[kme]\n{}",
+            quote(self.sae_id()),
+            self.kme_keys(api, Path::new(""))
+        );
+        for peer in self.peers() {
+            let _ = write!(text, "\n[[peer]]\nsae_id = {}\n", quote(peer));
+        }
+        text
+    }
+
+    /// The lines of its KME's section, for settings that find the site's files in `dir`.
+    pub(crate) fn kme_keys(&self, api: Api, dir: &Path) -> String {
+        let spec = &self.network.spec;
         let url = match self.urls(api).as_slice() {
             [url] => quote(url),
             urls => toml::Value::from(urls.to_vec()).to_string(),
         };
-        let (flow, version) = if api == Api::Etsi014 {
-            ("server", "014")
-        } else {
-            ("client", "004")
-        };
-        let mut text = format!(
-            "# Written by the qkdkem simulator. Its keys are not QKD keys.\n\
-             sae_id = {}\nflow = \"{flow}\"\n\n[kme]\napi = \"{version}\"\nurl = {url}\n",
-            quote(self.sae_id()),
-        );
+        let version = if api == Api::Etsi014 { "014" } else { "004" };
+        let file = |key, name| format!("{key} = {}\n", quote(&dir.join(name).to_string_lossy()));
+        let mut text = format!("api = \"{version}\"\nurl = {url}\n");
         if api != Api::Etsi004Tcp {
-            text += "ca = \"ca.pem\"\ncert = \"sae.pem\"\nkey = \"sae.key\"\n";
-            if let Some(name) = self.network.spec.profile.certificate_name() {
+            text.extend([
+                file("ca", "ca.pem"),
+                file("cert", "sae.pem"),
+                file("key", "sae.key"),
+            ]);
+            if let Some(name) = spec.profile.certificate_name() {
                 let _ = writeln!(text, "name = {}", quote(name));
             }
         }
-        if api == Api::Etsi014 && self.network.spec.token.is_some() {
-            text += "token_file = \"token.txt\"\n";
-        }
-        for peer in self.peers() {
-            let _ = write!(text, "\n[[peer]]\nsae_id = {}\n", quote(peer));
+        if api == Api::Etsi014 && spec.token.is_some() {
+            text += &file("token_file", "token.txt");
         }
         text
     }
@@ -218,21 +230,25 @@ impl Site {
             keys,
             streams,
         } = &mut *self.network.state();
-        keys.forget(ledger, self.index);
-        streams.forget(ledger, self.index);
+        for site in self.network.sites_at(self.index) {
+            keys.forget(ledger, site);
+            streams.forget(ledger, site);
+        }
     }
 
     /// Forgets the ETSI 014 keys that wait to be collected here, and gives no sign of it.
     pub fn forget_keys(&self) {
         let State { ledger, keys, .. } = &mut *self.network.state();
-        keys.forget_incoming(ledger, self.index);
+        for site in self.network.sites_at(self.index) {
+            keys.forget_incoming(ledger, site);
+        }
     }
 
     fn set_fault(&self, fault: Fault, times: Option<u64>) {
         let faults = &mut self.network.state().ledger.kmes[self.index].faults;
         faults.set(fault, times);
         if fault == Fault::Hang && !faults.is_on(fault) {
-            self.network.released[self.index].notify_waiters();
+            self.network.released[self.network.homes[self.index]].notify_waiters();
         }
         for (place, port) in self.ports.iter().enumerate() {
             let down =
@@ -248,4 +264,9 @@ impl Site {
             .filter(move |port| port.api == api)
             .map(|port| port.address)
     }
+}
+
+/// Text as a TOML value.
+pub(crate) fn quote(text: &str) -> String {
+    toml::Value::from(text).to_string()
 }

@@ -1,18 +1,10 @@
 //! The description of a network, as built in code or read from a file.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fs::File,
-    io::Read,
-    path::Path,
-    str::FromStr,
-    time::Duration,
-};
+use std::{collections::HashSet, fs::File, io::Read, path::Path, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
-use toml::de::{DeTable, ValueDeserializer};
 
-use crate::{Error, Fault, Limit, Profile, profile::Model};
+use crate::{Error, Fault, Profile, profile::Model};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_SAE_ID_BYTES: usize = 64;
@@ -75,39 +67,6 @@ pub struct SiteSpec {
     pub faults: Vec<Fault>,
 }
 
-/// All that a network file can hold.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct NetworkFile {
-    /// The network.
-    pub spec: Spec,
-    /// The limits of every KME, for [`Site::set_limit`](crate::Site::set_limit).
-    pub limits: BTreeMap<Limit, u32>,
-}
-
-impl NetworkFile {
-    /// Reads a TOML file.
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        read(path, |text| {
-            let file = Self::parse(text).map_err(|mut error| {
-                error.set_input(Some(text));
-                error.to_string()
-            })?;
-            file.spec.check().map(|()| file)
-        })
-    }
-
-    fn parse(text: &str) -> Result<Self, toml::de::Error> {
-        let mut table = DeTable::parse(text)?;
-        let limits = match table.get_mut().remove("limits") {
-            Some(limits) => BTreeMap::deserialize(ValueDeserializer::from(limits))?,
-            None => BTreeMap::new(),
-        };
-        let spec = Spec::deserialize(toml::Deserializer::from(table))?;
-        Ok(Self { spec, limits })
-    }
-}
-
 /// A way to reach a KME.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
 pub enum Api {
@@ -159,7 +118,7 @@ impl Default for Spec {
 }
 
 impl Spec {
-    /// Reads a network from a TOML file. [`NetworkFile`] also reads one that has `[limits]`.
+    /// Reads a network from a TOML file. [`NetworkFile`](crate::NetworkFile) reads every kind.
     pub fn from_file(path: &Path) -> Result<Self, Error> {
         read(path, |text| {
             let spec: Self = toml::from_str(text).map_err(|error| error.to_string())?;
@@ -282,7 +241,10 @@ impl Spec {
     }
 }
 
-fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, Error> {
+pub(crate) fn read<T>(
+    path: &Path,
+    parse: impl FnOnce(&str) -> Result<T, String>,
+) -> Result<T, Error> {
     let name = path.display();
     let mut bytes = Vec::new();
     File::open(path)

@@ -1,8 +1,14 @@
 //! The subcommands that act on a running network.
 
-use std::{iter, path::Path, str::FromStr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    iter,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use qkdkem_simulator::{
     Condition, Counts, Fault, KeyCounts, Limit,
     control::{self, Adjustment, Change, Snapshot},
@@ -87,7 +93,35 @@ impl FromStr for AnyFault {
     }
 }
 
-pub(super) fn run(dir: &Path, command: Command) -> Result<()> {
+pub(super) fn run(dir: &Path, system: Option<&str>, command: Command) -> Result<()> {
+    let systems = control::systems(dir);
+    if let Some(dir) = system.and_then(|name| systems.get(name)) {
+        return run_in(dir, command);
+    }
+    let names = Vec::from_iter(systems.keys().map(String::as_str)).join(", ");
+    match (system, command) {
+        (Some(name), _) if systems.is_empty() => {
+            bail!("no system {name:?} is running in {}", dir.display())
+        }
+        (Some(name), _) => bail!("there is no system {name:?}; the systems are {names}"),
+        (None, command) if systems.is_empty() => run_in(dir, command),
+        (None, Command::Faults) => run_in(dir, Command::Faults),
+        (None, Command::Counts { json }) => count_all(&systems, json),
+        (None, _) => bail!("name a system with --system; the systems are {names}"),
+    }
+}
+
+fn count_all(systems: &BTreeMap<String, PathBuf>, json: bool) -> Result<()> {
+    let read = |(name, dir): (_, &PathBuf)| Ok((name, control::snapshot(dir)?));
+    let snapshots: BTreeMap<_, _> = systems.iter().map(read).collect::<Result<_>>()?;
+    let section = |(name, snapshot)| format!("System {name}\n\n{}", tables(snapshot));
+    Ok(table::print(&match json {
+        true => format!("{:#}\n", serde_json::json!({ "systems": snapshots })),
+        false => Vec::from_iter(snapshots.iter().map(section)).join("\n"),
+    })?)
+}
+
+fn run_in(dir: &Path, command: Command) -> Result<()> {
     let change =
         |site, change| control::send(dir, &control::Command::Change(site, change)).map(drop);
     match command {

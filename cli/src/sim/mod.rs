@@ -9,20 +9,24 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SigSet, Signal};
-use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Site, Spec};
+use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Site, Spec, Systems};
 
 use crate::{init::cnf, module};
 
 /// The groups that the written `openssl.cnf` files allow, unless told otherwise.
 const DEFAULT_GROUPS: &str = "qkd_x25519mlkem768:qkd_mlkem768";
+const READY: &str = "\nReady. `qkdkem sim counts` shows its keys; Ctrl-C stops it.";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Where each site's certificates and settings go, and where a running network is found
     #[arg(long, global = true, default_value = "qkdkem-sim")]
     dir: PathBuf,
+    /// The system that a subcommand is about, in a network of several
+    #[arg(long, global = true, value_name = "NAME")]
+    system: Option<String>,
     #[command(flatten)]
     start: Start,
     #[command(subcommand)]
@@ -62,7 +66,10 @@ struct Start {
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     match args.control {
-        Some(command) => control::run(&args.dir, command)?,
+        Some(command) => control::run(&args.dir, args.system.as_deref(), command)?,
+        None if args.system.is_some() => {
+            bail!("--system is for a subcommand; the network file says which systems start")
+        }
         None => serve(&args.dir, &args.start)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -74,8 +81,12 @@ pub(crate) fn write_openssl_cnf(
     module: Option<&Path>,
     groups: &str,
 ) -> Result<PathBuf> {
-    let path = site.dir().join("openssl.cnf");
-    fs::write(&path, cnf::text(groups, module, &site.settings_file())?)
+    write_openssl_cnf_in(site.dir(), module, groups)
+}
+
+fn write_openssl_cnf_in(dir: &Path, module: Option<&Path>, groups: &str) -> Result<PathBuf> {
+    let path = dir.join("openssl.cnf");
+    fs::write(&path, cnf::text(groups, module, &dir.join("qkdkem.toml"))?)
         .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(path)
 }
@@ -96,7 +107,7 @@ pub(crate) fn find_module(named: Option<&Path>) -> Result<Option<PathBuf>> {
 
 fn serve(dir: &Path, start: &Start) -> Result<()> {
     let file = start.network.as_deref().map(NetworkFile::read);
-    let file = file.transpose()?.unwrap_or_default();
+    let mut file = file.transpose()?.unwrap_or_default();
     let module = find_module(start.module.as_deref())?;
     if module.is_none() {
         // The KMEs are of use without it, and OpenSSL finds it by name once it is installed.
@@ -106,15 +117,26 @@ fn serve(dir: &Path, start: &Start) -> Result<()> {
     // Blocked before the simulator's thread starts, so that it inherits the mask.
     let stop = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     stop.thread_block()?;
-    let simulator = Simulator::start(start.spec(file.spec), dir)?;
-    for site in simulator.sites() {
-        for (&limit, &most) in &file.limits {
-            site.set_limit(limit, Some(most));
+    let write_cnf = |dir: &Path| write_openssl_cnf_in(dir, module.as_deref(), &start.groups);
+    if file.systems.is_empty() {
+        file.spec = start.spec(file.spec);
+        let simulator = Simulator::start_file(file, dir)?;
+        for site in simulator.sites() {
+            write_cnf(site.dir())?;
         }
-        write_openssl_cnf(site, module.as_deref(), &start.groups)?;
+        describe(&simulator);
+        stop.wait()?;
+    } else {
+        for system in &mut file.systems {
+            system.network.spec = start.spec(system.network.spec.clone());
+        }
+        let systems = Systems::start(file.systems, dir)?;
+        for dir in systems.hosts().values() {
+            write_cnf(dir)?;
+        }
+        describe_systems(&systems);
+        stop.wait()?;
     }
-    describe(&simulator);
-    stop.wait()?;
     Ok(())
 }
 
@@ -131,13 +153,31 @@ fn describe(simulator: &Simulator) {
             site.sae_id(),
             site.urls(api).join(" ")
         );
-        println!("  settings      {}", site.settings_file().display());
-        println!(
-            "  OPENSSL_CONF  {}",
-            site.dir().join("openssl.cnf").display()
-        );
+        describe_files(site.dir());
     }
-    println!("\nReady. `qkdkem sim counts` shows its keys; Ctrl-C stops it.");
+    println!("{READY}");
+}
+
+fn describe_systems(systems: &Systems) {
+    println!("Simulated QKD systems. Their keys are random bytes, not QKD keys.");
+    for (host, dir) in systems.hosts() {
+        println!("\n{host}");
+        for (system, site) in systems.sites_of(host) {
+            let urls = site.urls(system.network.spec.api).join(" ");
+            println!(
+                "  KME           {urls} in {}, as {:?}",
+                system.name,
+                site.sae_id()
+            );
+        }
+        describe_files(dir);
+    }
+    println!("{READY}");
+}
+
+fn describe_files(dir: &Path) {
+    println!("  settings      {}", dir.join("qkdkem.toml").display());
+    println!("  OPENSSL_CONF  {}", dir.join("openssl.cnf").display());
 }
 
 impl Start {

@@ -322,7 +322,7 @@ fn find_peer(ledger: &Ledger, site: SiteIndex, open: &Open) -> Option<SiteIndex>
     let source = resolve(&open.source, Some(site))?;
     let destination = resolve(
         &open.destination,
-        (ledger.kmes.len() == 2).then(|| 1 - site),
+        (ledger.sae_ids.len() == 2).then(|| 1 - site),
     )?;
     // The end that joins may repeat the opener's two URIs, or swap them.
     match (source == site, destination == site) {

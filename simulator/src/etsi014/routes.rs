@@ -62,11 +62,11 @@ fn status(ledger: &mut Ledger, site: SiteIndex, peer: SiteIndex, other: &str) ->
     let model = ledger.model;
     let scale = u64::from(!ledger.strikes(site, Fault::ZeroLimits));
     let stock = ledger.stock(site, peer);
-    let own = &ledger.kmes[site].sae_id;
+    let far = ledger.find(other).map_or(other, |it| ledger.kme_name(it));
     let mut status = json!({
-        "source_KME_ID": kme_id(own),
-        "target_KME_ID": kme_id(other),
-        "master_SAE_ID": own,
+        "source_KME_ID": kme_id(ledger.kme_name(site)),
+        "target_KME_ID": kme_id(far),
+        "master_SAE_ID": ledger.sae_ids[site],
         "slave_SAE_ID": other,
         "key_size": model.key_bits,
         "stored_key_count": scale * (stock / model.key_bits),

@@ -4,3 +4,4 @@ mod command;
 mod etsi004;
 mod etsi014;
 mod limits;
+mod systems;
