@@ -11,6 +11,7 @@ mod evp;
 mod false_server;
 mod handshake;
 mod host_trouble;
+mod hub;
 mod init;
 mod kme;
 mod lifecycle;
