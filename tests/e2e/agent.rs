@@ -317,6 +317,7 @@ fn metrics_alerts_status_and_the_docs_agree() {
     });
 
     let page = sites.bob_agent.metrics();
+    assert!(page.contains("\nqkdkem_kme_up 1\n") && !page.contains("kme="));
     Process::spawn_with_input(
         Command::new("promtool").args(["check", "metrics"]),
         page.as_bytes(),
