@@ -28,8 +28,8 @@ pub enum Record {
     Exchange(Exchange),
     /// Handshakes that need the KME now fail at once: all of them, or those with one peer.
     Down(Option<Name>, Failure),
-    /// An outage has ended, of the KME or of its link to one peer.
-    Up(Option<Name>),
+    /// An outage has ended, of this KME or of its link to one peer.
+    Up(Name, Option<Name>),
     /// Work that no handshake waited for has failed. The text says which work.
     BackgroundFailure(&'static str, Error),
     /// This peer keeps ETSI 004 streams, and we open one for each handshake.
