@@ -1,18 +1,26 @@
 //! Waiting inside an OpenSSL async job: pause it, and give the host's event loop a descriptor.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, ptr};
+use std::{io, process, ptr};
 
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use qkdkem_supply::{Host, PlainHost};
 
 use crate::abi::{
     self, ASYNC_WAIT_CTX, ASYNC_WAIT_CTX_get_fd_fn, ASYNC_WAIT_CTX_set_wait_fd_fn,
     ASYNC_get_current_job_fn, ASYNC_get_wait_ctx_fn, ASYNC_pause_job_fn,
 };
+use crate::deadlines::Deadline;
+
+/// An agent that has a key ready answers within this time. Waiting for it spares the host a
+/// descriptor, and a job that it might never resume.
+const SHORT_WAIT: Duration = Duration::from_micros(250);
 
 /// Its address is the key of our descriptor in a wait context.
 static OUR_KEY: u8 = 0;
@@ -63,28 +71,17 @@ impl AsyncJobs {
         jobs.pause_job.and(Some(jobs))
     }
 
-    /// The job that is running on this thread, if there is one and it can be waited for.
+    /// The job that is running on this thread, if there is one and it has a wait context.
     pub(crate) fn current(&self) -> Option<Job<'_>> {
-        let (mut fd, mut data) = (0, ptr::null_mut());
-        let key = ptr::from_ref(&OUR_KEY).cast();
-        // SAFETY: libcrypto's functions are called as its manual says. The context owns the
-        // notifier, and outlives the job that is running in it.
-        unsafe {
+        // SAFETY: libcrypto's functions are called as its manual says.
+        let context = unsafe {
             let job = Some(self.get_current_job?()).filter(|job| !job.is_null())?;
-            let context = Some(self.get_wait_ctx?(job)).filter(|context| !context.is_null())?;
-            if self.get_fd?(context, key, &mut fd, &mut data) == 0 {
-                let (set_wait_fd, notifier) = (self.set_wait_fd?, Notifier::new().ok()?);
-                (fd, data) = (notifier.epoll.0.as_raw_fd(), abi::into_c(notifier));
-                if set_wait_fd(context, key, fd, data, Some(free_notifier)) == 0 {
-                    abi::free::<Notifier>(data);
-                    return None;
-                }
-            }
-            Some(Job {
-                pause: self.pause_job?,
-                notifier: &*data.cast(),
-            })
-        }
+            Some(self.get_wait_ctx?(job)).filter(|context| !context.is_null())?
+        };
+        Some(Job {
+            jobs: self,
+            context,
+        })
     }
 }
 
@@ -98,49 +95,97 @@ unsafe fn symbol<F>(scope: *mut c_void, name: &CStr) -> F {
 }
 
 pub(crate) struct Job<'a> {
-    pause: unsafe extern "C" fn() -> c_int,
-    notifier: &'a Notifier,
+    jobs: &'a AsyncJobs,
+    context: *mut ASYNC_WAIT_CTX,
 }
 
 impl Job<'_> {
     /// The host may resume the job sooner, for reasons of its own.
+    ///
+    /// It may also free the connection instead, as HAProxy does when the client has gone. Then
+    /// this never returns, and `cancel` is called to release what the caller holds.
     pub(crate) fn pause_until_readable(
         &self,
         fd: BorrowedFd<'_>,
         deadline: Instant,
+        cancel: &mut dyn FnMut(),
     ) -> io::Result<()> {
-        let Notifier { epoll, timer } = self.notifier;
-        // A time of zero would disarm the timer.
-        let left = deadline
-            .saturating_duration_since(Instant::now())
-            .max(Duration::from_micros(1));
-        timer.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty())?;
+        let mut readable = [PollFd::new(fd, PollFlags::POLLIN)];
+        if ppoll(&mut readable, Some(SHORT_WAIT.into()), None) == Ok(1) {
+            return Ok(());
+        }
+        let (Some(pause), Some(Notifier { epoll, paused })) =
+            (self.jobs.pause_job, self.notifier())
+        else {
+            return PlainHost.wait_readable(fd, deadline);
+        };
+        let deadline = Deadline::set(epoll, deadline)?;
         epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        paused.set(Some(Paused {
+            // SAFETY: only the lifetime changes. The pointer is taken back before this returns.
+            cancel: unsafe { mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(cancel) },
+            process: process::id(),
+            _deadline: deadline,
+        }));
         // SAFETY: a job is running on this thread, and our callers hold no lock.
-        unsafe { (self.pause)() };
+        unsafe { pause() };
         // If the host has blocked pausing, or resumes without looking, this keeps us from spinning.
         let _ = epoll.wait(&mut [EpollEvent::empty()], 1u8);
-        epoll.delete(fd)?;
-        Ok(timer.unset()?)
+        paused.set(None);
+        Ok(epoll.delete(fd)?)
+    }
+
+    /// The context's notifier, which is made at its first pause.
+    fn notifier(&self) -> Option<&Notifier> {
+        let (mut fd, mut data) = (0, ptr::null_mut());
+        let key = ptr::from_ref(&OUR_KEY).cast();
+        // SAFETY: libcrypto's functions are called as its manual says. The context owns the
+        // notifier, and a job runs only while its context lives.
+        unsafe {
+            if self.jobs.get_fd?(self.context, key, &mut fd, &mut data) == 0 {
+                let (set_wait_fd, notifier) = (self.jobs.set_wait_fd?, Notifier::new().ok()?);
+                (fd, data) = (notifier.epoll.0.as_raw_fd(), abi::into_c(notifier));
+                if set_wait_fd(self.context, key, fd, data, Some(free_notifier)) == 0 {
+                    abi::free::<Notifier>(data);
+                    return None;
+                }
+            }
+            Some(&*data.cast())
+        }
     }
 }
 
 /// One descriptor that is readable when what we wait for is, or the deadline has come. It lasts as
 /// long as the connection, since HAProxy goes on watching a descriptor once it has seen it.
 struct Notifier {
-    epoll: Epoll,
-    timer: TimerFd,
+    epoll: Arc<Epoll>,
+    paused: Cell<Option<Paused>>,
+}
+
+struct Paused {
+    cancel: *mut dyn FnMut(),
+    process: u32,
+    _deadline: Deadline,
 }
 
 impl Notifier {
     fn new() -> nix::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let timer = TimerFd::new(
-            ClockId::CLOCK_MONOTONIC,
-            TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
-        )?;
-        epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        Ok(Self { epoll, timer })
+        Ok(Self {
+            epoll: Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?),
+            paused: Cell::new(None),
+        })
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        match self.paused.take() {
+            // SAFETY: the closure is on the stack of a job that is still paused. OpenSSL frees only
+            // jobs that have ended, and cannot resume this one without its wait context.
+            Some(paused) if paused.process == process::id() => unsafe { (*paused.cancel)() },
+            // A forked child leaves its parent's handshake alone.
+            inherited => mem::forget(inherited),
+        }
     }
 }
 

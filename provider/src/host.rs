@@ -9,16 +9,13 @@ use std::{io, ptr, slice};
 
 use qkdkem_supply::{Host, PlainHost, Words};
 
-use crate::async_job::AsyncJobs;
+use crate::stack;
 
-pub(crate) struct OpenSslHost(pub(crate) Option<AsyncJobs>);
+pub(crate) struct OpenSslHost;
 
 impl Host for OpenSslHost {
     fn wait_readable(&self, fd: BorrowedFd<'_>, deadline: Instant) -> io::Result<()> {
-        match self.0.as_ref().and_then(AsyncJobs::current) {
-            Some(job) => job.pause_until_readable(fd, deadline),
-            None => PlainHost.wait_readable(fd, deadline),
-        }
+        stack::wait_readable(fd, deadline).unwrap_or_else(|| PlainHost.wait_readable(fd, deadline))
     }
 
     fn shared_words(&self, len: usize) -> io::Result<Words> {

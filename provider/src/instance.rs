@@ -1,11 +1,14 @@
 //! One loaded provider. All state belongs to it, so two library contexts can be two SAEs.
 
 use std::ffi::{CStr, OsString, c_void};
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Instant;
 
 use qkdkem_hybrid::{Group, Status};
-use qkdkem_supply::{Endpoint, Error, Reason, Setup};
+use qkdkem_supply::{Endpoint, Error, Host, PlainHost, Reason, Setup};
 
 use crate::abi::{self, Core};
 use crate::async_job::AsyncJobs;
@@ -18,6 +21,7 @@ pub(crate) struct Instance {
     pub(crate) setup: Arc<Setup>,
     pub(crate) tables: Tables,
     core: Core,
+    jobs: Option<AsyncJobs>,
     endpoint: PerProcess<Arc<Endpoint>>,
 }
 
@@ -26,11 +30,12 @@ impl Instance {
     /// the privileges to do it later.
     pub(crate) fn new(core: Core) -> Self {
         let path = core.config_path();
-        let host = Arc::new(OpenSslHost(AsyncJobs::find(core.libcrypto_address())));
+        let host = Arc::new(OpenSslHost);
         let setup = stack::run_once(|| Setup::load(path.as_deref(), &environment, host));
         Self {
             setup: Arc::new(setup),
             tables: Tables::new(),
+            jobs: AsyncJobs::find(core.libcrypto_address()),
             core,
             endpoint: PerProcess::new(),
         }
@@ -56,12 +61,24 @@ impl Instance {
         } else {
             Depth::Usual
         };
-        stack::run(depth, || {
-            step(
-                self.endpoint
-                    .get(|| register(Endpoint::new(self.setup.clone()))),
-            )
-        })
+        let endpoint = || register(Endpoint::new(self.setup.clone()));
+        stack::run(
+            depth,
+            || step(self.endpoint.get(endpoint)),
+            |fd, deadline, cancel| self.wait(fd, deadline, cancel),
+        )
+    }
+
+    fn wait(
+        &self,
+        fd: BorrowedFd<'_>,
+        deadline: Instant,
+        cancel: &mut dyn FnMut(),
+    ) -> io::Result<()> {
+        match self.jobs.as_ref().and_then(AsyncJobs::current) {
+            Some(job) => job.pause_until_readable(fd, deadline, cancel),
+            None => PlainHost.wait_readable(fd, deadline),
+        }
     }
 
     /// Runs the body of a dispatch entry. An error or a panic goes to the queue and the log.

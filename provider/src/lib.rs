@@ -9,6 +9,7 @@
 mod abi;
 mod async_job;
 mod capabilities;
+mod deadlines;
 mod fork;
 mod host;
 mod instance;

@@ -1,9 +1,14 @@
 //! A stack of our own. An OpenSSL async job has 32 KiB, and ML-KEM alone needs more. Having our
-//! own also lets us wipe what the cryptography has left on it.
+//! own also lets us wipe what the cryptography has left on it, and end a step whose job the host
+//! has given up.
 
 use std::cell::Cell;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::Instant;
+use std::{io, ptr};
 
 use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult};
 use zeroize::zeroize_stack;
 
 /// Address space. Only the pages that are used take memory.
@@ -19,27 +24,83 @@ pub(crate) enum Depth {
     Deep,
 }
 
+/// A step leaves its stack with a descriptor and a deadline, and comes back with how the wait went.
+type Step<T> = Coroutine<io::Result<()>, (RawFd, Instant), T>;
+type Yielder = corosensei::Yielder<io::Result<()>, (RawFd, Instant)>;
+
 thread_local! {
     static SPARE: Cell<Option<DefaultStack>> = const { Cell::new(None) };
+    /// That of the step which is running on this thread, or null.
+    static YIELDER: Cell<*const Yielder> = const { Cell::new(ptr::null()) };
 }
 
-/// Runs `body` on our stack. It may pause an async job, and so have other calls run meanwhile.
+/// Runs `body` on our stack. When it calls [`wait_readable`], `wait` runs on the caller's stack,
+/// and may pause an async job. If `wait` will never return, it must call its last argument, which
+/// fails the wait and runs `body` to its end.
 ///
 /// # Panics
 ///
 /// If there is no memory for a stack.
-pub(crate) fn run<T>(depth: Depth, body: impl FnOnce() -> T) -> T {
-    let mut stack = swap_spare(None).unwrap_or_else(new_stack);
-    let value = corosensei::on_stack(&mut stack, || {
+pub(crate) fn run<T>(
+    depth: Depth,
+    body: impl FnOnce() -> T,
+    wait: impl Fn(BorrowedFd<'_>, Instant, &mut dyn FnMut()) -> io::Result<()>,
+) -> T {
+    let stack = swap_spare(None).unwrap_or_else(new_stack);
+    let start = |yielder: &Yielder, _| {
+        swap_yielder(yielder);
         let value = in_its_own_frame(body);
         match depth {
             Depth::Usual => zeroize_stack::<{ FRAME_FACTOR * (96 << 10) }>(),
             Depth::Deep => zeroize_stack::<{ FRAME_FACTOR * (640 << 10) }>(),
         }
         value
-    });
-    swap_spare(Some(stack));
-    value
+    };
+    // SAFETY: the coroutine ends before this function does, so it outlives nothing that it borrows.
+    let mut step = Some(unsafe { Step::with_stack_unchecked(stack, start) });
+    let mut waited = Ok(());
+    loop {
+        let (fd, deadline) = match resume(&mut step, waited) {
+            CoroutineResult::Yield(request) => request,
+            CoroutineResult::Return(value) => return value,
+        };
+        let mut cancel = || {
+            while step.is_some() {
+                resume(&mut step, Err(io::ErrorKind::ConnectionAborted.into()));
+            }
+        };
+        // SAFETY: `wait_readable` borrows the descriptor until the step is resumed.
+        waited = wait(unsafe { BorrowedFd::borrow_raw(fd) }, deadline, &mut cancel);
+    }
+}
+
+/// Runs a step until it waits or ends. One that has ended becomes `None`, and gives back its stack.
+fn resume<T>(
+    step: &mut Option<Step<T>>,
+    waited: io::Result<()>,
+) -> CoroutineResult<(RawFd, Instant), T> {
+    /// Also runs after a panic.
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            swap_yielder(ptr::null());
+        }
+    }
+    let _leave = Leave;
+    let result = step.as_mut().expect("a step to resume").resume(waited);
+    if let Some(ended) = step.take_if(|it| it.done()) {
+        swap_spare(Some(ended.into_stack()));
+    }
+    result
+}
+
+/// Has the caller of [`run`] wait. `None` means that no step is running on this thread.
+pub(crate) fn wait_readable(fd: BorrowedFd<'_>, deadline: Instant) -> Option<io::Result<()>> {
+    // SAFETY: the pointer is set only while its step runs, so we are on that step's stack.
+    let yielder = unsafe { swap_yielder(ptr::null()).as_ref() }?;
+    let waited = yielder.suspend((fd.as_raw_fd(), deadline));
+    swap_yielder(yielder);
+    Some(waited)
 }
 
 /// Runs `body` on a stack that is then unmapped. For a single call that is cheaper than wiping,
@@ -65,4 +126,10 @@ fn in_its_own_frame<T>(body: impl FnOnce() -> T) -> T {
 #[inline(never)]
 fn swap_spare(stack: Option<DefaultStack>) -> Option<DefaultStack> {
     SPARE.try_with(|spare| spare.replace(stack)).ok().flatten()
+}
+
+/// Not inlined, for the same reason.
+#[inline(never)]
+fn swap_yielder(yielder: *const Yielder) -> *const Yielder {
+    YIELDER.replace(yielder)
 }

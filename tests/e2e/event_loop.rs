@@ -28,12 +28,16 @@ fn haproxy(host: &Host) -> (Process, u16) {
     (process, port)
 }
 
-fn timers(process: &Process) -> u64 {
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap();
-    let targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-    targets
-        .filter(|it| it.ends_with("anon_inode:[timerfd]"))
-        .count() as u64
+/// How many of its open connections have paused. Each has an epoll set that is in HAProxy's own.
+pub(crate) fn paused_jobs(process: &Process) -> usize {
+    let mut sets = process.descriptors();
+    sets.retain(|_, target| target == "anon_inode:[eventpoll]");
+    let info = |fd| fs::read_to_string(format!("/proc/{}/fdinfo/{fd}", process.id()));
+    let contents: String = sets.keys().flat_map(info).collect();
+    let members = contents
+        .lines()
+        .filter_map(|it| it.strip_prefix("tfd:")?.split_whitespace().next());
+    members.filter(|fd| sets.contains_key(*fd)).count()
 }
 
 #[test]
@@ -52,8 +56,10 @@ fn one_thread_has_many_handshakes_waiting_at_once() {
         let clients: Vec<_> = (0..CLIENTS)
             .map(|_| Process::spawn(&mut alice.curl(port)))
             .collect();
-        // Each paused job has a timer. A thread that blocked would get no further than the first.
-        until("all handshakes wait", || timers(&haproxy) == CLIENTS);
+        // A thread that blocked would get no further than the first.
+        until("all handshakes wait", || {
+            paused_jobs(&haproxy) as u64 == CLIENTS
+        });
         run(&mut lab.host("alice").groups("X25519").curl(port)).succeeded();
         bob.site.clear(Fault::Hang);
         for client in clients {
@@ -73,7 +79,10 @@ fn a_paused_handshake_ends_at_its_deadline_even_if_the_agent_hangs() {
     let agent = Agent::start(&bob);
     let (haproxy, port) = haproxy(&bob.kme("timeout = \"1s\""));
     agent.signal(Signal::SIGSTOP);
-    run(&mut alice.curl(port)).failed();
+    // The jobs share one timer, which has to pass from each to the next.
+    for client in [(); 4].map(|()| Process::spawn(&mut alice.curl(port))) {
+        client.wait().failed();
+    }
     haproxy.wait_for("no reply within kme.timeout");
     run(&mut alice.curl(port)).failed();
     haproxy.wait_for("it has hung, and has not answered since");

@@ -1,23 +1,13 @@
 //! Living in someone else's process: load, fork, unload and exit.
 
 use std::collections::HashSet;
-use std::fs;
 use std::process::Command;
 
 use qkdkem_tests::*;
 
-fn threads(process: &Process) -> usize {
-    fs::read_dir(format!("/proc/{}/task", process.id()))
-        .unwrap()
-        .count()
-}
-
 fn sockets(process: &Process) -> usize {
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap();
-    let targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
-    targets
-        .filter(|target| target.to_string_lossy().starts_with("socket:"))
-        .count()
+    let targets = process.descriptors().into_values();
+    targets.filter(|it| it.starts_with("socket:")).count()
 }
 
 /// A share in the server flow, which makes whoever encapsulates to it draw a key.
@@ -69,7 +59,7 @@ fn loading_starts_no_thread_and_opens_no_connection() {
         let lab = Lab::default();
         let mut bob = start(&openssl, &lab.host("bob"));
         assert_eq!(
-            (threads(&bob), sockets(&bob), lab.counts().connections()),
+            (bob.threads(), sockets(&bob), lab.counts().connections()),
             (1, 0, 0)
         );
         bob.encapsulate(PAPER, &share()).unwrap();
@@ -143,7 +133,7 @@ fn unloading_ends_our_threads_and_connections_and_loading_again_works() {
             warm_up(&lab, &mut bob);
             bob.call("unload").unwrap();
             until("nothing of ours is left", || {
-                (threads(&bob), sockets(&bob)) == (1, 0)
+                (bob.threads(), sockets(&bob)) == (1, 0)
             });
             bob.load(&host);
         }

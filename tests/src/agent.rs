@@ -31,12 +31,22 @@ impl Agent {
         Self { process, metrics }
     }
 
+    /// The status code and the page at one of its routes.
+    pub fn get(&self, route: &str) -> (u16, String) {
+        let (mut stream, mut reply) = (TcpStream::connect(&self.metrics).unwrap(), String::new());
+        let request = format!("GET {route} HTTP/1.0\r\n\r\n");
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        let (head, page) = reply.split_once("\r\n\r\n").unwrap();
+        (
+            head.split(' ').nth(1).unwrap().parse().unwrap(),
+            page.into(),
+        )
+    }
+
     /// The page at `/metrics`.
     pub fn metrics(&self) -> String {
-        let (mut stream, mut reply) = (TcpStream::connect(&self.metrics).unwrap(), String::new());
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-        stream.read_to_string(&mut reply).unwrap();
-        reply.split_once("\r\n\r\n").unwrap().1.to_owned()
+        self.get("/metrics").1
     }
 
     /// The sum of the samples of `qkdkem_{name}` whose line contains `label`, which may be empty.

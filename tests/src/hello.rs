@@ -44,9 +44,9 @@ pub fn is_served(port: u16, sender: &str, key_id: Option<&str>) -> bool {
     matches!(send_hello(port, TRIPLE, &share), Reply::Share(_))
 }
 
-/// Sends one hello that offers only `group` to a loopback port, and reads the first answer.
+/// Sends one hello that offers only `group` to a loopback port.
 #[track_caller]
-pub fn send_hello(port: u16, group: &str, share: &[u8]) -> Reply {
+pub fn begin_hello(port: u16, group: &str, share: &[u8]) -> TcpStream {
     let code = Group::named(group).unwrap().code_point.to_be_bytes();
     let extensions = [
         extension(43, &sized(1, &[3, 4])),
@@ -74,6 +74,14 @@ pub fn send_hello(port: u16, group: &str, share: &[u8]) -> Reply {
             .write_all(&[&[22, 3, 1][..], &sized(2, fragment)].concat())
             .unwrap();
     }
+    stream
+}
+
+/// Sends such a hello, and reads the first answer.
+#[track_caller]
+pub fn send_hello(port: u16, group: &str, share: &[u8]) -> Reply {
+    let code = Group::named(group).unwrap().code_point.to_be_bytes();
+    let mut stream = begin_hello(port, group, share);
     let mut answer = Vec::new();
     while answer.len() < 4 || answer.len() < 4 + number(&answer[1..4]) {
         let mut header = [0; 5];

@@ -24,7 +24,9 @@ use std::process::Command;
 pub use qkdkem_simulator::{Api, Condition, Fault, Limit, Profile, Simulator, Spec};
 
 pub use crate::agent::Agent;
-pub use crate::hello::{Reply, answer_hello, client_base, invented_id, is_served, send_hello};
+pub use crate::hello::{
+    Reply, answer_hello, begin_hello, client_base, invented_id, is_served, send_hello,
+};
 pub use crate::kem::{Kem, Pending};
 pub use crate::lab::{Host, Lab};
 pub use crate::nginx::Nginx;

@@ -1,5 +1,6 @@
 //! Child processes that cannot outlive their test or hang it.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
 use std::net::TcpListener;
@@ -183,6 +184,23 @@ impl Process {
     pub fn is_running(&self) -> bool {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.id()));
         stat.is_ok_and(|stat| !stat.contains(") Z "))
+    }
+
+    /// How many threads it has.
+    pub fn threads(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/task", self.id()))
+            .unwrap()
+            .count()
+    }
+
+    /// Its open descriptors, and what each leads to.
+    pub fn descriptors(&self) -> BTreeMap<String, String> {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap();
+        let describe = |entry: fs::DirEntry| {
+            let target = fs::read_link(entry.path()).ok()?.display().to_string();
+            Some((entry.file_name().into_string().ok()?, target))
+        };
+        entries.flatten().filter_map(describe).collect()
     }
 
     /// Sends it a signal.
