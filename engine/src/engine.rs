@@ -326,7 +326,7 @@ impl<K: Key> Engine<K> {
                 if let Some(Ok(peer)) = exchange.peer.as_ref().map(|it| self.site.peer(it)) {
                     peer.link.has_served = true;
                 }
-                let key = key.spend(exchange.group, exchange.waited);
+                let key = key.spend(exchange.group, exchange.waited, id);
                 self.site.cx.ledger.record(Record::Exchange(exchange));
                 (suffix, Some(key), false)
             }

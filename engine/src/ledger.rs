@@ -9,7 +9,7 @@ use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 use qkdkem_hybrid::{Group, ShareDigest};
 
 use crate::replay::{Kind, ReplayFilter};
-use crate::{Error, Fate, KeyId, Name, Origin, Record, Time};
+use crate::{Error, Fate, HandshakeId, KeyId, Name, Origin, Record, Time};
 
 /// A handle to a key's bytes, which the engine never sees. Dropping it must wipe them.
 pub trait Key {
@@ -135,8 +135,8 @@ impl<K> Held<K> {
     }
 
     /// Gives the key to a handshake.
-    pub(crate) fn spend(mut self, group: &'static Group, waited: Duration) -> K {
-        self.entry.fate = Fate::Used(group, waited);
+    pub(crate) fn spend(mut self, group: &'static Group, waited: Duration, step: HandshakeId) -> K {
+        self.entry.fate = Fate::Used(group, waited, step);
         self.key
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use qkdkem_hybrid::{Group, Side};
 
-use crate::{Error, Failure, Flow, KeyId, Name};
+use crate::{Error, Failure, Flow, HandshakeId, KeyId, Name};
 
 /// Something that has happened.
 #[derive(Clone, Debug)]
@@ -65,8 +65,8 @@ pub enum Origin {
 /// What became of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// It went to a handshake in this group, which had waited for this long.
-    Used(&'static Group, Duration),
+    /// It went to a handshake in this group, which had waited for this long, in this step.
+    Used(&'static Group, Duration, HandshakeId),
     /// It grew too old.
     Expired,
     /// It was dropped for another reason.

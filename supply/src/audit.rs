@@ -1,7 +1,5 @@
 //! The audit log: one line of JSON for each key. `docs/monitoring.md` specifies it.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -9,11 +7,13 @@ use std::time::SystemTime;
 use qkdkem_engine::{Fate, Origin};
 use serde::Serialize;
 
-use crate::log::{self, Line, Log};
+use crate::caller::Caller;
+use crate::log::{Line, Log};
+use crate::sink::LogFile;
 use crate::{Error, Reason};
 
 pub(crate) struct Audit {
-    file: File,
+    file: LogFile,
     log: Arc<Log>,
 }
 
@@ -27,11 +27,14 @@ struct Entry<'a> {
     group: Option<&'a str>,
     result: &'a str,
     waited_us: Option<u128>,
+    pid: Option<u32>,
+    uid: Option<u32>,
+    program: Option<&'a str>,
 }
 
 impl Audit {
     pub(crate) fn open(path: &Path, log: &Arc<Log>) -> Result<Arc<Self>, Error> {
-        let file = log::append(path).map_err(|cause| {
+        let file = LogFile::open(path).map_err(|cause| {
             let detail = format!("log.audit: {cause}; correct the path or its permissions");
             Error::new(Reason::Settings, detail)
         })?;
@@ -45,9 +48,10 @@ impl Audit {
         key_id: &str,
         origin: Origin,
         fate: Fate,
+        caller: Option<&Caller>,
     ) -> Line {
         let (result, used) = match fate {
-            Fate::Used(group, waited) => ("used", Some((group.name, waited.as_micros()))),
+            Fate::Used(group, waited, _) => ("used", Some((group.name, waited.as_micros()))),
             Fate::Expired => ("expired", None),
             Fate::Lost => ("lost", None),
         };
@@ -64,17 +68,18 @@ impl Audit {
             group,
             result,
             waited_us,
+            pid: caller.and_then(|it| it.pid),
+            uid: caller.map(|it| it.uid),
+            program: caller.and_then(|it| it.program.as_deref()),
         };
         let (audit, json) = (self.clone(), serde_json::to_string(&entry));
         Line::new(move || {
-            // One write for a line keeps workers from interleaving.
-            let write = |json: String| (&audit.file).write_all((json + "\n").as_bytes());
-            if let Err(error) = json.map_err(Into::into).and_then(write) {
-                let fix = "check the disk under log.audit";
-                audit
-                    .log
-                    .warn(format_args!("cannot write the audit log: {error}; {fix}"))
-                    .write();
+            let json = json.map_err(|error| error.to_string());
+            if let Err(cause) = json.and_then(|json| audit.file.write(&json)) {
+                let fix =
+                    "check the disk under log.audit, and that the program's user may write there";
+                let message = format_args!("cannot write the audit log: {cause}; {fix}");
+                audit.log.warn(message).write();
             }
         })
     }

@@ -9,6 +9,7 @@ use qkdkem_engine::Shared;
 use qkdkem_hybrid::{BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, ShareDigest, Side};
 
 use crate::agent::protocol::Hello;
+use crate::caller::{self, Caller};
 use crate::config::Config;
 use crate::driver::{self, Driver};
 use crate::log::Log;
@@ -24,6 +25,8 @@ pub struct Setup {
     log: Arc<Log>,
     code_points: Vec<(&'static Group, u16)>,
     source: Result<Source, Error>,
+    /// The name of this program, if an audit log here needs it.
+    program: Option<Arc<str>>,
 }
 
 enum Source {
@@ -60,7 +63,9 @@ impl Setup {
                 Ok(Source::Kme(config, shared, host))
             }
         });
+        let is_audited = matches!(&source, Ok(Source::Kme(config, ..)) if config.audit.is_some());
         Self {
+            program: is_audited.then(|| caller::program("self")).flatten(),
             log,
             code_points,
             source,
@@ -154,7 +159,7 @@ impl Endpoint {
         let digest = digest(group, key_pair.public());
         let (suffix, reservation) = match supply {
             Supply::Driver(driver) => driver
-                .start(group, &digest)
+                .start(group, &digest, &self.caller())
                 .map(|(it, reservation)| (it, reservation.map(Reservation::Driver))),
             Supply::Agent(agent) => agent
                 .start(group, &digest)
@@ -188,7 +193,7 @@ impl Endpoint {
         };
         self.setup.check_roles(group, false)?;
         let (suffix, key) = match self.supply()? {
-            Supply::Driver(driver) => driver.answer(hello),
+            Supply::Driver(driver) => driver.answer(hello, &self.caller()),
             Supply::Agent(agent) => agent.answer(hello),
         }?;
         share.extend_from_slice(&suffix);
@@ -218,9 +223,9 @@ impl Endpoint {
             .flatten();
         let key = match (self.supply()?, reservation) {
             (Supply::Driver(driver), Some(Reservation::Driver(reservation))) => {
-                driver.finish(hello, Some(reservation), reply.suffix)
+                driver.finish(hello, Some(reservation), reply.suffix, &self.caller())
             }
-            (Supply::Driver(driver), _) => driver.finish(hello, None, reply.suffix),
+            (Supply::Driver(driver), _) => driver.finish(hello, None, reply.suffix, &self.caller()),
             (Supply::Agent(agent), Some(Reservation::Agent(reservation))) => {
                 agent.finish(hello, Some(reservation), reply.suffix)
             }
@@ -235,6 +240,10 @@ impl Endpoint {
         if let Some(Supply::Driver(driver)) = supply {
             driver.shut_down();
         }
+    }
+
+    fn caller(&self) -> Caller {
+        Caller::this_process(self.setup.program.clone())
     }
 
     fn supply(&self) -> Result<Supply, Error> {

@@ -12,7 +12,9 @@ pub mod agent;
 mod audit;
 #[doc(hidden)]
 pub mod backend;
+mod caller;
 mod config;
+mod descriptor;
 mod driver;
 mod endpoint;
 mod error;
@@ -20,6 +22,7 @@ mod host;
 mod log;
 mod metrics;
 pub mod settings;
+mod sink;
 mod sync;
 
 pub use endpoint::{ClientExchange, Endpoint, Setup};

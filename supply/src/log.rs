@@ -3,16 +3,13 @@
 //! It takes no lock, so a fork at any moment leaves it usable in the child.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
 use crate::settings::{Level, LogSettings};
+use crate::sink::{LogFile, Stderr};
 use crate::{Error, Reason};
 
 /// At most this many lines for one reason in each period. The rest are counted.
@@ -22,7 +19,8 @@ const PERIOD_SECONDS: u64 = 10;
 pub(crate) struct Log {
     level: Level,
     /// Why the file is not used, if one was asked for.
-    file: Option<Result<File, String>>,
+    file: Option<Result<LogFile, String>>,
+    stderr: Stderr,
     opened: Instant,
     /// One for each reason's code; warnings take the unused code 0.
     limits: [Limit; Reason::ALL.len() + 1],
@@ -32,7 +30,8 @@ impl Log {
     pub(crate) fn open(settings: &LogSettings) -> Self {
         Self {
             level: settings.level,
-            file: settings.file.as_deref().map(append),
+            stderr: Stderr::new(),
+            file: settings.file.as_deref().map(LogFile::open),
             opened: Instant::now(),
             limits: std::array::from_fn(|_| Limit::default()),
         }
@@ -79,13 +78,17 @@ impl Log {
             humantime::format_rfc3339_millis(SystemTime::now()),
         );
         let line = format!("{time} qkdkem[{}] {label}: {message}", std::process::id());
-        // One write for a line keeps processes from interleaving. A failure has nowhere to go.
-        let to_stderr = |line: String| _ = nix::unistd::write(io::stderr(), line.as_bytes());
-        Line::new(move || match log.file.as_ref().map(Result::as_ref) {
-            Some(Ok(mut file)) => drop(file.write_all(format!("{line}\n").as_bytes())),
-            Some(Err(cause)) => to_stderr(format!("{line} (log.file: {cause})\n")),
-            None => to_stderr(format!("{line}\n")),
-        })
+        Line::new(move || log.write(&line))
+    }
+
+    fn write(&self, line: &str) {
+        let Some(file) = &self.file else {
+            return self.stderr.write(line);
+        };
+        let file = file.as_ref().map_err(String::clone);
+        if let Err(cause) = file.and_then(|file| file.write(line)) {
+            self.stderr.write(&format!("{line} (log.file: {cause})"));
+        }
     }
 }
 
@@ -108,17 +111,6 @@ impl Line {
             write();
         }
     }
-}
-
-/// Opens a log for appending.
-pub(crate) fn append(path: &Path) -> Result<File, String> {
-    let file = File::options()
-        .append(true)
-        .create(true)
-        .mode(0o640)
-        .custom_flags(nix::libc::O_NONBLOCK)
-        .open(path);
-    file.map_err(|error| format!("cannot open {}: {error}", path.display()))
 }
 
 #[derive(Default)]

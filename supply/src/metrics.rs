@@ -28,6 +28,7 @@ pub(crate) struct Metrics {
     pub(crate) credential_expiry: GaugeVec,
     pub(crate) reload_ok: IntGauge,
     pub(crate) lines_dropped: IntCounter,
+    pub(crate) peers: IntGaugeVec,
 }
 
 impl Metrics {
@@ -59,6 +60,9 @@ impl Metrics {
             "Lines of the logs that a slow disk had no room for.",
         );
         let latency = seconds("kme_request_seconds", "Time that the KME took to answer.");
+        level("build_info", "The version of qkdkem.", &["version"])?
+            .with_label_values(&[env!("CARGO_PKG_VERSION")])
+            .set(1);
         Ok(Self {
             exchanges: counter(
                 "key_exchanges_total",
@@ -115,6 +119,7 @@ impl Metrics {
                 "0 if the last reload was refused.",
             )?,
             lines_dropped: add(r, IntCounter::with_opts(dropped))?,
+            peers: level("peer_info", "1 for each peer in the settings.", &["peer"])?,
             registry,
         })
     }

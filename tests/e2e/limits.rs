@@ -7,6 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use qkdkem_hybrid::{Group, ShareDigest};
+use qkdkem_supply::agent::protocol::Request;
 use qkdkem_tests::*;
 
 const STATUS: &[u8] = &[0, 0, 0, 2, 1, 4];
@@ -57,10 +59,16 @@ fn agent_connections() {
     }
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let lab = Lab::default();
-    let bob = lab.host("bob").with_agent("");
+    let bob = lab.host("bob").flow("client").with_agent("");
     let _agent = Agent::start(&bob);
-    let mut open: Vec<_> = (0..1024).map(|_| connect(&bob)).collect();
-    assert!(ask(&open[1023], STATUS).contains("samples"));
+    // In this flow a hello holds a key, so its connection is not idle.
+    let start = Request::Start(Group::named(PAPER).unwrap(), ShareDigest([0; 32])).encode();
+    let mut open = Vec::new();
+    for _ in 0..1024 {
+        let stream = connect(&bob);
+        assert!(ask(&stream, &start).starts_with("\u{1}\u{fffd}\u{1}"));
+        open.push(stream);
+    }
     assert!(ask(&connect(&bob), STATUS).contains("limit of 1024 connections"));
     open.pop();
     until("there is room again", || {

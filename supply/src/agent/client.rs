@@ -1,6 +1,6 @@
 //! A provider's side of the agent's socket.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ use qkdkem_hybrid::{Group, ShareDigest};
 use zeroize::Zeroizing;
 
 use super::protocol::{self, Hello, Reply, Request};
+use crate::descriptor::Descriptor;
 use crate::settings::AgentSettings;
 use crate::sync::lock;
 use crate::{Error, Host, Reason};
@@ -31,6 +32,8 @@ const USUAL_REPLY: usize = 1024;
 pub(crate) struct Address {
     socket: PathBuf,
     user: Option<String>,
+    /// The number of `user`, found before a chroot could hide it.
+    uid: Option<Uid>,
     timeout: Duration,
     host: Arc<dyn Host>,
 }
@@ -40,6 +43,7 @@ impl Address {
         Self {
             socket: settings.socket.clone(),
             user: settings.user.clone(),
+            uid: settings.user.as_deref().and_then(super::local_user_id),
             timeout,
             host,
         }
@@ -52,18 +56,24 @@ impl Address {
                 socket::connect(fd.as_raw_fd(), &UnixAddr::new(&self.socket)?)?;
                 Ok((socket::getsockopt(&fd, sockopt::PeerCredentials)?.uid(), fd))
             });
-        let (uid, fd) = connected.map_err(|errno| self.down(errno.desc()))?;
+        let (uid, fd) = connected.map_err(|errno| match errno {
+            Errno::ENOENT => self.down(
+                "no such socket (in a chroot or container, mount its directory at this path)",
+            ),
+            _ => self.down(errno.desc()),
+        })?;
         let uid = Uid::from_raw(uid);
-        if !super::always_trusted(uid) && self.user.as_deref().and_then(super::user_id) != Some(uid)
-        {
-            let fix = "if that is the agent's user, name it in agent.user";
+        let named = || self.uid.or_else(|| super::user_id(self.user.as_deref()?));
+        if !super::always_trusted(uid) && named() != Some(uid) {
+            let fix =
+                "if that is the agent's user, name it in agent.user (in a chroot, by its number)";
             let detail = format!(
                 "{} belongs to uid {uid}, which is not trusted; {fix}",
                 self.socket.display()
             );
             return Err(Error::new(Reason::AgentRefused, detail));
         }
-        Ok(Connection(fd))
+        Ok(Connection(Descriptor::new(fd)))
     }
 
     fn down(&self, cause: &str) -> Error {
@@ -140,10 +150,14 @@ impl Client {
             let is_new = kept.is_none();
             let connection = kept.take().map_or_else(|| self.address.connect(), Ok)?;
             let reply = connection.round_trip(&self.address, &frame, deadline);
-            match reply.inspect_err(|_| self.start_probe())? {
+            // A handshake that the host has given up says nothing about the agent.
+            if reply.is_err() && Instant::now() >= deadline {
+                self.start_probe();
+            }
+            match reply? {
                 Some(reply) => break (connection, reply),
                 None if is_new => return Err(self.address.down("the agent closed the connection")),
-                // The agent has restarted, so the other kept connections are dead too.
+                // The agent has restarted or needed the room, and the other kept ones are older.
                 None => lock(&self.idle).clear(),
             }
         };
@@ -162,7 +176,7 @@ impl Client {
 
     fn start_probe(&self) {
         let probe = self.address.connect().ok();
-        *lock(&self.probe) = probe.inspect(|probe| probe.send(&Request::Status.encode()));
+        *lock(&self.probe) = probe.inspect(|probe| _ = probe.send(&Request::Status.encode()));
     }
 
     fn check_probe(&self) -> Result<(), Error> {
@@ -183,28 +197,34 @@ fn key(reply: Reply<'_>, _: &mut Option<Connection>) -> Option<(Vec<u8>, KeyByte
 }
 
 /// A connection to the agent. Closing it releases what the agent holds for it.
-pub(crate) struct Connection(OwnedFd);
+pub(crate) struct Connection(Descriptor);
 
 impl Connection {
     /// A request is smaller than the socket's buffer, which is empty. If the agent has closed, it
-    /// may have left its reason, so a failure is left for the read to find.
-    fn send(&self, request: &[u8]) {
-        let _ = socket::send(self.0.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
+    /// may have left its reason, so a failure is left for the read to find. Returns the socket to
+    /// read from, unless the host has closed it.
+    fn send(&self, request: &[u8]) -> Option<BorrowedFd<'_>> {
+        let fd = self.0.get()?;
+        let _ = socket::send(fd.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
+        Some(fd)
     }
 
     /// Whether the agent has neither replied nor gone.
     fn is_silent(&self) -> bool {
-        socket::recv(self.0.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) == Err(Errno::EAGAIN)
+        let peek = |fd: BorrowedFd<'_>| socket::recv(fd.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK);
+        self.0.get().map(peek) == Some(Err(Errno::EAGAIN))
     }
 
-    /// The reply's frame, or `None` if the agent has gone.
+    /// The reply's frame, or `None` if the connection has gone.
     fn round_trip(
         &self,
         address: &Address,
         request: &[u8],
         deadline: Instant,
     ) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
-        self.send(request);
+        let Some(fd) = self.send(request) else {
+            return Ok(None);
+        };
         let (mut frame, mut filled) = (Zeroizing::new(vec![0; USUAL_REPLY]), 0);
         loop {
             if Instant::now() >= deadline {
@@ -212,9 +232,9 @@ impl Connection {
             }
             address
                 .host
-                .wait_readable(self.0.as_fd(), deadline)
+                .wait_readable(fd, deadline)
                 .map_err(|error| address.down(&error.to_string()))?;
-            match socket::recv(self.0.as_raw_fd(), &mut frame[filled..], MsgFlags::empty()) {
+            match socket::recv(fd.as_raw_fd(), &mut frame[filled..], MsgFlags::empty()) {
                 Err(Errno::EAGAIN | Errno::EINTR) => continue,
                 Ok(0) | Err(_) => return Ok(None),
                 Ok(count) => filled += count,
@@ -239,6 +259,8 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // A forked child's copy of the descriptor would keep it open.
-        let _ = socket::shutdown(self.0.as_raw_fd(), Shutdown::Both);
+        if let Some(fd) = self.0.get() {
+            let _ = socket::shutdown(fd.as_raw_fd(), Shutdown::Both);
+        }
     }
 }

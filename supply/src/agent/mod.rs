@@ -1,6 +1,7 @@
 //! The agent: one key engine for a whole host, behind a Unix socket.
 
 mod client;
+mod idle;
 #[doc(hidden)]
 pub mod protocol;
 mod server;
@@ -23,4 +24,13 @@ fn user_id(user: &str) -> Option<Uid> {
         .ok()
         .map(Uid::from_raw)
         .or_else(|| Some(User::from_name(user).ok()??.uid))
+}
+
+/// Finds a user in `/etc/passwd` alone. Other sources of names may open connections or use OpenSSL,
+/// which must not happen while the provider is being loaded.
+fn local_user_id(user: &str) -> Option<Uid> {
+    let users = std::fs::read_to_string("/etc/passwd").ok()?;
+    let mut entries = users.lines().map(|line| line.split(':'));
+    let id = entries.find_map(|mut fields| (fields.next()? == user).then(|| fields.nth(1))?)?;
+    id.parse().ok().map(Uid::from_raw)
 }

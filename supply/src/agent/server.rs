@@ -17,7 +17,9 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Uid;
 use zeroize::Zeroizing;
 
+use super::idle::Idle;
 use super::protocol::{self, Reply, Request};
+use crate::caller::Caller;
 use crate::config::Config;
 use crate::driver::{Driver, Reservation};
 use crate::error::os_error;
@@ -43,10 +45,11 @@ pub struct Agent {
     users: Mutex<Vec<Uid>>,
     /// Each connection holds a clone.
     connections: Arc<()>,
+    idle: Idle,
 }
 
 impl Agent {
-    /// The most connections at once. One more is told so and closed.
+    /// The most connections at once. One more takes the place of an idle one, or is refused.
     pub const MAX_CONNECTIONS: usize = 1024;
 
     /// Loads the credentials and binds the socket.
@@ -71,7 +74,14 @@ impl Agent {
             listening,
             users: Mutex::new(users),
             connections: Arc::default(),
+            idle: Idle::default(),
         }))
+    }
+
+    /// Fails if a start or a reload would refuse these settings or the files that they name.
+    pub fn check(settings: Settings) -> Result<(), Error> {
+        let (_, _, config) = load(settings)?;
+        config.instantiate().map(drop)
     }
 
     /// The socket and the metrics address in use.
@@ -126,7 +136,8 @@ impl Agent {
     }
 
     fn accept(self: &Arc<Self>, stream: UnixStream) -> io::Result<()> {
-        let uid = Uid::from_raw(getsockopt(&stream, sockopt::PeerCredentials)?.uid());
+        let credentials = getsockopt(&stream, sockopt::PeerCredentials)?;
+        let uid = Uid::from_raw(credentials.uid());
         stream.set_write_timeout(Some(MESSAGE_TIMEOUT))?;
         stream.set_read_timeout(Some(MESSAGE_TIMEOUT))?;
         if let Err(error) = self.check_user(uid).and_then(|()| self.check_room()) {
@@ -136,7 +147,7 @@ impl Agent {
         let (agent, counted) = (self.clone(), self.connections.clone());
         let converse = move || {
             // However it ends, the other side finds the connection closed.
-            let _ = agent.converse(&stream, uid);
+            let _ = agent.converse(&Arc::new(stream), &Caller::of_peer(credentials));
             drop(counted);
         };
         thread::Builder::new()
@@ -156,7 +167,8 @@ impl Agent {
     }
 
     fn check_room(&self) -> Result<(), Error> {
-        if Arc::strong_count(&self.connections) > Self::MAX_CONNECTIONS {
+        if Arc::strong_count(&self.connections) > Self::MAX_CONNECTIONS && !self.idle.close_oldest()
+        {
             let detail = format!(
                 "the agent has its limit of {} connections; make fewer handshakes at once",
                 Self::MAX_CONNECTIONS
@@ -166,13 +178,21 @@ impl Agent {
         Ok(())
     }
 
-    fn converse(&self, mut stream: &UnixStream, uid: Uid) -> io::Result<()> {
+    fn converse(&self, connection: &Arc<UnixStream>, caller: &Caller) -> io::Result<()> {
+        let (mut stream, uid) = (&**connection, Uid::from_raw(caller.uid));
         let (mut reader, mut payload) = (BufReader::with_capacity(2048, stream), Vec::new());
         // What the last hello has reserved. It ends with the connection, so also with its process.
         let mut reservation = None;
         loop {
             if reader.buffer().is_empty() {
-                wait_for_request(stream)?;
+                let wait = || wait_for_request(stream);
+                match reservation {
+                    Some(_) => wait()?,
+                    None => self
+                        .idle
+                        .during(connection, wait)
+                        .ok_or(io::ErrorKind::ConnectionAborted)??,
+                }
             }
             let mut header = [0; 4];
             reader.read_exact(&mut header)?;
@@ -186,7 +206,7 @@ impl Agent {
             }
             reader.read_exact(&mut payload)?;
             let reply = Request::decode(&payload)
-                .and_then(|request| self.handle(request, &mut reservation));
+                .and_then(|request| self.handle(request, &mut reservation, caller));
             stream.write_all(&reply.unwrap_or_else(|error| self.refuse(&error)))?;
             zeroize::zeroize_stack::<STACK_TO_WIPE>();
         }
@@ -197,6 +217,7 @@ impl Agent {
         &self,
         request: Request<'_>,
         reservation: &mut Option<Reservation>,
+        caller: &Caller,
     ) -> Result<Zeroizing<Vec<u8>>, Error> {
         let with_key = |key: KeyBytes, suffix: &[u8]| {
             Ok(Reply::Key(
@@ -209,14 +230,16 @@ impl Agent {
         match request {
             Request::Start(group, digest) => {
                 let suffix;
-                (suffix, *reservation) = self.driver.start(group, &digest)?;
+                (suffix, *reservation) = self.driver.start(group, &digest, caller)?;
                 Ok(Reply::Started(&suffix, reservation.is_some()).encode())
             }
             Request::Answer(hello) => self
                 .driver
-                .answer(hello)
+                .answer(hello, caller)
                 .and_then(|(suffix, key)| with_key(key, &suffix)),
-            Request::Finish(hello, reply) => with_key(self.driver.finish(hello, held, reply)?, &[]),
+            Request::Finish(hello, reply) => {
+                with_key(self.driver.finish(hello, held, reply, caller)?, &[])
+            }
             Request::Status => {
                 let json = serde_json::to_vec(&self.status())
                     .map_err(|error| os_error("write the status", error))?;

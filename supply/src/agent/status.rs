@@ -15,6 +15,9 @@ use crate::{Error, PlainHost, Reason, Settings};
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Status {
+    /// Its version. The first release does not say.
+    #[serde(default)]
+    pub version: Option<String>,
     /// Its SAE ID.
     pub sae_id: String,
     /// Its KME's addresses.
@@ -57,6 +60,29 @@ impl Status {
         self.select(name, labels)
             .fold(0.0, |sum, sample| sum + sample.value)
     }
+
+    /// Why no key can be had now for one of the peers, as far as the agent knows.
+    pub fn obstacle(&self) -> Option<String> {
+        if let Some(error) = &self.kme_error {
+            return Some(error.clone());
+        }
+        // It takes three failures for the KME to count as down.
+        if self.sum("kme_errors_total", &[]) > 0.0
+            && self.sum("kme_request_seconds_count", &[]) == 0.0
+        {
+            return Some("the KME has not answered yet; run `qkdkem doctor`".into());
+        }
+        let peers_without = |name| {
+            let samples = self.select(name, &[]).filter(|it| it.value == 0.0);
+            samples.filter_map(|it| it.labels.get("peer"))
+        };
+        if let Some(peer) = peers_without("link_up").next() {
+            return Some(format!("the KME is down for {peer:?}; run `qkdkem doctor`"));
+        }
+        peers_without("kme_stored_keys")
+            .find(|peer| self.sum("pool_keys", &[("peer", peer)]) == 0.0)
+            .map(|peer| format!("the KME is out of keys for {peer:?}; check the QKD link"))
+    }
 }
 
 /// Asks the agent that `settings` name.
@@ -84,7 +110,8 @@ impl Agent {
             .unwrap_or_default()
     }
 
-    pub(super) fn status(&self) -> Status {
+    /// What `qkdkem status` shows.
+    pub fn status(&self) -> Status {
         let (families, kme_error) = self.gather();
         let mut samples = Vec::new();
         for (family, metric) in families
@@ -113,6 +140,7 @@ impl Agent {
         }
         let settings = &self.driver.config().settings;
         Status {
+            version: Some(env!("CARGO_PKG_VERSION").into()),
             sae_id: settings.sae_id.clone(),
             kme: settings
                 .kme

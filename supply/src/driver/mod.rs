@@ -14,7 +14,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{
-    self as engine, Call, Done, Engine, HandshakeId, Outcome, Output, Shared, Time,
+    self as engine, Call, Done, Engine, Fate, HandshakeId, Outcome, Output, Record, Shared, Time,
 };
 use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
@@ -25,6 +25,7 @@ use self::thread::KmeThread;
 use self::vault::{Slot, Vault};
 use crate::agent::protocol::Hello;
 use crate::backend::{self, Answer, Backend, Delivery, Failure};
+use crate::caller::Caller;
 use crate::config::{Backends, Config};
 use crate::error::os_error;
 use crate::metrics::Metrics;
@@ -52,6 +53,8 @@ struct State {
     config: Arc<Config>,
     backends: Backends,
     waiters: BTreeMap<HandshakeId, Sender<Step>>,
+    /// Who has begun each step that has no result yet.
+    callers: BTreeMap<HandshakeId, Caller>,
     /// When the timer will next wake the engine.
     armed: Time,
 }
@@ -89,6 +92,7 @@ impl Driver {
                 config,
                 backends,
                 waiters: BTreeMap::new(),
+                callers: BTreeMap::new(),
                 armed: Time::default(),
             }),
             rearm: Arc::default(),
@@ -108,8 +112,11 @@ impl Driver {
         self: &Arc<Self>,
         group: &'static Group,
         digest: &ShareDigest,
+        caller: &Caller,
     ) -> Result<(Vec<u8>, Option<Reservation>), Error> {
-        let (id, done) = self.step(|engine, now| engine.start(group, *digest, date(), now))?;
+        let (id, done) = self.step(caller, |engine, now| {
+            engine.start(group, *digest, date(), now)
+        })?;
         let reservation = done.has_reservation.then(|| Reservation {
             driver: self.clone(),
             id: Some(id),
@@ -117,8 +124,14 @@ impl Driver {
         Ok((done.suffix, reservation))
     }
 
-    pub(crate) fn answer(self: &Arc<Self>, hello: Hello<'_>) -> Result<(Vec<u8>, KeyBytes), Error> {
-        let (_, done) = self.step(|engine, now| engine.answer(hello.into(), date(), now))?;
+    pub(crate) fn answer(
+        self: &Arc<Self>,
+        hello: Hello<'_>,
+        caller: &Caller,
+    ) -> Result<(Vec<u8>, KeyBytes), Error> {
+        let (_, done) = self.step(caller, |engine, now| {
+            engine.answer(hello.into(), date(), now)
+        })?;
         Ok((done.suffix, key_bytes(done.key)?))
     }
 
@@ -127,14 +140,16 @@ impl Driver {
         hello: Hello<'_>,
         mut reservation: Option<Reservation>,
         reply: &[u8],
+        caller: &Caller,
     ) -> Result<KeyBytes, Error> {
         // One from before a shut-down belongs to another engine.
         let ours = reservation
             .as_mut()
             .filter(|it| Arc::ptr_eq(&it.driver, self));
         let reserved = ours.and_then(|it| it.id.take());
-        let (_, done) =
-            self.step(|engine, now| engine.finish(hello.into(), reserved, reply, now))?;
+        let (_, done) = self.step(caller, |engine, now| {
+            engine.finish(hello.into(), reserved, reply, now)
+        })?;
         key_bytes(done.key)
     }
 
@@ -186,10 +201,12 @@ impl Driver {
     /// Runs one step of a handshake, and waits for its result if the engine does not have it yet.
     fn step(
         self: &Arc<Self>,
+        caller: &Caller,
         begin: impl FnOnce(&mut Engine<Slot>, Time) -> HandshakeId,
     ) -> Result<(HandshakeId, Done<Slot>), Error> {
         let mut state = lock(&self.state);
         let id = begin(&mut state.engine, now());
+        state.callers.insert(id, caller.clone());
         let mut effects = state.take_effects();
         let result = match effects.unclaimed.take() {
             Some(result) => Ok(result),
@@ -214,6 +231,7 @@ impl Driver {
             result.inspect_err(|_| {
                 self.drive(|state, now| {
                     state.waiters.remove(&id);
+                    state.callers.remove(&id);
                     state.engine.abandon(id, now);
                 })
             })
@@ -232,8 +250,8 @@ impl Driver {
     }
 
     fn perform(self: &Arc<Self>, effects: Effects) {
-        for record in effects.records {
-            self.report(&effects.config, record);
+        for (record, caller) in effects.records {
+            self.report(&effects.config, record, caller.as_ref());
         }
         for (call, backend) in effects.calls {
             self.thread.spawn(self.clone().call(call, backend));
@@ -286,7 +304,8 @@ impl Driver {
 /// What the engine has asked for, to be done once the lock is released.
 struct Effects {
     config: Arc<Config>,
-    records: Vec<engine::Record>,
+    /// Each with the process that got the key, if it tells of one that was used.
+    records: Vec<(Record, Option<Caller>)>,
     calls: Vec<(Call, Arc<dyn Backend>)>,
     results: Vec<(Sender<Step>, Step)>,
     /// The result of a step that has not begun to wait, which can only be the one that holds the lock.
@@ -308,18 +327,34 @@ impl State {
         self.armed = self.armed.min(wake_at);
         while let Some(output) = self.engine.poll() {
             match output {
-                Output::Record(record) => effects.records.push(record),
+                Output::Record(record) => {
+                    let caller = self.caller_in(&record);
+                    effects.records.push((record, caller));
+                }
                 Output::Call(call) => {
                     let backend = self.backends[&call.kme].clone();
                     effects.calls.push((call, backend));
                 }
-                Output::Done(id, result) => match self.waiters.remove(&id) {
-                    Some(waiter) => effects.results.push((waiter, result)),
-                    None => effects.unclaimed = Some(result),
-                },
+                Output::Done(id, result) => {
+                    self.callers.remove(&id);
+                    match self.waiters.remove(&id) {
+                        Some(waiter) => effects.results.push((waiter, result)),
+                        None => effects.unclaimed = Some(result),
+                    }
+                }
             }
         }
         effects
+    }
+
+    fn caller_in(&self, record: &Record) -> Option<Caller> {
+        match record {
+            Record::KeyGone {
+                fate: Fate::Used(.., step),
+                ..
+            } => self.callers.get(step).cloned(),
+            _ => None,
+        }
     }
 }
 

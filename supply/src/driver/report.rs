@@ -8,12 +8,13 @@ use qkdkem_hybrid::Side;
 use super::Driver;
 use crate::Error;
 use crate::backend::{Cause, Delivery, Failure, Request};
+use crate::caller::Caller;
 use crate::config::Config;
 use crate::log::Line;
 use crate::sync::lock;
 
 impl Driver {
-    pub(super) fn report(&self, config: &Config, record: Record) {
+    pub(super) fn report(&self, config: &Config, record: Record, caller: Option<&Caller>) {
         let (metrics, log) = (&self.metrics, &config.log);
         let line = match record {
             Record::KeyReceived(peer, origin) => {
@@ -33,7 +34,7 @@ impl Driver {
                 counter.with_label_values(&[&peer]).inc();
                 metrics.held.with_label_values(&[&peer]).dec();
                 let Some(audit) = &config.audit else { return };
-                audit.line(&peer, &id, origin, fate)
+                audit.line(&peer, &id, origin, fate, caller)
             }
             Record::Unconfirmed(peer, count) => {
                 return metrics.unconfirmed.with_label_values(&[&peer]).inc_by(count as u64);
@@ -126,6 +127,9 @@ impl Driver {
 
         let metrics = &self.metrics;
         peers.iter().for_each(|peer| self.set_gauges(peer));
+        for peer in config.settings.peers.iter() {
+            metrics.peers.with_label_values(&[&peer.sae_id]).set(1);
+        }
         if let Some(credentials) = config.kme.iter().find_map(|it| it.credentials.as_ref()) {
             let times = [
                 ("cert", Some(credentials.identity.not_after())),
@@ -154,6 +158,7 @@ impl Driver {
     /// Removes the gauges that new settings may not have. The next reading sets the others again.
     pub(super) fn clear_gauges(&self) {
         let metrics = &self.metrics;
+        metrics.peers.reset();
         metrics.pool.reset();
         metrics.link_up.reset();
         metrics.kme_stock.reset();

@@ -7,9 +7,9 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-use crate::Error;
 use crate::error::os_error;
 use crate::sync::lock;
+use crate::{Error, Reason};
 
 /// Deeper than TLS, HTTP and JSON go with a key in hand.
 const STACK_TO_WIPE: usize = if cfg!(debug_assertions) {
@@ -70,5 +70,12 @@ pub(super) fn spawn(
         mask.thread_set_mask()?;
         thread
     };
-    masked().map_err(|error| os_error("start a thread", error))
+    masked().map_err(|error| {
+        let fix = "check the process's resource limits. HAProxy forbids new threads: give it \
+                   `insecure-fork-wanted`, or use the agent, with which a program needs none";
+        Error::new(
+            Reason::Internal,
+            format!("cannot start a thread: {error}; {fix}"),
+        )
+    })
 }
