@@ -16,6 +16,9 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Fail unless keys can be had for every peer
+    #[arg(long)]
+    check: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
@@ -24,7 +27,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         true => serde_json::to_string_pretty(&status)? + "\n",
         false => [summary(&status), keys(&status), exchanges(&status)].join("\n"),
     };
-    Ok(table::print(&text)?)
+    table::print(&text)?;
+    match status.obstacle().filter(|_| args.check) {
+        Some(obstacle) => anyhow::bail!(obstacle),
+        None => Ok(()),
+    }
 }
 
 fn summary(status: &Status) -> String {
@@ -68,6 +75,7 @@ fn summary(status: &Status) -> String {
             list("credential_expiry_timestamp_seconds", expiry),
         ],
     ];
+    rows.extend(status.version.clone().map(|it| ["Version".into(), it]));
     if status.sum("last_reload_successful", &[]) == 0.0 {
         rows.push([
             "Reload".into(),

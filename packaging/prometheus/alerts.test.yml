@@ -96,3 +96,22 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: The agent refused its new settings and runs on the old ones. See its log.
+  # One peer is busy, one has stopped, one has never had a key, and one is no longer listed.
+  - interval: 1m
+    input_series:
+      - {series: 'qkdkem_peer_info{instance="hub",peer="busy"}', values: 1+0x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="stopped"}', values: 1+0x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="never"}', values: 1+0x90}
+      - {series: 'qkdkem_keys_used_total{instance="hub",peer="busy"}', values: 0+1x90}
+      - {series: 'qkdkem_keys_used_total{instance="hub",peer="stopped"}', values: 0+1x10 10+0x79}
+      - {series: 'qkdkem_keys_used_total{instance="hub",peer="removed"}', values: 5+0x90}
+    alert_rule_test:
+      - alertname: QkdkemPeerSilent
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: hub, severity: warning, peer: stopped}
+            exp_annotations:
+              summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
+          - exp_labels: {instance: hub, severity: warning, peer: never}
+            exp_annotations:
+              summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.

@@ -35,6 +35,15 @@ groups:
         annotations:
           summary: Over 5% of key exchanges fail. qkdkem status shows the causes.
 
+      # A program that has fallen back to classical TLS fails nothing, so only this shows it. If a
+      # peer is often quiet for longer, lengthen the hour or leave it out: {peer!="carol"}.
+      - alert: QkdkemPeerSilent
+        expr: qkdkem_peer_info unless on (instance, peer) increase(qkdkem_keys_used_total[1h]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
+
       - alert: QkdkemKmeStockLow
         expr: qkdkem_kme_stored_keys < 0.1 * qkdkem_kme_max_keys
         for: 5m

@@ -117,13 +117,16 @@ grep -q '^qkdkem:' "$root/etc/passwd"
 [[ -f $root$modules/qkdkem.so && -z $(find "$root" -name '*.cnf' -o -path '*/etc/ssl*' -o -name '*.wants') ]]
 service deb "$root/usr/bin/qkdkem" --agent --agent-socket agent.sock --agent-user "$(id -un)" --agent-allow nobody
 grep -qF "module = $root/" openssl.cnf
-from_unit() { sed -n "s|^$1=||p" "$root/usr/lib/systemd/system/qkdkem-agent.service"; }
-read -ra start < <(from_unit ExecStart | sed "s|^|$root|; s| /etc/qkdkem| $PWD|")
+from_unit() {
+  sed -n "s|=/usr/bin/qkdkem|=$root/usr/bin/qkdkem|; s| /etc/qkdkem| $PWD|; s|^$1=||p" \
+    "$root/usr/lib/systemd/system/qkdkem-agent.service"
+}
+read -ra start < <(from_unit ExecStart)
 "${start[@]}" 2>"$work/agent.log" &
 agent=$!
 await grep -q listening "$work/agent.log"
 OPENSSL_CONF=$PWD/openssl.cnf serve nginx
-MAINPID=$agent sh -c "$(from_unit ExecReload)"
+MAINPID=$agent sh -ec "$(from_unit ExecReload)"
 await grep -q reloaded "$work/agent.log"
 probe "$root/usr/bin/qkdkem"
 in_root --purge qkdkem

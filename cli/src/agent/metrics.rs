@@ -1,4 +1,4 @@
-//! `GET /metrics`, on a thread of its own so that a scrape never holds up a key.
+//! `GET /metrics` and `GET /health`, on a thread of its own so that a scrape never holds up a key.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -59,9 +59,10 @@ async fn accept(listener: TcpListener, agent: Arc<Agent>) {
 fn respond(agent: &Agent, request: &Request<Incoming>) -> Response<Full<Bytes>> {
     let (status, body) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics") => (StatusCode::OK, agent.metrics_text()),
+        (&Method::GET | &Method::HEAD, "/health") => health(agent),
         _ => (
             StatusCode::NOT_FOUND,
-            "The only route is GET /metrics.\n".into(),
+            "The routes are GET /metrics and GET /health.\n".into(),
         ),
     };
     let mut response = Response::new(body.into());
@@ -69,4 +70,13 @@ fn respond(agent: &Agent, request: &Request<Incoming>) -> Response<Full<Bytes>> 
     let text = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
     response.headers_mut().insert(CONTENT_TYPE, text);
     response
+}
+
+fn health(agent: &Agent) -> (StatusCode, String) {
+    let (status, verdict) = match agent.status().obstacle() {
+        None => (StatusCode::OK, "ok".into()),
+        Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle),
+    };
+    let version = env!("CARGO_PKG_VERSION");
+    (status, format!("{verdict}\nqkdkem {version}\n"))
 }

@@ -1,6 +1,7 @@
 //! `qkdkem agent`: the key store of a whole host.
 
 mod metrics;
+mod systemd;
 
 use std::path::PathBuf;
 use std::thread;
@@ -16,9 +17,17 @@ pub(crate) struct Args {
     /// The settings file [default: $QKDKEM_CONFIG, or /etc/qkdkem/qkdkem.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Only load the settings and credentials, and fail if the agent would refuse them
+    #[arg(long)]
+    check: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let settings = || Settings::find(args.config.as_deref());
+    if args.check {
+        return Ok(Agent::check(settings()?)?);
+    }
+
     // Blocked before any thread starts, so that they arrive only at `wait` below.
     let signals = SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]);
     signals.thread_block()?;
@@ -26,7 +35,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-    let settings = || Settings::find(args.config.as_deref());
     let agent = Agent::bind(settings()?)?;
     let outcome = (|| {
         let mut ready = format!("listening on {}", agent.listening().socket.display());
@@ -39,6 +47,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         let server = agent.clone();
         thread::Builder::new().spawn(move || server.serve())?;
         eprintln!("qkdkem agent: {ready}");
+        systemd::notify_ready().context("cannot reach systemd at $NOTIFY_SOCKET")?;
 
         while signals.wait()? == Signal::SIGHUP {
             agent.reload(settings());
