@@ -17,6 +17,9 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Fail unless keys can be had for every peer
+    #[arg(long)]
+    check: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
@@ -25,7 +28,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         true => serde_json::to_string_pretty(&status)? + "\n",
         false => [summary(&status), keys(&status), exchanges(&status)].join("\n"),
     };
-    Ok(table::print(&text)?)
+    table::print(&text)?;
+    match status.obstacle().filter(|_| args.check) {
+        Some(obstacle) => anyhow::bail!(obstacle),
+        None => Ok(()),
+    }
 }
 
 fn summary(status: &Status) -> String {
@@ -43,6 +50,7 @@ fn summary(status: &Status) -> String {
     for (name, state) in &status.kmes {
         rows.extend(kme(status, name, state));
     }
+    rows.extend(status.version.clone().map(|it| ["Version".into(), it]));
     if status.sum("last_reload_successful", &[]) == 0.0 {
         rows.push([
             "Reload".into(),

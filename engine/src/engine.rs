@@ -328,17 +328,12 @@ impl<K: Key> Engine<K> {
                 (suffix, None, has_reservation)
             }
             Ok(Progress::Keyed(suffix, key)) => {
-                let (id, waited) = (key.id().clone(), handshake.waited(now));
-                let key = key.spend(handshake.group, waited);
-                self.served(handshake.into_exchange(Ok(id), now));
+                let (key, source) = key.spend();
+                self.served(handshake.into_exchange(Ok(source), now));
                 (suffix, Some(key), false)
             }
-            Ok(Progress::Expanded(suffix, Input { key, id, expanded })) => {
-                let expanded = Some(expanded);
-                self.served(Exchange {
-                    expanded,
-                    ..handshake.into_exchange(Ok(id), now)
-                });
+            Ok(Progress::Expanded(suffix, Input { key, source })) => {
+                self.served(handshake.into_exchange(Ok(source), now));
                 (suffix, Some(key), false)
             }
             Err(error) => {

@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
+use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{CLAIM_MAC_LEN, Claim, Limits};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
-use qkdkem_hybrid::{Group, ShareDigest};
 
 use crate::replay::{Kind, ReplayFilter};
-use crate::{Error, Failure, Fate, KeyId, KmeConfig, Name, Origin, Record, Time};
+use crate::{Error, Expanded, Failure, Fate, KeyId, KeyUse, KmeConfig, Name, Origin, Record, Time};
 
 /// A handle to a key's bytes, which the engine never sees. Dropping it must wipe them.
 pub trait Key: Sized {
@@ -149,15 +149,19 @@ impl<K> Held<K> {
     }
 
     /// Gives the key to a handshake.
-    pub(crate) fn spend(mut self, group: &'static Group, waited: Duration) -> K {
-        self.entry.fate = Fate::Used(group, waited);
-        self.key
+    pub(crate) fn spend(mut self) -> (K, KeyUse) {
+        let used = self.mark_used(None);
+        (self.key, used)
     }
 
-    /// Notes that a handshake's input was derived from the key, and says how the key came.
-    pub(crate) fn expand(&mut self) -> Origin {
-        self.entry.fate = Fate::Expanded;
-        self.entry.origin
+    /// Notes that the key has served a handshake.
+    pub(crate) fn mark_used(&mut self, expanded: Option<Expanded>) -> KeyUse {
+        self.entry.fate = Fate::Used;
+        KeyUse {
+            id: self.entry.id.clone(),
+            origin: self.entry.origin,
+            expanded,
+        }
     }
 
     /// Drops the key for its age.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use qkdkem_hybrid::{Group, Side};
 
-use crate::{Error, Failure, Flow, KeyId, Name};
+use crate::{Error, Failure, Flow, HandshakeId, KeyId, Name};
 
 /// Something that has happened.
 #[derive(Clone, Debug)]
@@ -51,17 +51,26 @@ pub struct Exchange {
     pub peer: Option<Name>,
     /// How long it waited for the KME.
     pub waited: Duration,
+    /// The step that ended it.
+    pub step: HandshakeId,
     /// The key that it got.
-    pub result: Result<KeyId, Error>,
-    /// Present if its input was derived from that key, which may serve others too.
+    pub result: Result<KeyUse, Error>,
+}
+
+/// The key of one handshake.
+#[derive(Clone, Debug)]
+pub struct KeyUse {
+    /// Its ID.
+    pub id: KeyId,
+    /// How it came.
+    pub origin: Origin,
+    /// Present if the handshake's input was derived from it, so that it may serve others too.
     pub expanded: Option<Expanded>,
 }
 
 /// One handshake's use of an expanded key.
 #[derive(Clone, Copy, Debug)]
 pub struct Expanded {
-    /// How the key came.
-    pub origin: Origin,
     /// Whether it is the key's first use at this end.
     pub is_first: bool,
     /// Which use it is by the server's count, from 1.
@@ -82,10 +91,8 @@ pub enum Origin {
 /// What became of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
-    /// It went to a handshake in this group, which had waited for this long.
-    Used(&'static Group, Duration),
-    /// It was expanded. Each of its handshakes has a record of its own.
-    Expanded,
+    /// It went to a handshake, or to several by expansion. Each has a record of its own.
+    Used,
     /// It grew too old.
     Expired,
     /// It was dropped for another reason.

@@ -12,7 +12,7 @@ use qkdkem_hybrid::expansion::{Grant, Limits};
 pub(crate) use self::client::{Client, Granted};
 pub(crate) use self::server::{Ask, Sessions};
 use crate::ledger::Held;
-use crate::{Error, Expanded, Key, KeyId, Time};
+use crate::{Error, Expanded, Key, KeyUse, Time};
 
 /// A key that has begun to serve.
 struct InService<K> {
@@ -27,8 +27,7 @@ struct InService<K> {
 /// One handshake's QKD input, and where it came from.
 pub(crate) struct Input<K> {
     pub(crate) key: K,
-    pub(crate) id: KeyId,
-    pub(crate) expanded: Expanded,
+    pub(crate) source: KeyUse,
 }
 
 /// The gauges of the keys in service with one peer.
@@ -66,15 +65,13 @@ impl<K: Key> InService<K> {
     fn serve(&mut self, key: K, grant: &Grant, now: Time) -> Input<K> {
         (self.uses, self.last_use) = (self.uses + 1, now);
         let expanded = Expanded {
-            origin: self.held.expand(),
             is_first: self.uses == 1,
             number: grant.number,
             age: grant.age,
         };
         Input {
             key,
-            id: self.held.id().clone(),
-            expanded,
+            source: self.held.mark_used(Some(expanded)),
         }
     }
 }

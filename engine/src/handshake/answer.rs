@@ -235,7 +235,7 @@ impl Reply {
         let mut extensions = Extensions::default();
         extensions.grant = Some(served.grant);
         extensions.streams = self.keep_stream(&mut peer, handshake, None);
-        let key = (&served.input.id, &served.input.key);
+        let key = (&served.input.source.id, &served.input.key);
         let suffix = self.encode(
             &peer,
             handshake,

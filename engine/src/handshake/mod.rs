@@ -19,7 +19,7 @@ use crate::expansion::Input;
 use crate::ledger::Held;
 use crate::link::Named;
 use crate::site::Site;
-use crate::{Config, Error, Exchange, Flow, Key, KeyId, Name, Time};
+use crate::{Config, Error, Exchange, Flow, Key, KeyId, KeyUse, Name, Time};
 
 /// The paper's suffix for "no key".
 const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -122,7 +122,7 @@ impl Handshake {
         self.waited_before + (now - self.began)
     }
 
-    pub(crate) fn into_exchange(self, result: Result<KeyId, Error>, now: Time) -> Exchange {
+    pub(crate) fn into_exchange(self, result: Result<KeyUse, Error>, now: Time) -> Exchange {
         Exchange {
             waited: match &result {
                 Err(error) if error.is_over_budget() => self.waited_before,
@@ -133,7 +133,7 @@ impl Handshake {
             flow: self.flow,
             peer: self.peer,
             result,
-            expanded: None,
+            step: self.id,
         }
     }
 }

@@ -154,10 +154,8 @@ impl Tally {
                 self.expired += usize::from(*fate == Fate::Expired);
                 self.lost += usize::from(*fate == Fate::Lost);
             }
-            Record::Exchange(Exchange {
-                waited, expanded, ..
-            }) => {
-                if let Some(expanded) = expanded {
+            Record::Exchange(Exchange { waited, result, .. }) => {
+                if let Some(expanded) = result.as_ref().ok().and_then(|it| it.expanded) {
                     self.expanded += 1;
                     self.oldest_expanded = self.oldest_expanded.max(expanded.age);
                 }

@@ -111,7 +111,9 @@ fn vary(world: &mut World, settings: &mut Settings) {
     settings.max_key_age = secs(rng.choice([2, 10, 60]).unwrap());
     settings.max_held_age = settings.max_key_age.max(secs(rng.choice([0, 60]).unwrap()));
     settings.max_keys = rng.choice([0, 5, 2048, 2048]).unwrap();
-    settings.min_keys = settings.max_keys.min(rng.choice([0, 0, 0, 3]).unwrap());
+    // A reserve that expires quickly would use up a poor link.
+    let has_reserve = settings.max_keys > 0 && settings.max_key_age > secs(10) && rng.bool();
+    settings.min_keys = if has_reserve { 3 } else { 0 };
     settings.lookahead = rng.u8(..5) > 0;
     settings.budget = rng
         .choice([None, Some(rate(4.0, 20)), Some(rate(50.0, 10))])

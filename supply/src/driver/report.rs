@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use etsi_client::tls::Credentials;
-use qkdkem_engine::{Call, Exchange, Fate, Flow, Origin, PeerState, Record};
+use qkdkem_engine::{Call, Exchange, Fate, Flow, KeyUse, Origin, PeerState, Record};
 use qkdkem_hybrid::Side;
 
 use super::Driver;
 use crate::Error;
 use crate::backend::{Backend, Cause, Delivery, Failure, Request};
+use crate::caller::Caller;
 use crate::config::Config;
 use crate::log::Line;
 use crate::settings::{DEFAULT_KME, section};
 use crate::sync::lock;
 
 impl Driver {
-    pub(super) fn report(&self, config: &Config, record: Record) {
+    pub(super) fn report(&self, config: &Config, record: Record, caller: Option<&Caller>) {
         let (metrics, log) = (&self.metrics, &config.log);
         let line = match record {
             Record::KeyReceived(peer, origin) => {
@@ -29,19 +30,19 @@ impl Driver {
             }
             Record::KeyGone { peer, id, origin, fate } => {
                 let counter = match fate {
-                    Fate::Used(..) | Fate::Expanded => &metrics.used,
+                    Fate::Used => &metrics.used,
                     Fate::Expired => &metrics.expired,
                     Fate::Lost => &metrics.lost,
                 };
                 counter.with_label_values(&[&peer]).inc();
                 metrics.held.with_label_values(&[&peer]).dec();
                 let Some(audit) = &config.audit else { return };
-                audit.line(&peer, &id, origin, fate, None)
+audit.unused(&peer, &id, origin, fate)
             }
             Record::Unconfirmed(peer, count) => {
                 return metrics.unconfirmed.with_label_values(&[&peer]).inc_by(count as u64);
             }
-            Record::Exchange(exchange) => return self.report_exchange(config, exchange),
+            Record::Exchange(exchange) => return self.report_exchange(config, exchange, caller),
             Record::Down(None, failure) => log.warn(format_args!(
                 "the KME is down; only pooled keys serve until it answers: {failure}"
             )),
@@ -72,7 +73,10 @@ impl Driver {
         self.write_later(line);
     }
 
-    fn report_exchange(&self, config: &Config, exchange: Exchange) {
+    fn report_exchange(&self, config: &Config, exchange: Exchange, caller: Option<&Caller>) {
+        if let Some(audit) = &config.audit {
+            self.write_later(audit.used(&exchange, caller));
+        }
         let Exchange {
             group,
             side,
@@ -80,22 +84,13 @@ impl Driver {
             peer,
             waited,
             result,
-            expanded,
+            ..
         } = exchange;
         let (metrics, peer) = (&self.metrics, peer.as_deref().unwrap_or_default());
         let outcome = match result {
-            Ok(id) => {
-                if let Some(it) = expanded {
+            Ok(KeyUse { id, expanded, .. }) => {
+                if expanded.is_some() {
                     metrics.expanded.with_label_values(&[peer]).inc();
-                    if let Some(audit) = &config.audit {
-                        self.write_later(audit.line(
-                            peer,
-                            &id,
-                            it.origin,
-                            Fate::Used(group, waited),
-                            expanded,
-                        ));
-                    }
                 }
                 let how = expanded.map_or("", |_| ", expanded");
                 let (group, id) = (group.name, id.escape_debug());
@@ -161,6 +156,9 @@ impl Driver {
         let (config, backends) = (state.config.clone(), state.backends.clone());
         drop(state);
 
+        for peer in config.settings.peers.iter() {
+            self.metrics.peers.with_label_values(&[&peer.sae_id]).set(1);
+        }
         for peer in &peers {
             self.set_gauges(peer, kme_of(&config, &peer.name));
             if config.settings.expansion.is_some() {
@@ -195,6 +193,7 @@ impl Driver {
     /// Removes the gauges that new settings may not have. The next reading sets the others again.
     pub(super) fn clear_gauges(&self) {
         let metrics = &self.metrics;
+        metrics.peers.reset();
         metrics.pool.reset();
         metrics.kme_up.reset();
         metrics.link_up.reset();
