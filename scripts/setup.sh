@@ -5,7 +5,7 @@
 #
 #   build     a C compiler and OpenSSL
 #   research  cmake and libclang, for the research groups
-#   test      the programs that the tests drive; and `versions`, if micromamba is there
+#   test      the programs that the tests drive; and, if micromamba is there, PostgreSQL 18 and `versions`
 #   bench     matplotlib, nginx and curl; and `versions`, if micromamba is there
 #   fuzz      a C++ compiler and cargo-fuzz
 #   deny      cargo-deny
@@ -27,6 +27,23 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
+is_installed() {
+  [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+}
+
+# Keeps what a package has enabled from starting at the next boot.
+disable() {
+  local unit units=()
+  case $1 in
+  nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql) units=("$1") ;;
+  stunnel4) units=(stunnel4 stunnel.target) ;;
+  esac
+  for unit in "${units[@]}"; do
+    [[ ! -e /etc/init.d/$unit ]] || as_root update-rc.d "$unit" disable >/dev/null 2>&1 || true
+    as_root systemctl disable "$unit" >/dev/null 2>&1 || true
+  done
+}
+
 debian() {
   if ! command -v dpkg-query >/dev/null; then
     echo "setup: this is not Debian. If a step fails, install the equivalents of: $*" >&2
@@ -34,7 +51,7 @@ debian() {
   fi
   local package missing=()
   for package; do
-    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    is_installed "$package" || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
@@ -47,16 +64,17 @@ debian() {
     printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
     ours=yes
   fi
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends \
+  # Postfix would otherwise set itself up to send and receive mail.
+  if [[ " ${missing[*]} " == *" postfix "* ]]; then
+    echo 'postfix postfix/main_mailer_type select No configuration' | as_root debconf-set-selections
+  fi
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends --no-remove \
     "${missing[@]}" >/dev/null || status=$?
   [[ -z $ours ]] || as_root rm "$policy"
   ((status == 0)) || fail "could not install ${missing[*]}"
 
-  # Nor should they start at the next boot.
   for package in "${missing[@]}"; do
-    if [[ $package =~ ^(nginx|haproxy|prometheus)$ ]] && command -v systemctl >/dev/null; then
-      as_root systemctl disable "$package" >/dev/null 2>&1 || true
-    fi
+    disable "$package"
   done
 }
 
@@ -97,12 +115,16 @@ setup() {
     debian cmake libclang-dev
     ;;
   test)
-    debian nginx curl haproxy prometheus python3 binutils valgrind git
+    local programs=(nginx curl haproxy apache2 stunnel4 openvpn postgresql nodejs python3)
+    # Postfix would replace the machine's own mail server.
+    [[ -e /usr/sbin/sendmail ]] || programs+=(postfix)
+    debian "${programs[@]}" prometheus binutils valgrind git iproute2
     pypi etsi-qkd-014-client
     if command -v micromamba >/dev/null; then
       setup versions
+      conda postgresql-18 'postgresql=18' 'openssl=3.5'
     else
-      echo "setup: without micromamba, tests on OpenSSL 3.5 and 4 are skipped" >&2
+      echo "setup: without micromamba, tests on OpenSSL 3.5 and 4 and on PostgreSQL 18 are skipped" >&2
     fi
     ;;
   bench)
