@@ -4,9 +4,11 @@ mod address;
 mod keys;
 mod module;
 mod obstacle;
+mod openssl_conf;
 mod peers;
 mod report;
 mod site;
+mod trial;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -32,6 +34,9 @@ pub(crate) struct Args {
     /// The provider module [default: beside this program, and where it is installed]
     #[arg(long, value_name = "FILE")]
     module: Option<PathBuf>,
+    /// The service's openssl.cnf, which must give QKD and nothing else [default: $OPENSSL_CONF]
+    #[arg(long, value_name = "FILE")]
+    openssl_conf: Option<PathBuf>,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -47,6 +52,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     module::examine(args.module.as_deref(), &mut report);
+    openssl_conf::examine(args.openssl_conf.as_deref(), &mut report);
     Ok(if report.finish() {
         ExitCode::SUCCESS
     } else {

@@ -8,10 +8,17 @@ const HEAD: &str = "\
 # For one service: name this file in its OPENSSL_CONF. As the system's own, it would break other TLS.
 config_diagnostics = 1
 openssl_conf = openssl_init
+nodejs_conf = openssl_init
 
 [openssl_init]
 providers = provider_section
 ssl_conf = ssl_section
+random = random_section
+
+[random_section]
+# A mandatory property such as fips=yes hides our groups, and OpenSSL 3.0 would then use its own.
+# With this line it hides the random generator too, so that no TLS starts.
+properties = provider=default
 
 [provider_section]
 default = default_section

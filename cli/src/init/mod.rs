@@ -101,11 +101,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!("Note: {note}.");
     }
     let config = program::shell_word(&settings_path);
-    eprintln!("Check the site:    qkdkem doctor --config {config}");
-    eprintln!(
-        "Check the service: qkdkem probe HOST:PORT{}, from a peer",
-        choice.probe_flags()
-    );
+    let cnf = program::shell_word(&cnf_path);
+    eprintln!("Check the site:    qkdkem doctor --config {config} --openssl-conf {cnf}");
+    // OpenVPN wraps TLS in a protocol of its own, which the probe does not speak.
+    if !matches!(args.program, Program::Openvpn | Program::OpenvpnClient) {
+        let flags = choice.probe_flags(args.program);
+        eprintln!("Check the service: qkdkem probe HOST:PORT{flags}, from a peer");
+    }
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,5 +1,6 @@
 //! The two policies, as lists of groups.
 
+use std::iter;
 use std::str::FromStr;
 
 use qkdkem_hybrid::Group;
@@ -58,6 +59,18 @@ impl Choice {
         }
     }
 
+    /// The same list as a hello has it.
+    pub(super) fn code_points(&self) -> impl Iterator<Item = u16> {
+        const X25519: u16 = 0x001d;
+        const X25519_MLKEM768: u16 = 0x11ec;
+        let others: &[u16] = match self.policy {
+            Policy::Require => &[],
+            Policy::Prefer if self.release < Release::RANKS_GROUPS => &[X25519],
+            Policy::Prefer => &[X25519_MLKEM768, X25519],
+        };
+        iter::once(self.group.code_point).chain(others.iter().copied())
+    }
+
     /// What this choice cannot promise.
     pub(super) fn notes(&self, program: Program) -> Vec<String> {
         let mut notes = Vec::new();
@@ -83,8 +96,13 @@ impl Choice {
     }
 
     /// The flags with which `probe` checks this choice.
-    pub(super) fn probe_flags(&self) -> String {
-        let mut flags = String::new();
+    pub(super) fn probe_flags(&self, program: Program) -> String {
+        use Program::*;
+        let mut flags = String::from(match program {
+            Postgresql | PgHba | PostgresqlStunnel | Psql => " --starttls postgres",
+            Postfix | PostfixClient => " --starttls smtp",
+            _ => "",
+        });
         if self.group.name != RECIPE_GROUP {
             flags += &format!(" --group {}", self.group.name);
         }

@@ -7,8 +7,10 @@ use super::policy::Choice;
 /// The group that the recipes name, and its code point.
 pub(super) const RECIPE_GROUP: &str = "qkd_x25519mlkem768";
 const RECIPE_CODE_POINT: &str = "0xfed0";
-/// What comes before a list of groups in a recipe.
-const KEYWORDS: [&str; 4] = ["ssl_ecdh_curve", "Groups", "-groups", "curves"];
+/// The same code point in the Python recipe's list.
+const RECIPE_LIST: &str = "[0xFED0]";
+/// Where the recipes that name `openssl.cnf` themselves expect it.
+const RECIPE_CNF: &str = "/etc/qkdkem/openssl.cnf";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Program {
@@ -29,49 +31,119 @@ pub(super) enum Program {
     /// OpenSSL's test client
     #[value(name = "s_client", alias = "s-client")]
     SClient,
+    /// A HAProxy that carries plain HTTP to another site, for Go, Java and Envoy
+    HaproxyClient,
+    /// A site of Apache httpd before a plain HTTP origin
+    Apache,
+    /// An HTTPS server in Node.js
+    Node,
+    /// An HTTPS client in Node.js
+    NodeClient,
+    /// A stunnel before any TCP service
+    Stunnel,
+    /// A stunnel that carries any TCP connection to another site
+    StunnelClient,
+    /// The server, from version 18
+    Postgresql,
+    /// That server's pg_hba.conf
+    #[value(name = "pg_hba", alias = "pg-hba")]
+    PgHba,
+    /// A stunnel before PostgreSQL 17 or earlier
+    PostgresqlStunnel,
+    /// A client of either
+    Psql,
+    /// The waiting end of a tunnel, which takes a new key at each renegotiation
+    Openvpn,
+    /// The calling end of that tunnel
+    OpenvpnClient,
+    /// A port for mail from another site
+    Postfix,
+    /// A transport for mail to another site
+    PostfixClient,
+}
+
+/// How a recipe is put to work.
+enum Start {
+    /// It is a shell script.
+    Itself,
+    /// By this command, under `OPENSSL_CONF`.
+    Command(&'static str),
+    /// By this command, which needs no variable.
+    Reload(&'static str),
 }
 
 impl Program {
     pub(super) fn lines(self, choice: &Choice, cnf: &Path) -> String {
-        let (name, code_point) = (choice.group.name, choice.group.code_point);
-        let (recipe, command) = self.recipe();
-        let mut recipe = recipe
-            .replace(RECIPE_GROUP, name)
-            .replace(RECIPE_CODE_POINT, &format!("{code_point:#06x}"));
-        for keyword in KEYWORDS {
-            recipe = recipe.replace(
-                &format!("{keyword} {name}"),
-                &format!("{keyword} {}", choice.groups()),
-            );
-        }
+        let (recipe, start) = self.recipe();
+        let lines = recipe.split_inclusive('\n');
+        let recipe = String::from_iter(lines.map(|line| adapt(line, choice, cnf)));
         let variable = format!("OPENSSL_CONF={}", shell_word(cnf));
-        match command {
-            None => recipe.replacen('\n', &format!("\nexport {variable}\n"), 1),
-            Some(command) => format!(
-                "# Adjust the addresses and certificates, then run:\n#   {variable} {command}\n{recipe}"
-            ),
-        }
+        let command = match start {
+            Start::Itself => return recipe.replacen('\n', &format!("\nexport {variable}\n"), 1),
+            Start::Command(command) => format!("{variable} {command}"),
+            Start::Reload(command) => command.to_owned(),
+        };
+        let mark = match self {
+            Self::Node | Self::NodeClient => "//",
+            _ => "#",
+        };
+        format!(
+            "{mark} Adjust the addresses and certificates, then run:\n{mark}   {command}\n{recipe}"
+        )
     }
 
-    /// The file, and the command that runs it unless it is a shell script.
-    fn recipe(self) -> (&'static str, Option<&'static str>) {
-        const NGINX: Option<&str> = Some(r#"nginx -p "$PWD" -c nginx.conf -e error.log"#);
+    fn recipe(self) -> (&'static str, Start) {
+        use Start::{Command, Itself, Reload};
+        const NGINX: Start = Command(r#"nginx -p "$PWD" -c nginx.conf -e error.log"#);
+        const STUNNEL: Start = Command("stunnel stunnel.conf");
+        const OPENVPN: Start = Command("openvpn openvpn.conf");
+        macro_rules! text {
+            ($name:literal) => {
+                include_str!(concat!("../../../recipes/", $name))
+            };
+        }
         match self {
-            Self::Nginx => (include_str!("../../../recipes/nginx.conf"), NGINX),
-            Self::NginxClient => (include_str!("../../../recipes/nginx-client.conf"), NGINX),
-            Self::Haproxy => (
-                include_str!("../../../recipes/haproxy.cfg"),
-                Some("haproxy -f haproxy.cfg"),
+            Self::Nginx => (text!("nginx.conf"), NGINX),
+            Self::NginxClient => (text!("nginx-client.conf"), NGINX),
+            Self::Haproxy => (text!("haproxy.cfg"), Command("haproxy -f haproxy.cfg")),
+            Self::HaproxyClient => (
+                text!("haproxy-client.cfg"),
+                Command("haproxy -f haproxy.cfg"),
             ),
-            Self::Python => (
-                include_str!("../../../recipes/client.py"),
-                Some("python3 client.py"),
-            ),
-            Self::Curl => (include_str!("../../../recipes/curl.sh"), None),
-            Self::SServer => (include_str!("../../../recipes/s_server.sh"), None),
-            Self::SClient => (include_str!("../../../recipes/s_client.sh"), None),
+            Self::Python => (text!("client.py"), Command("python3 client.py")),
+            Self::Curl => (text!("curl.sh"), Itself),
+            Self::SServer => (text!("s_server.sh"), Itself),
+            Self::SClient => (text!("s_client.sh"), Itself),
+            Self::Apache => (text!("apache.conf"), Command("apache2ctl start")),
+            Self::Node => (text!("server.mjs"), Command("node server.mjs")),
+            Self::NodeClient => (text!("client.mjs"), Command("node client.mjs")),
+            Self::Stunnel => (text!("stunnel.conf"), STUNNEL),
+            Self::StunnelClient => (text!("stunnel-client.conf"), STUNNEL),
+            Self::Postgresql => (text!("postgresql.conf"), Command("pg_ctl start")),
+            Self::PgHba => (text!("pg_hba.conf"), Reload("pg_ctl reload")),
+            Self::PostgresqlStunnel => (text!("postgresql-stunnel.conf"), STUNNEL),
+            Self::Psql => (text!("psql.sh"), Itself),
+            Self::Openvpn => (text!("openvpn.conf"), OPENVPN),
+            Self::OpenvpnClient => (text!("openvpn-client.conf"), OPENVPN),
+            Self::Postfix => (text!("postfix.cf"), Reload("postfix reload")),
+            Self::PostfixClient => (text!("postfix-client.cf"), Reload("postfix reload")),
         }
     }
+}
+
+/// A recipe's line, with the chosen groups and the real `openssl.cnf`.
+fn adapt(line: &str, choice: &Choice, cnf: &Path) -> String {
+    if line.contains(RECIPE_CODE_POINT) {
+        // This names one group, where all other lines take a list.
+        let code_point = format!("{:#06x}", choice.group.code_point);
+        let line = line.replace(RECIPE_GROUP, choice.group.name);
+        return line.replace(RECIPE_CODE_POINT, &code_point);
+    }
+    let code_points = choice.code_points().map(|it| format!("{it:#06X}"));
+    let list = format!("[{}]", Vec::from_iter(code_points).join(", "));
+    line.replace(RECIPE_GROUP, &choice.groups())
+        .replace(RECIPE_LIST, &list)
+        .replace(RECIPE_CNF, &cnf.to_string_lossy())
 }
 
 /// A path, quoted if a shell would need that.

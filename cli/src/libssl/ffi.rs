@@ -30,6 +30,12 @@ unsafe extern "C" {
     -> c_int;
     pub(super) fn NCONF_new_ex(library: *mut OSSL_LIB_CTX, method: *mut c_void) -> *mut CONF;
     pub(super) fn NCONF_load_bio(conf: *mut CONF, text: *mut BIO, bad_line: *mut c_long) -> c_int;
+    pub(super) fn NCONF_load(conf: *mut CONF, path: *const c_char, bad_line: *mut c_long) -> c_int;
+    pub(super) fn NCONF_get_string(
+        conf: *const CONF,
+        section: *const c_char,
+        name: *const c_char,
+    ) -> *const c_char;
     pub(super) fn CONF_modules_load(
         conf: *const CONF,
         application: *const c_char,

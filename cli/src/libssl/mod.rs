@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod conf;
 mod ffi;
 mod messages;
 mod ticket;
@@ -17,6 +18,7 @@ use foreign_types::ForeignTypeRef;
 use openssl::error::ErrorStack;
 use openssl::ssl::{SslContextBuilder, SslMethod, SslRef, SslVersion};
 
+pub(crate) use self::conf::Conf;
 pub(crate) use self::messages::{Message, Recorder};
 pub(crate) use self::ticket::Ticket;
 

@@ -3,15 +3,16 @@
 //! Two of the hellos are written here: the local libssl can offer only what it implements, and
 //! OpenSSL 3.0 would miss a server that accepts X25519MLKEM768.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use anyhow::bail;
+use qkdkem_hybrid::Group;
 
 use super::handshake::Client;
 use super::report::Downgrade;
-use super::socket::Socket;
+use super::socket::{Socket, unless_closed};
 use super::target::Target;
 use super::{CLASSICAL_GROUPS, wire};
 use crate::libssl::Ticket;
@@ -38,41 +39,52 @@ const SIGNATURES: Codes = &[
     0x0201..=0x0203,
 ];
 
-const ALERT: u8 = 21;
-const HANDSHAKE: u8 = 22;
+pub(super) const ALERT: u8 = 21;
+pub(super) const HANDSHAKE: u8 = 22;
 const SERVER_NAME: u16 = 0;
-const SUPPORTED_GROUPS: u16 = 10;
+pub(super) const SUPPORTED_GROUPS: u16 = 10;
 const SIGNATURE_ALGORITHMS: u16 = 13;
-const SUPPORTED_VERSIONS: u16 = 43;
+pub(super) const SUPPORTED_VERSIONS: u16 = 43;
 const RENEGOTIATION_INFO: u16 = 0xff01;
 
+/// What a hello offers.
 #[derive(Clone, Copy)]
-enum Version {
+pub(crate) enum Hello {
     Tls12,
-    Tls13,
+    /// TLS 1.3 with everything but QKD.
+    Classical,
+    /// TLS 1.3 with every QKD group.
+    Qkd,
 }
 
 /// `ticket` is from a QKD handshake with the same server.
 pub(super) fn try_all(client: &Client, target: &Target, ticket: Option<&Ticket>) -> Vec<Downgrade> {
-    let classical = answer(client, target, Version::Tls13).map(|hello| {
-        let group = group_name(wire::chosen_group(&hello?));
+    let ask = |offer| answer(&mut client.socket(target)?, offer, client.name(target));
+    let classical = ask(Hello::Classical).map(|hello| {
+        let group = chosen_group(&hello?);
         Some(format!(
             "it accepts {group}; list QKD groups alone, on a port of their own"
         ))
     });
-    let tls12 = answer(client, target, Version::Tls12).map(|hello| {
+    let tls12 = ask(Hello::Tls12).map(|hello| {
         hello.map(|_| "it accepts TLS 1.2, which has no QKD; allow TLS 1.3 alone".to_owned())
     });
     let resumption = ticket.map_or(Ok(None), |ticket| resumption(client, target, ticket));
     let early_data = ticket.filter(|ticket| ticket.allows_early_data).map(|_| {
         "its tickets allow 0-RTT data, which gets no fresh key; turn early data off".to_owned()
     });
-    vec![
+    let mut downgrades = vec![
         Downgrade::new("classical", classical),
         Downgrade::new("tls1.2", tls12),
         Downgrade::new("resumption", resumption),
         Downgrade::new("early_data", Ok(early_data)),
-    ]
+    ];
+    if let Some(protocol) = client.starttls {
+        let socket = Socket::connect(target, client.timeout);
+        let plaintext = socket.and_then(|mut socket| protocol.go_on_in_plaintext(&mut socket));
+        downgrades.push(Downgrade::new("plaintext", plaintext));
+    }
+    downgrades
 }
 
 fn resumption(client: &Client, target: &Target, ticket: &Ticket) -> anyhow::Result<Option<String>> {
@@ -86,20 +98,16 @@ fn resumption(client: &Client, target: &Target, ticket: &Ticket) -> anyhow::Resu
 }
 
 /// The server's hello, or `None` if it refuses ours. Silence is no refusal.
-fn answer(client: &Client, target: &Target, version: Version) -> anyhow::Result<Option<Vec<u8>>> {
-    let mut socket = Socket::connect(target, client.timeout)?;
-    socket.write_all(&hello(version, client.name(target))?)?;
+pub(crate) fn answer(
+    socket: &mut Socket,
+    offer: Hello,
+    name: &str,
+) -> anyhow::Result<Option<Vec<u8>>> {
+    socket.write_all(&hello(offer, name)?)?;
     loop {
-        let mut header = [0; 5];
-        match socket.read_exact(&mut header) {
-            Err(error)
-                if [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset]
-                    .contains(&error.kind()) =>
-            {
-                return Ok(None);
-            }
-            result => result?,
-        }
+        let Some(header) = unless_closed(socket.array::<5>())? else {
+            return Ok(None);
+        };
         let mut body = vec![0; u16::from_be_bytes([header[3], header[4]]).into()];
         socket.read_exact(&mut body)?;
         match (header[0], &body[..]) {
@@ -112,11 +120,15 @@ fn answer(client: &Client, target: &Target, version: Version) -> anyhow::Result<
     }
 }
 
-/// Offers everything but QKD. It has no key share, so a TLS 1.3 server names a group that it takes.
-fn hello(version: Version, name: &str) -> anyhow::Result<Vec<u8>> {
+/// It has no key share, so a TLS 1.3 server names a group that it takes, and spends no key.
+fn hello(offer: Hello, name: &str) -> anyhow::Result<Vec<u8>> {
+    let groups = match offer {
+        Hello::Qkd => Vec::from_iter(Group::built_in().map(|it| it.code_point..=it.code_point)),
+        Hello::Tls12 | Hello::Classical => GROUPS.to_vec(),
+    };
     let extension = |kind: u16, body: &[u8]| [&kind.to_be_bytes(), &vector(2, body)[..]].concat();
     let mut extensions = vec![
-        extension(SUPPORTED_GROUPS, &list(GROUPS)),
+        extension(SUPPORTED_GROUPS, &list(&groups)),
         extension(SIGNATURE_ALGORITHMS, &list(SIGNATURES)),
         extension(RENEGOTIATION_INFO, &[0]),
     ];
@@ -124,9 +136,9 @@ fn hello(version: Version, name: &str) -> anyhow::Result<Vec<u8>> {
         let entry = [&[0], &vector(2, name.as_bytes())[..]].concat();
         extensions.push(extension(SERVER_NAME, &vector(2, &entry)));
     }
-    let suites = match version {
-        Version::Tls12 => TLS_1_2_SUITES,
-        Version::Tls13 => {
+    let suites = match offer {
+        Hello::Tls12 => TLS_1_2_SUITES,
+        Hello::Classical | Hello::Qkd => {
             extensions.push(extension(SUPPORTED_VERSIONS, &vector(1, &[3, 4])));
             extensions.push(extension(wire::KEY_SHARE, &vector(2, &[])));
             TLS_1_3_SUITES
@@ -148,7 +160,7 @@ fn hello(version: Version, name: &str) -> anyhow::Result<Vec<u8>> {
     Ok([&[HANDSHAKE, 3, 1], &vector(2, &message)[..]].concat())
 }
 
-fn list(codes: Codes) -> Vec<u8> {
+fn list(codes: &[RangeInclusive<u16>]) -> Vec<u8> {
     let codes = codes.iter().cloned().flatten();
     vector(2, &Vec::from_iter(codes.flat_map(u16::to_be_bytes)))
 }
@@ -162,13 +174,19 @@ fn vector(width: usize, bytes: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-fn group_name(code_point: Option<usize>) -> String {
-    match code_point {
-        Some(23) => "P-256".to_owned(),
-        Some(24) => "P-384".to_owned(),
-        Some(29) => "X25519".to_owned(),
-        Some(0x11ec) => "X25519MLKEM768".to_owned(),
-        Some(other) => format!("the group {other:#06x}"),
-        None => "a classical group".to_owned(),
+/// The name of the group that a server's hello chooses.
+pub(crate) fn chosen_group(hello: &[u8]) -> String {
+    let code_point = wire::chosen_group(hello).and_then(|it| it.try_into().ok());
+    code_point.map_or_else(|| "a classical group".to_owned(), group_name)
+}
+
+pub(super) fn group_name(code_point: u16) -> String {
+    match (code_point, Group::with_code_point(code_point)) {
+        (_, Some(ours)) => ours.name.to_owned(),
+        (23, _) => "P-256".to_owned(),
+        (24, _) => "P-384".to_owned(),
+        (29, _) => "X25519".to_owned(),
+        (0x11ec, _) => "X25519MLKEM768".to_owned(),
+        (other, _) => format!("the group {other:#06x}"),
     }
 }

@@ -14,6 +14,7 @@ use qkdkem_supply::settings::read_bytes;
 
 use super::report::Handshake;
 use super::socket::Socket;
+use super::starttls::StartTls;
 use super::target::Target;
 use super::{Args, wire};
 use crate::libssl::{self, Library, Recorder, Ticket};
@@ -29,6 +30,7 @@ pub(super) struct Client {
     authorities: Option<Vec<X509>>,
     servername: Option<String>,
     pub(super) timeout: Duration,
+    pub(super) starttls: Option<StartTls>,
 }
 
 impl Client {
@@ -38,7 +40,18 @@ impl Client {
             authorities: args.cafile.as_deref().map(authorities).transpose()?,
             servername: args.servername.clone(),
             timeout: args.timeout,
+            starttls: args.starttls,
         })
+    }
+
+    /// A connection on which the server awaits a hello.
+    pub(super) fn socket(&self, target: &Target) -> anyhow::Result<Socket> {
+        let mut socket = Socket::connect(target, self.timeout)?;
+        if let Some(protocol) = self.starttls {
+            protocol.ask(&mut socket)?;
+            (socket.sent, socket.received) = (0, 0);
+        }
+        Ok(socket)
     }
 
     /// The name that the server is asked for, and must prove.
@@ -58,7 +71,7 @@ impl Client {
     ) -> anyhow::Result<Connection> {
         let mut ssl = self.ssl(self.name(target), groups, ticket)?;
         let recorder = Recorder::attach(&mut ssl)?;
-        let mut stream = SslStream::new(ssl, Socket::connect(target, self.timeout)?)?;
+        let mut stream = SslStream::new(ssl, self.socket(target)?)?;
         let start = Instant::now();
         match stream.connect() {
             Ok(()) => Ok(Connection {

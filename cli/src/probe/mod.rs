@@ -1,9 +1,12 @@
 //! `qkdkem probe`: one handshake that must use QKD, and on request the ways around it.
 
-mod downgrades;
+pub(crate) mod downgrades;
 mod handshake;
+mod listen;
+mod offer;
 mod report;
 pub(crate) mod socket;
+mod starttls;
 pub(crate) mod target;
 mod wire;
 
@@ -14,6 +17,7 @@ use std::time::Duration;
 
 use self::handshake::Client;
 use self::report::{Comparison, Format, Report};
+use self::starttls::StartTls;
 use self::target::Target;
 
 const CLASSICAL_GROUPS: &str = "X25519:P-256:P-384";
@@ -54,9 +58,17 @@ pub(crate) struct Args {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    /// Ask for TLS in this protocol first; --strict then also tries to go on in plaintext
+    #[arg(long, value_name = "PROTOCOL", value_enum)]
+    starttls: Option<StartTls>,
+    #[command(flatten)]
+    listen: listen::Args,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.listen.listen {
+        return listen::run(&args);
+    }
     let mut report = Report::new(&args.target, &args.group);
     // A monitor wants its document whatever has gone wrong.
     if let Err(error) = examine(&args, &mut report) {

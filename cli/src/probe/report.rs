@@ -48,9 +48,9 @@ pub(super) enum Comparison {
 
 #[derive(Serialize)]
 pub(super) struct Downgrade {
-    name: &'static str,
+    pub(super) name: &'static str,
     pub(super) refused: bool,
-    detail: Option<String>,
+    pub(super) detail: Option<String>,
 }
 
 impl Downgrade {

@@ -18,6 +18,16 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
+    pub(super) fn new(stream: TcpStream, deadline: Instant) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self {
+            stream,
+            deadline,
+            sent: 0,
+            received: 0,
+        })
+    }
+
     pub(crate) fn connect(target: &Target, timeout: Duration) -> anyhow::Result<Self> {
         let deadline = Instant::now() + timeout;
         let addresses = resolve(target, timeout)
@@ -27,21 +37,33 @@ impl Socket {
             // A silent address must leave time for the others.
             let share = left(deadline).map(|left| left / (addresses.len() - tried) as u32);
             match share.and_then(|share| TcpStream::connect_timeout(address, share)) {
-                Ok(stream) => {
-                    stream.set_nodelay(true)?;
-                    return Ok(Self {
-                        stream,
-                        deadline,
-                        sent: 0,
-                        received: 0,
-                    });
-                }
+                Ok(stream) => return Ok(Self::new(stream, deadline)?),
                 Err(error) => failure = error,
             }
         }
         Err(anyhow!(
             "cannot connect to {target}: {failure}; check the address, and that the server runs"
         ))
+    }
+
+    pub(super) fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read_exact(&mut bytes).map(|()| bytes)
+    }
+}
+
+/// What was read, or `None` if the other end has closed the connection.
+pub(super) fn unless_closed<T>(read: io::Result<T>) -> io::Result<Option<T>> {
+    match read {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+            ) =>
+        {
+            Ok(None)
+        }
+        read => read.map(Some),
     }
 }
 

@@ -70,6 +70,11 @@ pub(super) fn chosen_group(hello: &[u8]) -> Option<usize> {
 
 /// The body of a hello's `key_share` extension (RFC 8446, 4.1.2 and 4.1.3).
 fn key_share(side: Side, hello: &[u8]) -> Option<Reader<'_>> {
+    extension(side, hello, KEY_SHARE)
+}
+
+/// The body of one of a hello's extensions.
+pub(super) fn extension(side: Side, hello: &[u8], wanted: u16) -> Option<Reader<'_>> {
     let mut hello = Reader(hello);
     // Type, length, version and random; then the session ID, cipher suites and compression.
     hello.take(1 + 3 + 2 + 32)?;
@@ -81,26 +86,26 @@ fn key_share(side: Side, hello: &[u8]) -> Option<Reader<'_>> {
     let mut extensions = hello.vector(2)?;
     loop {
         let (kind, body) = (extensions.number(2)?, extensions.vector(2)?);
-        if kind == usize::from(KEY_SHARE) {
+        if kind == usize::from(wanted) {
             return Some(body);
         }
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+pub(super) struct Reader<'a>(pub(super) &'a [u8]);
 
 impl<'a> Reader<'a> {
     fn take(&mut self, len: usize) -> Option<&'a [u8]> {
         self.0.split_off(..len)
     }
 
-    fn number(&mut self, width: usize) -> Option<usize> {
+    pub(super) fn number(&mut self, width: usize) -> Option<usize> {
         let bytes = self.take(width)?.iter();
         Some(bytes.fold(0, |number, byte| number << 8 | usize::from(*byte)))
     }
 
     /// Bytes that follow their length, which is `width` bytes wide.
-    fn vector(&mut self, width: usize) -> Option<Self> {
+    pub(super) fn vector(&mut self, width: usize) -> Option<Self> {
         let len = self.number(width)?;
         self.take(len).map(Self)
     }

@@ -1,0 +1,105 @@
+//! The `openssl` program under a service's `openssl.cnf`, where a faulty file can do us no harm.
+
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use tempfile::NamedTempFile;
+
+use super::report::Problem;
+use crate::probe::downgrades::{self, Hello};
+use crate::probe::socket::Socket;
+use crate::probe::target::Target;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// The key is RSA, since with an ECDSA key TLS 1.2 would fail for want of a curve.
+const MAKE_CERTIFICATE: &str = "req -x509 -newkey rsa:2048 -noenc -subj /CN=localhost -keyout -";
+
+/// What `openssl` prints on its standard output, whether or not it succeeds.
+pub(super) fn output(cnf: &Path, arguments: &[&str]) -> Result<String, Problem> {
+    let output = openssl(cnf).args(arguments).output().map_err(cannot_run)?;
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// An `s_server` on a loopback port, with a certificate made for it.
+pub(super) struct Server {
+    _process: Running,
+    address: Target,
+    cnf: PathBuf,
+}
+
+impl Server {
+    pub(super) fn start(cnf: &Path) -> Result<Self, Problem> {
+        let pem = output(
+            "/dev/null".as_ref(),
+            &Vec::from_iter(MAKE_CERTIFICATE.split(' ')),
+        )?;
+        let certificate = NamedTempFile::new().map_err(cannot_run)?;
+        std::fs::write(&certificate, pem).map_err(cannot_run)?;
+        let mut command = openssl(cnf);
+        command.args(["s_server", "-www", "-accept", "127.0.0.1:0", "-cert"]);
+        command.arg(certificate.path());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut process = Running(command.spawn().map_err(cannot_run)?);
+
+        let address = lines(process.0.stdout.as_mut())
+            .find_map(|line| line.strip_prefix("ACCEPT ")?.parse().ok());
+        let Some(address) = address else {
+            let errors = Vec::from_iter(lines(process.0.stderr.as_mut())).join(" ");
+            return Err(Problem::new(
+                format!("no server starts under {}: {errors}", cnf.display()),
+                "correct the line that OpenSSL names",
+            ));
+        };
+        Ok(Self {
+            _process: process,
+            address,
+            cnf: cnf.to_owned(),
+        })
+    }
+
+    /// Its hello, or `None` if it refuses ours.
+    pub(super) fn answer(&self, offer: Hello) -> Result<Option<Vec<u8>>, Problem> {
+        Socket::connect(&self.address, TIMEOUT)
+            .and_then(|mut socket| downgrades::answer(&mut socket, offer, "localhost"))
+            .map_err(|error| Problem::new(format!("s_server failed: {error:#}"), "run this again"))
+    }
+
+    /// The messages of a client under the same file. Its group is classical, so it takes no key.
+    pub(super) fn trace_of_a_client(&self) -> Result<String, Problem> {
+        let address = self.address.to_string();
+        let arguments = [
+            "s_client", "-trace", "-groups", "P-256", "-connect", &address,
+        ];
+        output(&self.cnf, &arguments)
+    }
+}
+
+/// A child that does not outlive us.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn openssl(cnf: &Path) -> Command {
+    let mut command = Command::new("openssl");
+    command.env("OPENSSL_CONF", cnf).stdin(Stdio::null());
+    command
+}
+
+fn lines(pipe: Option<impl io::Read>) -> impl Iterator<Item = String> {
+    let readers = pipe.into_iter().map(BufReader::new);
+    readers.flat_map(|reader| reader.lines().map_while(Result::ok))
+}
+
+fn cannot_run(error: io::Error) -> Problem {
+    Problem::new(
+        format!("cannot run openssl: {error}"),
+        "install the openssl program, and check that TMPDIR can be written",
+    )
+}
