@@ -5,7 +5,7 @@ use std::fs;
 use qkdkem_supply::Reason;
 use qkdkem_tests::*;
 
-const PROGRAMS: [(&str, &str); 7] = [
+pub(crate) const PROGRAMS: [(&str, &str); 21] = [
     ("s_server", "s_server.sh"),
     ("s_client", "s_client.sh"),
     ("nginx", "nginx.conf"),
@@ -13,6 +13,20 @@ const PROGRAMS: [(&str, &str); 7] = [
     ("curl", "curl.sh"),
     ("haproxy", "haproxy.cfg"),
     ("python", "client.py"),
+    ("haproxy-client", "haproxy-client.cfg"),
+    ("apache", "apache.conf"),
+    ("node", "server.mjs"),
+    ("node-client", "client.mjs"),
+    ("stunnel", "stunnel.conf"),
+    ("stunnel-client", "stunnel-client.conf"),
+    ("postgresql", "postgresql.conf"),
+    ("pg_hba", "pg_hba.conf"),
+    ("postgresql-stunnel", "postgresql-stunnel.conf"),
+    ("psql", "psql.sh"),
+    ("openvpn", "openvpn.conf"),
+    ("openvpn-client", "openvpn-client.conf"),
+    ("postfix", "postfix.cf"),
+    ("postfix-client", "postfix-client.cf"),
 ];
 
 /// Debian's nginx and curl, and conda-forge's.
@@ -44,14 +58,17 @@ fn the_docs_and_init_show_the_very_files() {
             "docs/recipes.md differs from {name}"
         );
         let (printed, _) = service.init(&["--program", program]);
+        let cnf = format!("{}/openssl.cnf", service.dir.display());
+        let text = text.replace("/etc/qkdkem/openssl.cnf", &cnf);
         assert!(
             printed.ends_with(text.trim_start_matches("#!/bin/sh\n")),
             "{printed}"
         );
-        assert!(printed.contains(&format!(
-            "OPENSSL_CONF={}/openssl.cnf",
-            service.dir.display()
-        )));
+        assert!(program == "pg_hba" || printed.contains(&cnf), "{printed}");
+        assert!(
+            page("programs.md").contains(&format!("`{program}`")),
+            "{program}"
+        );
     }
 }
 

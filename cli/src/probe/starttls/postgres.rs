@@ -27,9 +27,11 @@ pub(super) fn ask(socket: &mut Socket) -> anyhow::Result<()> {
 /// Begins to log in as `postgres`, and stops where a password would be sent.
 pub(super) fn accepts_plaintext(socket: &mut Socket) -> anyhow::Result<bool> {
     socket.write_all(&message(VERSION_3, b"user\0postgres\0\0"))?;
-    match byte(socket)? {
-        b'R' => Ok(true),
-        b'E' => {
+    match unless_closed(byte(socket))? {
+        // As stunnel does.
+        None => Ok(false),
+        Some(b'R') => Ok(true),
+        Some(b'E') => {
             let len = u64::from(number(socket)?.saturating_sub(4));
             let mut error = Vec::new();
             socket.take(len.min(MAX_ERROR)).read_to_end(&mut error)?;
