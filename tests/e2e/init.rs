@@ -164,8 +164,8 @@ fn another_group_reaches_every_line() {
         "{notes}"
     );
     let nginx = bob.serve_text("nginx.conf", &conf);
-    alice.init(&["--group", PAPER]);
-    alice.fetch("client.py", nginx.port).succeeded();
+    let (script, _) = alice.init(&["--group", PAPER, "--program", "python"]);
+    run(&mut alice.prepare("client.py", &script, nginx.port, 0)).succeeded();
     until("the group is logged", || {
         bob.read("access.log").contains(&format!("group={PAPER} "))
     });

@@ -110,7 +110,7 @@ fn a_mandatory_property_stops_tls_instead_of_dropping_qkd() {
         fs::write(alice.dir.join("openssl.cnf"), cnf).unwrap();
         alice.s_client(server.port, &[])
     };
-    fetch(&cnf).failed();
+    fetch(&cnf).failed().says("unable to fetch drbg");
     // Without our guard, OpenSSL 3.0 uses a classical group.
     let unguarded = cnf
         .replace("random = random_section", "")

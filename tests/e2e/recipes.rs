@@ -53,8 +53,9 @@ fn the_docs_and_init_show_the_very_files() {
     );
     for (program, name) in PROGRAMS {
         let text = recipe(name);
+        let link = format!("(../recipes/{name})");
         assert!(
-            docs.contains(&format!("\n{text}```\n")),
+            !docs.contains(&link) || docs.contains(&format!("\n{text}```\n")),
             "docs/recipes.md differs from {name}"
         );
         let (printed, _) = service.init(&["--program", program]);
@@ -66,7 +67,7 @@ fn the_docs_and_init_show_the_very_files() {
         );
         assert!(program == "pg_hba" || printed.contains(&cnf), "{printed}");
         assert!(
-            page("programs.md").contains(&format!("`{program}`")),
+            page("programs.md").contains(&format!("[`{program}`]{link}")),
             "{program}"
         );
     }

@@ -25,6 +25,9 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     let Some(path) = named.map(Path::to_owned).or(variable.map(PathBuf::from)) else {
         return report.skip(CHECK, "add --openssl-conf FILE to try a service's own");
     };
+    if trial::output(&path, &["version"]).is_err() {
+        return report.skip(CHECK, "this needs the openssl program");
+    }
     let Some((server, group)) = report.require(CHECK, gives_qkd(&path)) else {
         return;
     };

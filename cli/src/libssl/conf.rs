@@ -16,12 +16,8 @@ impl Conf {
     /// Reads a file and those that it includes.
     pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
         let path = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: these take no pointer but null, which stands for the defaults.
-        let conf = Self(unsafe {
-            // The file under examination may be the one that OpenSSL would load by itself.
-            openssl_sys::OPENSSL_init_ssl(ffi::NO_LOAD_CONFIG, ptr::null());
-            ffi::NCONF_new_ex(ptr::null_mut(), ptr::null_mut())
-        });
+        // SAFETY: null stands for the default library context and syntax.
+        let conf = Self(unsafe { ffi::NCONF_new_ex(ptr::null_mut(), ptr::null_mut()) });
         ensure!(!conf.0.is_null(), "out of memory");
         let mut line = 0;
         // SAFETY: the three pointers are valid for this call.

@@ -41,12 +41,10 @@ impl Library {
     pub(crate) fn new(settings: Option<&Path>) -> anyhow::Result<Self> {
         let configuration = configuration(settings)?;
         let len = c_int::try_from(configuration.len()).context("the path is too long")?;
+        start_without_cnf();
         // SAFETY: the calls follow their manual pages. The BIO borrows `configuration` and is freed
         // before it. Null is checked for before use, and both free functions accept it.
         let library = unsafe {
-            // The machine's openssl.cnf would otherwise set groups and versions behind our back.
-            openssl_sys::OPENSSL_init_ssl(ffi::NO_LOAD_CONFIG | ffi::NO_ATEXIT, ptr::null());
-            openssl::init();
             let library = openssl_sys::OSSL_LIB_CTX_new();
             let conf = ffi::NCONF_new_ex(library, ptr::null_mut());
             let text = openssl_sys::BIO_new_mem_buf(configuration.as_ptr().cast(), len);
@@ -91,6 +89,13 @@ impl Library {
         );
         Ok(builder)
     }
+}
+
+/// Starts OpenSSL, whose `openssl.cnf` would otherwise set groups and versions behind our back.
+pub(crate) fn start_without_cnf() {
+    // SAFETY: the settings may be null, and the call may be repeated.
+    unsafe { openssl_sys::OPENSSL_init_ssl(ffi::NO_LOAD_CONFIG | ffi::NO_ATEXIT, ptr::null()) };
+    openssl::init();
 }
 
 /// The name of the group that a finished handshake used, as libssl spells it (`x25519`).

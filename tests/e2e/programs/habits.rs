@@ -193,6 +193,6 @@ fn haproxy_carries_a_crowd_on_a_few_keys() {
     curl.args(["--parallel", "--parallel-immediate", "--parallel-max", "50"]);
     let output = run(curl.arg(format!("http://127.0.0.1:{port}/[2-1000]")));
     assert_eq!(output.succeeded().text.matches(ORIGIN_PAGE).count(), 1000);
-    eprintln!("KEYS {:?}", lab.keys());
-    assert!((1..=50).contains(&lab.keys().0), "{:?}", lab.keys());
+    // HAProxy may close idle connections, and so need more than 8.
+    assert!((1..=32).contains(&lab.keys().0), "{:?}", lab.keys());
 }
