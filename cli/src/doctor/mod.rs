@@ -5,9 +5,11 @@ mod keys;
 mod kme;
 mod module;
 mod obstacle;
+mod openssl_conf;
 mod peers;
 mod report;
 mod site;
+mod trial;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -33,12 +35,17 @@ pub(crate) struct Args {
     /// The provider module [default: beside this program, and where it is installed]
     #[arg(long, value_name = "FILE")]
     module: Option<PathBuf>,
+    /// The service's openssl.cnf, which must give QKD and nothing else [default: $OPENSSL_CONF]
+    #[arg(long, value_name = "FILE")]
+    openssl_conf: Option<PathBuf>,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    // `OPENSSL_CONF` names a file to examine, and not one to obey.
+    crate::libssl::start_without_cnf();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();
@@ -48,6 +55,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     module::examine(args.module.as_deref(), &mut report);
+    openssl_conf::examine(args.openssl_conf.as_deref(), &mut report);
     Ok(if report.finish() {
         ExitCode::SUCCESS
     } else {
