@@ -105,12 +105,12 @@ impl Metrics {
             expanded_age: gauge(
                 "expanded_key_age_seconds",
                 "Time since the first use of the oldest key that is being expanded.",
-                "peer",
+                &["peer"],
             )?,
             expanded_overdue: gauge(
                 "expanded_key_overdue_ratio",
                 "How far an expanded key has gone from its renewal (0) to its end (1).",
-                "peer",
+                &["peer"],
             )?,
             kme_up: level(
                 "kme_up",
