@@ -26,7 +26,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let status = agent::status(&Settings::find(args.config.as_deref())?)?;
     let text = match args.json {
         true => serde_json::to_string_pretty(&status)? + "\n",
-        false => [summary(&status), keys(&status), exchanges(&status)].join("\n"),
+        false => {
+            let mut parts = vec![summary(&status), keys(&status), exchanges(&status)];
+            parts.extend(expansion(&status));
+            parts.join("\n")
+        }
     };
     table::print(&text)?;
     match status.obstacle().filter(|_| args.check) {
@@ -183,6 +187,36 @@ fn exchanges(status: &Status) -> String {
         true => "No key exchanges yet.\n".into(),
         false => table::render([columns.map(str::to_uppercase)].into_iter().chain(rows)),
     }
+}
+
+/// Only an agent with `[expansion]` has these gauges.
+fn expansion(status: &Status) -> Option<String> {
+    let heading = [
+        "PEER",
+        "FRESH",
+        "EXPANDED",
+        "SHARED KEYS",
+        "KEY AGE",
+        "OVERDUE",
+    ];
+    let rows = Vec::from_iter(status.select("expanded_key_age_seconds", &[]).map(|age| {
+        let peer = ("peer", label(age, "peer"));
+        let derived = status.sum("key_exchanges_total", &[peer, ("result", "derived")]);
+        let expanded = status.sum("key_exchanges_expanded_total", &[peer]);
+        let overdue = status.sum("expanded_key_overdue_ratio", &[peer]);
+        [
+            peer.1.to_owned(),
+            // The two counters are not read at the same instant.
+            (derived - expanded).max(0.0).to_string(),
+            expanded.to_string(),
+            status
+                .sum("pool_keys", &[peer, ("kind", "expansion")])
+                .to_string(),
+            format!("{:.1} s", age.value),
+            format!("{:.0}%", 100.0 * overdue),
+        ]
+    }));
+    (!rows.is_empty()).then(|| table::render([heading.map(String::from)].into_iter().chain(rows)))
 }
 
 fn label<'a>(sample: &'a Sample, name: &str) -> &'a str {

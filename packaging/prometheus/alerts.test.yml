@@ -1,5 +1,6 @@
 # For `promtool test rules`: each alert fires for the instance "bad", and not for "good".
 rule_files: [alerts.yml]
+evaluation_interval: 15s
 tests:
   - interval: 1m
     input_series:
@@ -138,3 +139,31 @@ tests:
           - exp_labels: {instance: hub, severity: warning, peer: never}
             exp_annotations:
               summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
+  # With max_age = "2m", one link stops at 0 s, and one makes a key in 20 s.
+  - interval: 15s
+    input_series:
+      - {series: 'qkdkem_expanded_key_overdue_ratio{instance="hub",peer="stopped"}', values: 0 0.118+0.126x6 0}
+      - {series: 'qkdkem_expanded_key_overdue_ratio{instance="hub",peer="poor"}', values: 0 0.118 0.076 0.034 0.16 0.118 0.076 0.034 0.16}
+    alert_rule_test:
+      - alertname: QkdkemExpandedKeyOverdue
+        eval_time: 30s
+      - alertname: QkdkemExpandedKeyOverdue
+        eval_time: 45s
+        exp_alerts: &overdue
+          - exp_labels: {instance: hub, severity: critical, peer: stopped}
+            exp_annotations:
+              summary: An expanded key is not being renewed, and handshakes will fail at its max_age. Run qkdkem doctor.
+      - alertname: QkdkemExpandedKeyOverdue
+        eval_time: 60s
+        exp_alerts: *overdue
+  # One key has served all along, from a store that is empty. That is neither silence nor a shortage.
+  - interval: 1m
+    input_series:
+      - {series: 'qkdkem_peer_info{instance="hub",peer="bob"}', values: 1+0x90}
+      - {series: 'qkdkem_keys_used_total{instance="hub",peer="bob"}', values: 0+0x90}
+      - {series: 'qkdkem_key_exchanges_expanded_total{instance="hub",peer="bob"}', values: 0+100x90}
+      - {series: 'qkdkem_kme_stored_keys{instance="hub",peer="bob"}', values: 0+0x90}
+      - {series: 'qkdkem_kme_max_keys{instance="hub",peer="bob"}', values: 100+0x90}
+    alert_rule_test:
+      - {alertname: QkdkemPeerSilent, eval_time: 90m}
+      - {alertname: QkdkemKmeStockLow, eval_time: 90m}

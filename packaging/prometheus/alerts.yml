@@ -45,14 +45,20 @@ groups:
       # A program that has fallen back to classical TLS fails nothing, so only this shows it. If a
       # peer is often quiet for longer, lengthen the hour or leave it out: {peer!="carol"}.
       - alert: QkdkemPeerSilent
-        expr: qkdkem_peer_info unless on (instance, peer) increase(qkdkem_keys_used_total[1h]) > 0
+        expr: |
+          qkdkem_peer_info
+            unless on (instance, peer) increase(qkdkem_keys_used_total[1h]) > 0
+            unless on (instance, peer) increase(qkdkem_key_exchanges_expanded_total[1h]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
 
+      # Expansion takes each key of a poor link as it is made. QkdkemExpandedKeyOverdue watches that.
       - alert: QkdkemKmeStockLow
-        expr: qkdkem_kme_stored_keys < 0.1 * qkdkem_kme_max_keys
+        expr: |
+          qkdkem_kme_stored_keys < 0.1 * qkdkem_kme_max_keys
+            unless on (instance, peer) increase(qkdkem_key_exchanges_expanded_total[10m]) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -97,3 +103,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Lines of the log or the audit log were dropped. Check the disk that they are on.
+
+  # With max_age = "2m" and a scrape every 15 s, this fires about a minute before handshakes fail.
+  - name: qkdkem-expansion
+    interval: 15s
+    rules:
+      - alert: QkdkemExpandedKeyOverdue
+        expr: qkdkem_expanded_key_overdue_ratio > 0.25
+        labels: {severity: critical}
+        annotations:
+          summary: An expanded key is not being renewed, and handshakes will fail at its max_age. Run qkdkem doctor.

@@ -22,6 +22,7 @@ pub(super) struct Kme {
 
 /// What it takes to call a KME.
 pub(super) struct Access<'a> {
+    pub(super) site: &'a Settings,
     pub(super) settings: &'a KmeSettings,
     /// This host's SAE ID there. The reference's variables name roles, and so do not say.
     pub(super) sae_id: Option<&'a str>,
@@ -53,6 +54,7 @@ pub(super) async fn connect(
     });
     let access = Access {
         peers: peers.collect(),
+        site: settings,
         settings: kme,
         sae_id: settings.path.is_some().then_some(&kme.sae_id),
         credentials: credentials.as_ref(),

@@ -1,6 +1,7 @@
 //! `qkdkem doctor`: walks the chain from the settings to the keys, and says what to fix.
 
 mod address;
+mod capacity;
 mod keys;
 mod kme;
 mod module;
@@ -16,6 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
+pub(crate) use self::capacity::idle_expansion;
 use self::report::Report;
 
 #[derive(clap::Args)]

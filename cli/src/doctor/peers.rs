@@ -4,6 +4,7 @@ use etsi_client::v014::{Kme, MAX_MIN_KEY_SIZE, Status};
 use etsi_client::{Error, ErrorKind, KeyId};
 use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings};
 
+use super::capacity::compare_with_store;
 use super::keys::KEY_BITS;
 use super::kme::{Access, deadline};
 use super::report::{Problem, Report, counted};
@@ -129,5 +130,8 @@ fn describe(status: &Status, peer: &str, access: &Access<'_>, report: &mut Repor
             format!("{peer:?}: {stock} of {}", counted(capacity, "key")),
         ),
         (Some(stock), None) => report.ok("stock", format!("{peer:?}: {}", counted(stock, "key"))),
+    }
+    if let Some(store) = stated(status.max_key_count) {
+        compare_with_store(access.site, peer, store, report);
     }
 }

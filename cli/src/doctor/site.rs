@@ -11,6 +11,7 @@ use qkdkem_supply::agent::Status;
 use qkdkem_supply::settings::{Api, Flow, KmeSettings};
 use qkdkem_supply::{Origin, Settings, agent};
 
+use super::capacity;
 use super::kme::{Kme, connect};
 use super::report::{Problem, Report, Verdict, counted};
 
@@ -179,6 +180,7 @@ fn check_policy(settings: &Settings, report: &mut Report) {
             ),
         ),
     }
+    capacity::describe_expansion(settings, report);
     check_flows(settings, report);
     for kme in settings.kmes().filter(|it| it.danger_allow_repeated_keys) {
         report.warn(

@@ -12,7 +12,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use qkdkem_hybrid::Group;
+use qkdkem_hybrid::{Group, Layout};
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::Flow;
 
@@ -97,6 +97,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     io::stdout().write_all(args.program.lines(&choice, &cnf_path).as_bytes())?;
     for (path, _) in &outputs {
         eprintln!("Wrote {}", path.display());
+    }
+    if settings.expansion.is_some() && args.group.layout == Layout::Paper {
+        eprintln!(
+            "Note: [expansion] has no effect in {}; only the triple hybrids expand keys.",
+            args.group.name
+        );
     }
     for note in site::notes(&settings)
         .into_iter()

@@ -9,12 +9,13 @@ use toml::Value;
 use super::policy::Policy;
 
 /// The flags that are about the whole site, and so mean nothing with `--add`.
-const NOT_ADDED: [&str; 9] = [
+const NOT_ADDED: [&str; 10] = [
     "sae_id",
     "flow",
     "keys_per_second",
     "burst",
     "no_budget",
+    "expansion",
     "agent",
     "program",
     "policy",
@@ -91,6 +92,9 @@ pub(super) struct Args {
     /// Write no budget: whoever reaches a server can then drain its KME
     #[arg(long, conflicts_with_all = ["keys_per_second", "burst"])]
     no_budget: bool,
+    /// Let one key serve many handshakes for up to this long, such as 2m, if the peer agrees too
+    #[arg(long, value_name = "AGE")]
+    expansion: Option<String>,
     /// Get keys through `qkdkem agent`, which alone reads the credentials
     #[arg(long)]
     agent: bool,
@@ -139,6 +143,12 @@ impl Args {
             );
             toml.set("keys_per_second", Some(self.keys_per_second));
             toml.set("burst", Some(self.burst));
+        }
+        if let Some(age) = self.expansion.as_deref() {
+            toml.table(
+                "# One key may serve many handshakes with a peer that has this too.\n[expansion]",
+            );
+            toml.set("max_age", Some(age));
         }
         if self.agent {
             toml.table("[agent]");
@@ -230,6 +240,7 @@ pub(super) fn notes(settings: &Settings) -> Vec<String> {
     let errors = settings.kmes().filter_map(|kme| kme.credentials().err());
     notes.extend(errors.map(|error| error.detail().to_owned()));
     notes.extend(settings.flow_conflicts());
+    notes.extend(crate::doctor::idle_expansion(settings));
     if settings
         .agent
         .as_ref()

@@ -12,7 +12,7 @@ use openssl::x509::{X509, X509VerifyResult};
 use qkdkem_hybrid::Group;
 use qkdkem_supply::settings::read_bytes;
 
-use super::report::Handshake;
+use super::report::{Handshake, KeyKind};
 use super::socket::Socket;
 use super::starttls::StartTls;
 use super::target::Target;
@@ -140,6 +140,7 @@ impl Connection {
             group,
             flow: key.as_ref().map(|key| key.flow.to_string()),
             peer: key.as_ref().and_then(|key| key.peer.clone()),
+            key: key.as_ref().map(|key| KeyKind::of(key.grant)),
             key_id: key.map(|key| key.id),
             seconds: self.time.as_secs_f64(),
             bytes_sent: self.stream.get_ref().sent,

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use self::handshake::Client;
-use self::report::{Comparison, Format, Report};
+use self::report::{Comparison, Format, KeyKind, Report};
 use self::starttls::StartTls;
 use self::target::Target;
 
@@ -25,7 +25,8 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Make one handshake with a server, and exit with 0 only if it used QKD.
 ///
-/// Offers one group alone and verifies the server's certificate. Each run spends one QKD key.
+/// Offers one group alone and verifies the server's certificate. Each run spends one QKD key, or
+/// shares one under expansion.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The server; an https:// URL will do, and the port defaults to 443
@@ -46,6 +47,9 @@ pub(crate) struct Args {
     /// Also fail unless the server refuses classical clients, TLS 1.2 and resumption without a key
     #[arg(long)]
     strict: bool,
+    /// Also fail if the key was expanded, and so may serve other handshakes too
+    #[arg(long, conflicts_with = "listen")]
+    fresh: bool,
     /// Also time a classical handshake, with this server or with another
     #[arg(long, value_name = "HOST:PORT", require_equals = true)]
     compare: Option<Option<Target>>,
@@ -92,6 +96,11 @@ fn examine(args: &Args, report: &mut Report) -> anyhow::Result<()> {
         report.qkd,
         "the handshake used {}, which takes no QKD key; `qkdkem groups` lists those that do",
         handshake.group,
+    );
+    anyhow::ensure!(
+        !args.fresh || handshake.key == Some(KeyKind::Fresh),
+        "the key was expanded, since both ends agree to that; for a fresh one, probe with \
+         settings that have no [expansion] and no agent that has it",
     );
     let ticket = args.strict.then(|| connection.ticket()).flatten();
     // A server such as s_server takes one connection at a time.

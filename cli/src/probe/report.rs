@@ -1,5 +1,6 @@
 //! What a probe found, for people, for scripts and for Prometheus.
 
+use qkdkem_hybrid::expansion::Grant;
 use serde::Serialize;
 
 use super::target::Target;
@@ -32,11 +33,49 @@ pub(super) struct Report {
 pub(super) struct Handshake {
     pub(super) group: String,
     pub(super) key_id: Option<String>,
+    #[serde(flatten)]
+    pub(super) key: Option<KeyKind>,
     pub(super) flow: Option<String>,
     pub(super) peer: Option<String>,
     pub(super) seconds: f64,
     pub(super) bytes_sent: usize,
     pub(super) bytes_received: usize,
+}
+
+/// Whether a handshake had its key to itself, in the words of the audit log.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(tag = "key", rename_all = "lowercase")]
+pub(super) enum KeyKind {
+    Fresh,
+    Expanded { key_use: u32, key_age_ms: u64 },
+}
+
+impl KeyKind {
+    pub(super) fn of(grant: Option<Grant>) -> Self {
+        grant.map_or(Self::Fresh, |grant| Self::Expanded {
+            key_use: grant.number,
+            key_age_ms: grant.age.as_millis() as u64,
+        })
+    }
+
+    fn age_seconds(self) -> f64 {
+        match self {
+            Self::Fresh => 0.0,
+            Self::Expanded { key_age_ms, .. } => key_age_ms as f64 / 1e3,
+        }
+    }
+
+    fn text(self) -> String {
+        match self {
+            Self::Fresh => "fresh".into(),
+            Self::Expanded { key_use, .. } => {
+                format!(
+                    "expanded: use {key_use}, {:.1} s after its first",
+                    self.age_seconds()
+                )
+            }
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -100,6 +139,9 @@ impl Report {
                     .iter()
                     .for_each(|value| row(name, &value.escape_debug().to_string()));
             }
+            if let Some(key) = qkd.key {
+                row("key", &key.text());
+            }
             row("handshake", &qkd.cost());
             match &self.classical {
                 None => {}
@@ -159,6 +201,18 @@ impl Report {
             "Whether the handshake used a QKD key.",
             flag(self.qkd),
         );
+        if let Some(key) = self.handshake.as_ref().and_then(|it| it.key) {
+            gauge(
+                "key_expanded",
+                "Whether that key may serve other handshakes too.",
+                flag(key != KeyKind::Fresh),
+            );
+            gauge(
+                "key_age_seconds",
+                "The time since its first use.",
+                vec![(String::new(), key.age_seconds())],
+            );
+        }
 
         let classical = match &self.classical {
             Some(Comparison::Made(handshake)) => Some(handshake),

@@ -1,6 +1,7 @@
 //! What the two hellos say about the QKD key. OpenSSL has no call that tells.
 
 use anyhow::Context;
+use qkdkem_hybrid::expansion::Grant;
 use qkdkem_hybrid::{Group, Layout, Side, Trailer};
 use uuid::Uuid;
 
@@ -18,6 +19,8 @@ pub(super) struct Key {
     pub(super) flow: Side,
     /// The server's SAE ID, in the groups that carry one.
     pub(super) peer: Option<String>,
+    /// Present if the server has expanded it.
+    pub(super) grant: Option<Grant>,
 }
 
 /// Reads the key from a finished handshake in `group`.
@@ -29,23 +32,30 @@ pub(super) fn key(group: &Group, messages: &[Message]) -> anyhow::Result<Key> {
         Ok(match group.layout {
             Layout::Paper => {
                 let id = Uuid::from_slice(suffix)?;
-                ((!id.is_nil()).then(|| id.to_string()), None)
+                ((!id.is_nil()).then(|| id.to_string()), None, None)
             }
             Layout::Trailer => {
-                let trailer = Trailer::decode(suffix)?;
+                let (trailer, extensions) = Trailer::decode_with_extensions(suffix)?;
                 (
                     trailer.key_id.map(str::to_owned),
                     Some(trailer.sender.to_owned()),
+                    extensions.grant,
                 )
             }
         })
     };
-    let ((by_client, _), (by_server, peer)) = (named_by(Side::Client)?, named_by(Side::Server)?);
+    let ((by_client, ..), (by_server, peer, grant)) =
+        (named_by(Side::Client)?, named_by(Side::Server)?);
     let flow = by_client.as_ref().map_or(Side::Server, |_| Side::Client);
     let id = by_server
         .or(by_client)
         .context("neither hello names a QKD key")?;
-    Ok(Key { id, flow, peer })
+    Ok(Key {
+        id,
+        flow,
+        peer,
+        grant,
+    })
 }
 
 /// The share in `side`'s last hello. We offer one group, so there is one share.

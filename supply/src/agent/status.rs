@@ -108,6 +108,7 @@ impl Status {
         if let Some(peer) = peers_without("link_up").next() {
             return Some(format!("the KME is down for {peer:?}; run `qkdkem doctor`"));
         }
+        // The pool's gauge counts the keys that are being expanded too.
         peers_without("kme_stored_keys")
             .find(|peer| self.sum("pool_keys", &[("peer", peer)]) == 0.0)
             .map(|peer| format!("the KME is out of keys for {peer:?}; check the QKD link"))
