@@ -158,6 +158,13 @@ def beyond_the_paper(page: Page, suites: dict[str, Suite]) -> None:
         page.section("nginx, 1 to 256 clients", text)
         page.figure("clients", plots.clients(suite))
         page.table(tables.service(suite))
+    if suite := suites.get("traffic"):
+        text = (
+            "Through nginx and two agents, from a cold start, on the cerberis-xgr profile: 100 ms "
+            "a call, 100 keys stored and 4 made a second. Times are of the handshakes that succeeded."
+        )
+        page.section("Real traffic on the paper's link", text)
+        page.table(tables.traffic(suite))
     for name, title in TIMED_SUITES.items():
         if suite := suites.get(name):
             page.section(title)

@@ -136,6 +136,32 @@ def service(suite: Suite) -> Table:
     return table
 
 
+def traffic(suite: Suite) -> Table:
+    """What became of each kind of traffic. An arm that ran twice has the mean of its counts."""
+    counts = {
+        "handshakes": "Handshakes",
+        "failed": "Failed",
+        "waited": "Waited for the KME",
+        "keys_drawn": "Keys drawn",
+    }
+    memory = "Both agents' MB: after a quarter, at the end"
+    table = [["Traffic", "Arm", *counts.values(), "Median", "p99", memory]]
+    for case in suite.cases():
+        for arm in suite.arms(case):
+            found = [suite.get(case, arm, metric) for metric in counts]
+            time = suite.get(case, arm)
+            sizes = [
+                suite.get(case, arm, it) for it in ("early_megabytes", "megabytes")
+            ]
+            table.append(
+                [case, arm]
+                + [f"{it.mean:,.0f}" if it else "" for it in found]
+                + [_text(time), _number(time.p99 if time else None)]
+                + [", ".join(rounded(it.mean) for it in sizes if it)]
+            )
+    return table
+
+
 def capacity(keys_per_handshake: float) -> Table:
     """What a link's key rate allows. It is arithmetic, and no machine's limit enters it."""
     table = [

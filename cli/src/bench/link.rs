@@ -42,6 +42,7 @@ pub(super) struct Tuning {
     pub(super) ahead: Ahead,
     pub(super) agent: bool,
     pub(super) audit: bool,
+    pub(super) expansion: bool,
     /// Log each secret, for programs that do not tell their group.
     pub(super) verbose: bool,
 }
@@ -53,6 +54,7 @@ impl Tuning {
         ahead: Ahead::Lookahead,
         agent: false,
         audit: false,
+        expansion: false,
         verbose: false,
     };
 
@@ -142,6 +144,9 @@ impl Link {
             if tuning.agent {
                 set("agent", "socket", "agent.sock".into());
             }
+            if tuning.expansion {
+                set("expansion", "max_age", "2m".into());
+            }
             if tuning.audit {
                 set("log", "audit", "audit.jsonl".into());
             }
@@ -202,8 +207,8 @@ fn read_site(path: &Path) -> Result<(Settings, Table)> {
             }
         }
     }
-    // The site's own agent, pool and log stay out of it. Its budget and audit log still apply.
-    table.retain(|key, _| !["accept_flows", "agent", "pool"].contains(&key));
+    // The site's own agent, pool, expansion and log stay out of it. Its budget and audit log still apply.
+    table.retain(|key, _| !["accept_flows", "agent", "expansion", "pool"].contains(&key));
     if let Some(Value::Table(log)) = table.get_mut("log") {
         log.remove("file");
     }
@@ -230,25 +235,33 @@ impl Ends {
         let waits = used_keys(&self.client)?.into_iter().map(|(id, client)| {
             let server = *at_server
                 .get(&id)
-                .with_context(|| format!("the server's audit log lacks the key {id}"))?;
+                .with_context(|| format!("the server's audit log lacks the key {}", id.0))?;
             Ok(Waited { client, server })
         });
         waits.collect()
     }
 }
 
-/// The ID of each key used under these settings, and whether it was waited for.
-fn used_keys(settings: &Path) -> Result<Vec<(String, bool)>> {
+/// A key's ID, and which use of it this is if it is expanded.
+type KeyUse = (String, Option<u32>);
+
+/// Each use of a key under these settings, and whether it was waited for.
+fn used_keys(settings: &Path) -> Result<Vec<(KeyUse, bool)>> {
     #[derive(Deserialize)]
     struct Line {
         key_id: String,
+        key_use: Option<u32>,
         waited_us: Option<u64>,
     }
 
     let mut keys = Vec::new();
     for line in fs::read_to_string(settings.with_file_name("audit.jsonl"))?.lines() {
-        let Line { key_id, waited_us } = serde_json::from_str(line)?;
-        keys.extend(waited_us.map(|micros| (key_id, micros > 0)));
+        let Line {
+            key_id,
+            key_use,
+            waited_us,
+        } = serde_json::from_str(line)?;
+        keys.extend(waited_us.map(|micros| ((key_id, key_use), micros > 0)));
     }
     Ok(keys)
 }

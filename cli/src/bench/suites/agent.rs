@@ -25,7 +25,7 @@ const WITH_AGENTS: Tuning = Tuning {
 };
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Memory counts as flat if it grows by less than this many MB.
-const FLAT: f64 = 1.0;
+pub(super) const FLAT: f64 = 1.0;
 
 pub(super) fn round_trip(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(Duration::ZERO)?;

@@ -8,6 +8,7 @@ mod paper;
 mod service;
 mod steady;
 mod supply;
+mod traffic;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -42,6 +43,8 @@ pub(super) enum Suite {
     Agent,
     /// Memory after ten times the handshakes
     Memory,
+    /// Rare, bursty and heavy traffic on the cerberis-xgr profile, with and without expansion
+    Traffic,
     /// One handshake a second for ten minutes on the cerberis-xgr profile
     Cerberis,
 }
@@ -102,6 +105,7 @@ impl Suite {
             Self::Curl => oneshot::curl,
             Self::Agent => agent::round_trip,
             Self::Memory => agent::memory,
+            Self::Traffic => traffic::measure,
             Self::Cerberis => steady::cerberis,
         };
         measure(run, results)

@@ -1,23 +1,28 @@
-//! HTTPS clients, a thread each, that send the next request as soon as the last is answered.
+//! HTTPS clients, a thread each. They send requests flat out, or connect by a timetable.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::thread;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use anyhow::{Result, anyhow, ensure};
 use openssl::ssl::{Ssl, SslContext, SslMethod, SslStream};
 use serde::{Deserialize, Serialize};
 
 use crate::bench::programs::Certificate;
+use crate::bench::results::Sample;
+use crate::bench::schedule::millis;
 use crate::libssl::Library;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that has failed this often in one turn stops.
 const MAX_ERRORS: usize = 10;
 const MAX_REPLY: usize = 1024;
+/// With this many connections of a timetable open, the next one is late.
+const MAX_OPEN: usize = 256;
 
 #[derive(Deserialize, Serialize)]
 pub(super) struct Target {
@@ -33,6 +38,14 @@ pub(in crate::bench) struct Load {
     /// Whether a connection is kept, from turn to turn too, until the server closes it.
     pub(in crate::bench) reuse: bool,
     pub(in crate::bench) duration: Duration,
+}
+
+/// Bursts of new connections, each of which begins on time however long the earlier ones take.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(in crate::bench) struct Traffic {
+    pub(in crate::bench) at_once: usize,
+    pub(in crate::bench) period: Duration,
+    pub(in crate::bench) bursts: usize,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -85,6 +98,38 @@ impl Clients {
         });
         self.connections = connections;
         total
+    }
+
+    pub(super) fn play(&self, traffic: Traffic) -> Vec<Sample> {
+        let total = traffic.at_once * traffic.bursts;
+        let (start, turns) = (OnceLock::<Instant>::new(), AtomicUsize::new(0));
+        let client = || {
+            let turns = iter::repeat_with(|| turns.fetch_add(1, Ordering::Relaxed));
+            Vec::from_iter(turns.take_while(|turn| *turn < total).map(|turn| {
+                let due = *start.wait() + traffic.period * (turn / traffic.at_once) as u32;
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                self.visit().map_err(|error| format!("{error:#}"))
+            }))
+        };
+        thread::scope(|scope| {
+            let threads = Vec::from_iter((0..total.min(MAX_OPEN)).map(|_| scope.spawn(client)));
+            start.get_or_init(Instant::now);
+            let samples = threads.into_iter().flat_map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            samples.collect()
+        })
+    }
+
+    /// Times a new connection's handshake, which counts only if a request on it is answered.
+    fn visit(&self) -> Result<f64> {
+        let started = Instant::now();
+        let mut connection = Some(self.connect()?);
+        let time = millis(started.elapsed());
+        self.request(&mut connection, false)?;
+        Ok(time)
     }
 
     fn client(&self, connection: &mut Connection, load: Load, start: Instant) -> Served {

@@ -16,12 +16,13 @@ use openssl::ssl::{SslContext, SslContextBuilder, SslRef, SslVerifyMode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::http::{Load, Served};
+pub(super) use self::http::{Load, Served, Traffic};
 pub(super) use self::pair::Pair;
 use super::Run;
 use super::link::Ends;
 use super::process::Process;
 use super::programs::{Certificate, Stack};
+use super::results::Sample;
 use super::schedule::{Batch, Subject, millis};
 use crate::libssl;
 
@@ -32,6 +33,13 @@ pub(super) const CPU: &str = "cpu_ms";
 enum Job {
     Pair(Pair, Certificate),
     Http(http::Target),
+}
+
+/// What the clients of nginx can be told to do.
+#[derive(Deserialize, Serialize)]
+enum Order {
+    Load(Load),
+    Play(Traffic),
 }
 
 pub(super) struct Worker {
@@ -53,7 +61,12 @@ impl Worker {
     }
 
     pub(super) fn load(&mut self, load: Load) -> Result<Served> {
-        self.ask(&load)
+        self.ask(&Order::Load(load))
+    }
+
+    /// The time of each connection, up to the end of its handshake.
+    pub(super) fn play(&mut self, traffic: Traffic) -> Result<Vec<Sample>> {
+        self.ask(&Order::Play(traffic))
     }
 
     fn start(run: &Run, stack: &Stack, job: &Job) -> Result<Self> {
@@ -112,7 +125,12 @@ pub(super) fn serve() -> Result<()> {
         }
         Job::Http(target) => {
             let mut clients = http::Clients::new(target)?;
-            obey(|load| Ok(clients.run(load)))
+            obey(|order| {
+                Ok(match order {
+                    Order::Load(load) => serde_json::to_value(clients.run(load))?,
+                    Order::Play(traffic) => serde_json::to_value(clients.play(traffic))?,
+                })
+            })
         }
     }
 }
