@@ -69,13 +69,18 @@ impl Sites {
         }
     }
 
-    /// Has one curl make `count` handshakes, and checks that each had a key of its own from the KME.
-    fn shake_hands(&self, count: usize) {
-        let expected = self.bob.used_keys().len() + count;
+    /// Has one curl make `count` handshakes.
+    fn fetch(&self, count: usize) {
         let mut curl = self.alice.curl(self.nginx.port);
         let url = format!("https://127.0.0.1:{}/", self.nginx.port);
         curl.args(["--fail-early", "--no-sessionid", "-H", "Connection: close"]);
         run(curl.args(vec![url; count - 1])).succeeded();
+    }
+
+    /// The same, and checks that each had a key of its own from the KME.
+    fn shake_hands(&self, count: usize) {
+        let expected = self.bob.used_keys().len() + count;
+        self.fetch(count);
 
         until("both audit logs are written", || {
             [&self.alice, &self.bob]
@@ -170,4 +175,61 @@ fn a_signed_hello_is_admitted_and_an_unsigned_one_costs_no_key() {
             );
         }
     }
+}
+
+#[test]
+fn a_released_peer_gets_a_fresh_key_for_each_handshake_from_an_end_that_would_expand() {
+    let Some(old) = Version::released() else {
+        return;
+    };
+    let new = Version::current();
+    let [old, new] = [End(&old, None), End(&new, None)];
+    for (ends, willing) in [([new, old], "alice"), ([old, new], "bob")] {
+        let sites = Sites::start(ends, Lab::default(), |host| {
+            match host.site.sae_id() == willing {
+                true => host.groups(TRIPLE).expanding("10m"),
+                false => host.groups(TRIPLE),
+            }
+        });
+        sites.shake_hands(10);
+    }
+}
+
+#[test]
+fn a_released_module_expands_through_a_new_agent() {
+    let Some(old) = Version::released() else {
+        return;
+    };
+    let (new, lab) = (Version::current(), Lab::default());
+    let [(alice, alice_agent), (bob, bob_agent)] = ["alice", "bob"].map(|name| {
+        let (host, agent) =
+            End(&old, Some(&new)).start(&lab, name, |it| it.groups(TRIPLE).expanding("10m"));
+        // The agent has read its settings. The released module would refuse a section that it does not know.
+        let host = host.edit(|text| {
+            let is_new = |line: &&str| {
+                ["[expansion]", "max_age", "renew_after"]
+                    .iter()
+                    .any(|it| line.starts_with(it))
+            };
+            text.split_inclusive('\n')
+                .filter(|line| !is_new(line))
+                .collect()
+        });
+        (host, agent)
+    });
+    let nginx = Nginx::start(&bob, 1);
+    assert_runs(&maps(&nginx), &old.module);
+    let _agents = [alice_agent, bob_agent];
+    let sites = Sites {
+        nginx,
+        _agents,
+        alice,
+        bob,
+        lab,
+    };
+    sites.fetch(10);
+    assert_eq!(sites.lab.keys(), (1, 1));
+    until("all ten are logged as expanded", || {
+        sites.alice.expanded_uses().len() == 10
+    });
 }

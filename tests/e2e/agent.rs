@@ -308,6 +308,9 @@ fn each_end_of_the_socket_checks_the_other() {
 #[test]
 fn metrics_alerts_status_and_the_docs_agree() {
     let sites = Sites::start();
+    // Some metrics exist only with this section.
+    sites.bob.clone().expanding("1s");
+    sites.bob_agent.reload();
     sites.lab.site("bob").inject(Fault::Empty);
     sites.curl().failed();
     sites.lab.site("bob").clear_all();

@@ -97,6 +97,32 @@ fn it_writes_a_budget_unless_told_not_to() {
 }
 
 #[test]
+fn it_writes_expansion_on_request_and_says_where_that_has_no_effect() {
+    let dir = tempfile::tempdir().unwrap();
+    let init = |flags| init(dir.path(), &format!("{SITE} {KME} --force {flags}"));
+    let max_age = || {
+        let settings = Settings::load(&dir.path().join("qkdkem.toml")).unwrap();
+        settings.expansion.map(|it| it.max_age.as_secs())
+    };
+    init("").succeeded();
+    assert_eq!(max_age(), None);
+    assert!(
+        !init("--expansion 2m")
+            .succeeded()
+            .text
+            .contains("no effect")
+    );
+    assert_eq!(max_age(), Some(120));
+    init("--expansion 2").failed().says("write it with a unit");
+    init("--expansion 2m --flow client")
+        .succeeded()
+        .says("only in the server flow");
+    init("--expansion 2m --group qkd_mlkem768")
+        .succeeded()
+        .says("only the triple hybrids");
+}
+
+#[test]
 fn it_replaces_nothing_unless_told_to() {
     for (there, other) in [
         ("qkdkem.toml", "openssl.cnf"),

@@ -171,6 +171,31 @@ fn a_pooled_key_lies_only_in_protected_pages_until_it_is_used() {
 }
 
 #[test]
+fn an_expanded_key_stays_in_the_agents_and_is_gone_at_max_age() {
+    let (lab, openssl) = (Lab::default(), OpenSsl::system());
+    let hosts =
+        ["alice", "bob"].map(|it| lab.host(it).groups(TRIPLE).expanding("1s").with_agent(""));
+    let agents = hosts.each_ref().map(Agent::start);
+    let server = openssl.server(&hosts[1], &[]);
+    let client = Process::spawn(&mut openssl.client(&hosts[0], server.port));
+    client.wait_for("Verify return code: 0");
+
+    // The connection is open, so the server's libssl still has the shared secret.
+    let key = lab.key(&lab.key_ids()[0]).unwrap();
+    for program in [&client, &server] {
+        assert_eq!(search(program, &[&key[..16], &key[16..]]), [""; 0]);
+    }
+    for (host, agent) in hosts.into_iter().zip(&agents) {
+        assert!(!search(agent, &[&key]).is_empty());
+        host.expanding_briefly();
+        agent.reload();
+    }
+    for agent in &agents {
+        assert_gone(agent, &key, "an agent");
+    }
+}
+
+#[test]
 fn a_key_file_that_others_can_read_is_warned_of() {
     let lab = Lab::default();
     let warning = format!(

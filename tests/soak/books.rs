@@ -9,6 +9,10 @@ use std::time::Instant;
 use qkdkem_tests::{Host, Lab};
 use serde_json::Value;
 
+use crate::MAX_EXPANDED_AGE;
+
+const EXPANDED: &str = "expanded for finished handshakes";
+
 /// A time in which keys can vanish without a line in an audit log, and how many at most.
 pub(crate) struct Gap {
     pub(crate) cause: &'static str,
@@ -49,12 +53,23 @@ impl Books {
 
         // Whether the server or a client used a key, and what became of it where it was drawn.
         let (mut used, mut fates) = (HashSet::new(), HashMap::new());
+        // The numbers of each expanded key's uses, at the server and at the client.
+        let mut uses = HashMap::<_, HashSet<_>>::new();
         for (host, is_server) in clients.iter().map(|it| (it, false)).chain([(server, true)]) {
             for line in BufReader::new(File::open(host.file("jsonl")).unwrap()).lines() {
                 let line: Value = serde_json::from_str(&line.unwrap()).unwrap();
                 let [id, result, origin] =
                     ["key_id", "result", "origin"].map(|it| line[it].as_str().unwrap().to_owned());
                 assert!(self.drawn.contains_key(&id), "no KME has drawn {line}");
+                if let Some(number) = line["key_use"].as_u64() {
+                    let age = u128::from(line["key_age_ms"].as_u64().unwrap());
+                    assert!(age <= MAX_EXPANDED_AGE.as_millis(), "too old: {line}");
+                    let numbers = uses.entry((id.clone(), is_server)).or_default();
+                    assert!(numbers.insert(number), "the same use twice: {line}");
+                }
+                if result == "expanded" {
+                    continue;
+                }
                 assert!(
                     result != "used" || used.insert((id.clone(), is_server)),
                     "used twice: {line}"
@@ -65,14 +80,31 @@ impl Books {
                 );
             }
         }
+        let mut handshakes = HashMap::<_, usize>::new();
         for id in finished {
+            *handshakes.entry(id).or_default() += 1;
+        }
+        for (id, count) in handshakes {
             let at_both_ends = [true, false].map(|end| used.contains(&(id.clone(), end)));
             assert_eq!(
                 at_both_ends, [true; 2],
                 "a handshake finished without its key {id}"
             );
-            let first = fates.insert(id.clone(), "in a finished handshake".into());
-            assert_eq!(first.as_deref(), Some("used"), "{id} served two handshakes");
+            let (fate, most) = match [true, false].map(|end| uses.get(&(id.clone(), end))) {
+                [None, None] => ("in a finished handshake", 1),
+                [Some(server), Some(client)] => (EXPANDED, server.intersection(client).count()),
+                _ => panic!("only one end has expanded {id}"),
+            };
+            assert!(
+                count <= most,
+                "{id} served {count} handshakes, and {most} are logged"
+            );
+            let first = fates.insert(id.clone(), fate.into());
+            assert_eq!(
+                first.as_deref(),
+                Some("used"),
+                "{id} was dropped, yet served"
+            );
         }
 
         let mut drawn: Vec<_> = self.drawn.iter().collect();
@@ -94,6 +126,7 @@ impl Books {
             };
             *counts.entry(fate).or_default() += 1;
         }
+        assert!(counts.contains_key(EXPANDED), "no key was expanded");
         counts
     }
 }

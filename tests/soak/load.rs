@@ -16,7 +16,7 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    pub(crate) fn start(hosts: [Host; 3], port: u16) -> [Self; 3] {
+    pub(crate) fn start(hosts: [Host; 4], port: u16) -> [Self; 4] {
         let program = OpenSsl::system().compile("load", &hosts[0]);
         hosts.map(|host| {
             let mut command = host.command(&program);

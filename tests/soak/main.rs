@@ -15,6 +15,8 @@ use crate::load::{Load, Usage};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_KEY_AGE: Duration = Duration::from_secs(3);
+/// A hang outlasts this, so an expanded key runs out in it. The other faults are bridged.
+const MAX_EXPANDED_AGE: Duration = Duration::from_secs(2);
 const POOL: usize = 64;
 const POLL: Duration = Duration::from_millis(50);
 /// The run fails if no handshake finishes for this long.
@@ -83,7 +85,7 @@ struct Run<'a> {
     server: Host,
     agent: Option<Agent>,
     nginx: Nginx,
-    loads: [Load; 3],
+    loads: [Load; 4],
     books: Books,
     started: Instant,
     slowest_recovery: (Duration, &'static str),
@@ -97,7 +99,11 @@ impl<'a> Run<'a> {
                 .kme(&format!("max_key_age = \"{MAX_KEY_AGE:?}\""))
                 .with(&format!("[pool]\nmax_keys = {POOL}"))
         };
-        let mut server = host("bob").groups(&format!("{TRIPLE}:{PAPER}"));
+        let expansion =
+            format!("[expansion]\nmax_age = \"{MAX_EXPANDED_AGE:?}\"\nrenew_after = \"200ms\"");
+        let mut server = host("bob")
+            .groups(&format!("{TRIPLE}:{PAPER}"))
+            .with(&expansion);
         if with_agent {
             server = server.with_agent("users = [\"nobody\"]");
         }
@@ -107,6 +113,7 @@ impl<'a> Run<'a> {
             host("alice").groups(TRIPLE),
             host("alice").groups(PAPER),
             host("alice").groups(TRIPLE).flow("client"),
+            host("alice").groups(TRIPLE).with(&expansion),
         ];
         let mut run = Self {
             loads: Load::start(clients, nginx.port),
@@ -156,9 +163,10 @@ impl<'a> Run<'a> {
             assert!(agent.is_running(), "the agent has crashed");
             drop(agent);
             self.until("the agent is missed", |run| run.failed() > failed + 10);
-            // Its pool, and what four waiting workers had ordered. Keys are pruned once a second.
+            // Its pool, what four waiting workers had ordered, and the next keys for expansion.
+            // Keys are pruned once a second.
             let oldest = killed - MAX_KEY_AGE - Duration::from_secs(1);
-            self.allow_gap("held by a killed agent", oldest, POOL + 4);
+            self.allow_gap("held by a killed agent", oldest, POOL + 4 + 2);
             self.agent = Some(Agent::start(&self.server));
             self.recover("kill");
         }

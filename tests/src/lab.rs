@@ -149,6 +149,18 @@ impl Host {
         self.with("[pool]\nmax_keys = 0")
     }
 
+    /// Agrees to expansion, with a `max_age` of ten minutes and this `renew_after`.
+    pub fn expanding(self, renew_after: &str) -> Self {
+        self.with(&format!(
+            "[expansion]\nmax_age = \"10m\"\nrenew_after = {renew_after:?}"
+        ))
+    }
+
+    /// Lowers that `max_age` to a second. It must be no less than `renew_after`.
+    pub fn expanding_briefly(self) -> Self {
+        self.edit(|settings| settings.replace("max_age = \"10m\"", "max_age = \"1s\""))
+    }
+
     /// Adds an `[agent]` section with a socket, a metrics port and these further lines.
     pub fn with_agent(self, lines: &str) -> Self {
         let section = format!(
@@ -184,6 +196,14 @@ impl Host {
         whole_lines
             .map(|line| serde_json::from_str(line).unwrap())
             .collect()
+    }
+
+    /// The key ID and the number of the use, for each of its handshakes that expanded a key, sorted.
+    pub fn expanded_uses(&self) -> Vec<(String, u64)> {
+        let of = |line: &Value| Some((line["key_id"].as_str()?.into(), line["key_use"].as_u64()?));
+        let mut uses: Vec<_> = self.audit().iter().filter_map(of).collect();
+        uses.sort();
+        uses
     }
 
     /// The IDs of the keys that went into its secrets, sorted.

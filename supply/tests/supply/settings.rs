@@ -297,3 +297,81 @@ fn the_example_in_the_docs_is_valid() {
         .unwrap();
     assert_eq!(parse(example).unwrap().peers.len(), 2);
 }
+
+#[test]
+fn expansion_is_off_unless_it_has_a_max_age() {
+    let limits = |lines: &str| {
+        let limits = parse(&format!("{CLEAN}[expansion]\n{lines}"))
+            .unwrap()
+            .expansion
+            .unwrap();
+        (
+            limits.max_age.as_secs(),
+            limits.renew_after.as_millis(),
+            limits.max_handshakes,
+        )
+    };
+    assert_eq!(parse(CLEAN).unwrap().expansion, None);
+    assert_eq!(limits("max_age = '2m'"), (120, 1000, 1_000_000));
+    assert_eq!(
+        limits("max_age = '1s'\nrenew_after = '1ms'\nmax_handshakes = 1"),
+        (1, 1, 1)
+    );
+}
+
+#[test]
+fn the_limits_of_expansion_and_the_pool_have_ranges() {
+    for (lines, words) in [
+        ("[expansion]", "max_age"),
+        ("[expansion]\nmax_age = '999ms'", "from 1s to 1day"),
+        ("[expansion]\nmax_age = '25h'", "from 1s to 1day"),
+        (
+            "[expansion]\nmax_age = '2m'\nrenew_after = '3m'",
+            "from 1ms to 2m",
+        ),
+        (
+            "[expansion]\nmax_age = '2m'\nmax_handshakes = 0",
+            "from 1 to 1000000000",
+        ),
+        ("[pool]\nmax_keys = 8\nmin_keys = 9", "from 0 to 8"),
+        ("[pool]\nmax_held_age = '25h'", "from 1ms to 1day"),
+    ] {
+        let error = parse(&format!("{CLEAN}{lines}")).unwrap_err();
+        assert!(error.detail().contains(words), "{lines}: {error}");
+    }
+}
+
+#[test]
+fn held_keys_last_an_hour_unless_the_file_limits_the_age_of_keys() {
+    let held = |kme: &str, pool: &str| {
+        let text = CLEAN.replace("[kme]", &format!("[kme]\n{kme}"));
+        let settings = parse(&format!("{text}[pool]\n{pool}")).unwrap();
+        assert_eq!(settings.pool.min_keys, 0);
+        let ages = (
+            settings.kme.unwrap().max_held_age,
+            settings.pool.max_held_age,
+        );
+        (ages.0.as_secs(), ages.1.map(|it| it.as_secs()))
+    };
+    assert_eq!(held("", ""), (3600, None));
+    assert_eq!(held("max_key_age = '20s'", ""), (20, None));
+    assert_eq!(
+        held("max_key_age = '20s'", "max_held_age = '5m'"),
+        (20, Some(300))
+    );
+}
+
+#[test]
+fn up_to_256_peers_can_be_exempt_from_expansion() {
+    let exempting = |count| {
+        let peer = |n| format!("[[peer]]\nsae_id = 'p{n}'\nexpansion = false\n");
+        parse(&format!(
+            "{CLEAN}{}",
+            String::from_iter((0..count).map(peer))
+        ))
+    };
+    let peers = exempting(256).unwrap().peers;
+    assert!(!peers[0].is_exempt && peers[256].is_exempt);
+    let error = exempting(257).unwrap_err();
+    assert!(error.detail().contains("more than 256 peers"), "{error}");
+}

@@ -404,3 +404,23 @@ fn logs_that_cannot_be_written_are_named() {
     findings.has("failed", "settings", "its directory does not exist");
     findings.has("warning", "settings", "it is a directory");
 }
+
+#[test]
+fn it_holds_the_budget_against_the_store_and_mentions_expansion_for_a_poor_link() {
+    let lab = Lab::new(Spec::default().store(100, 4.0));
+    let alice = || lab.host("alice").with(BUDGET);
+    let findings = doctor(&alice()).passed();
+    findings.has("ok", "budget", "set burst = 75");
+    findings.has("ok", "expansion", "add [expansion]");
+    let lavish = alice().edit(|text| text.replace("burst = 20", "burst = 500"));
+    doctor(&lavish).has("warning", "budget", "set burst = 75");
+
+    let findings = doctor(&alice().expanding("1s"));
+    findings.has("ok", "expansion", "for up to 10m");
+    let text = findings.0.to_string();
+    assert!(
+        !text.contains("set burst") && !text.contains("add [expansion]"),
+        "{text}"
+    );
+    doctor(&alice().expanding("1s").flow("client")).has("warning", "expansion", "no effect");
+}
