@@ -8,7 +8,7 @@ EVERYTHING := --locked --workspace --features research
 export QKDKEM_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/qkdkem
 export PATH := $(PATH):$(QKDKEM_CACHE)/venv/bin:$(QKDKEM_CACHE)/tools/bin:/usr/sbin
 
-.PHONY: build demo test test-compat test-hardware lint bench bench-quick
+.PHONY: build demo test test-compat test-api test-hardware lint bench bench-quick
 
 build:
 	scripts/setup.sh build $(FEATURES)
@@ -26,11 +26,14 @@ test:
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --no-fail-fast
 
 # Checks the programs and the crates' public API against the release. See docs/testing.md.
-test-compat:
-	scripts/setup.sh build research test
+test-compat: test-api
+	scripts/setup.sh test
 	$(CARGO) build $(EVERYTHING)
 	scripts/compat.sh build
 	$(CARGO) test $(EVERYTHING) --test compat
+
+test-api:
+	scripts/setup.sh build research semver
 	scripts/compat.sh api
 
 # Tests two real KMEs with at most 10 keys, and writes a report. See docs/kme.md.

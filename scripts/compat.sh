@@ -49,18 +49,16 @@ build() {
   mv -T "$work/out" "$released" || [[ -d $released ]]
 }
 
-# public_names DIR lists what rustdoc shows of this workspace's libraries: each item, with its
-# fields, variants, methods and traits. The pages go to DIR.
-public_names() {
-  "$cargo" doc --quiet --workspace --exclude qkdkem-tests --lib --no-deps --features research \
-    --target-dir "$1" "${@:2}"
-  cd "$1/doc"
-  local member='id="(variant|structfield|tymethod)\.[^"]+"'
-  local inherent='id="(method|associatedconstant|associatedtype)\.[^"]+" class="[a-z]+"'
-  local trait='id="impl-(Clone|Copy|Debug|Default|Display|Eq|Error|FromStr|Hash|Ord|Send|Sync)-for-'
-  grep -rEo --include '*.*.html' --include index.html --exclude-dir src \
-    "id=\"main-content\"|$member|$inherent|$trait" -- * |
-    sed -E 's/\.html:id="/ /; s/ main-content|".*|-for-$//' | tr -d '"' | sort -u
+# describe DIR has rustdoc describe this workspace's libraries in JSON, in DIR/doc. Left to itself,
+# cargo-semver-checks would compile all dependencies anew for each crate of each version.
+describe() {
+  # JSON is a nightly feature. Only rustdoc is told so, since build scripts would notice and run again.
+  printf '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc "$@" %s\n' \
+    '-Z unstable-options --output-format json --document-private-items --document-hidden-items --cap-lints allow' \
+    >"$source/rustdoc"
+  chmod +x "$source/rustdoc"
+  RUSTDOC=$source/rustdoc "$cargo" doc --quiet --workspace --exclude qkdkem-tests --lib --no-deps \
+    --features research --target-dir "$1" "${@:2}"
 }
 
 api() {
@@ -80,12 +78,13 @@ api() {
     fail "code that was written for the release no longer compiles; restore the API that it uses"
 
   # That code does not use every public name.
-  (cd "$source" && public_names "$source/old") >"$source/old.txt"
-  (public_names "$source/new" --locked) >"$source/new.txt"
-  local missing
-  missing=$(comm -23 "$source/old.txt" "$source/new.txt")
-  [[ -z $missing ]] || fail "these public names of the release are gone:"$'\n'"$missing"
-  echo "compat: the released code compiles, and its $(wc -l <"$source/old.txt") public names remain"
+  (cd "$source" && describe "$source/old")
+  describe "$source/new" --locked
+  local old
+  for old in "$source"/old/doc/*.json; do
+    PATH=$PATH:$cache/tools/bin "$cargo" semver-checks --release-type minor \
+      --baseline-rustdoc "$old" --current-rustdoc "$source/new/doc/${old##*/}"
+  done
 }
 
 case ${1-} in

@@ -9,6 +9,7 @@
 #   bench     matplotlib, nginx and curl; and `versions`, if micromamba is there
 #   fuzz      a C++ compiler and cargo-fuzz
 #   deny      cargo-deny
+#   semver    cargo-semver-checks
 #   lint      the linters and bindgen
 #   package   the tools that make a .deb; test-packaging, those that check it
 #   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
@@ -147,6 +148,11 @@ setup() {
     else
       command -v cargo-deny >/dev/null || cargo install --locked --root "$cache/tools" cargo-deny
     fi
+    ;;
+  semver)
+    # Optimising it would take far longer than it ever runs.
+    PATH=$PATH:$cache/tools/bin command -v cargo-semver-checks >/dev/null ||
+      CARGO_PROFILE_RELEASE_OPT_LEVEL=0 cargo install --quiet --locked --root "$cache/tools" cargo-semver-checks
     ;;
   lint)
     debian git shellcheck bindgen

@@ -35,9 +35,13 @@ struct Hub {
 
 impl Hub {
     fn start() -> Self {
+        Self::of(NETWORK)
+    }
+
+    fn of(network: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let file = dir.path().join("network.toml");
-        fs::write(&file, NETWORK).unwrap();
+        fs::write(&file, network).unwrap();
         let systems = NetworkFile::read(&file).unwrap().systems;
         Self {
             systems: Systems::start(systems, &dir.path().join("sim")).unwrap(),
@@ -79,11 +83,11 @@ fn tool(name: &str, host: &Host, flags: &[&str]) -> Output {
 }
 
 /// The hub's host, without an agent and with one.
-fn both_ways(test: impl Fn(&Hub, &Host)) {
-    let hub = Hub::start();
+fn both_ways(network: &str, test: impl Fn(&Hub, &Host)) {
+    let hub = Hub::of(network);
     test(&hub, &hub.host("hub"));
 
-    let hub = Hub::start();
+    let hub = Hub::of(network);
     let host = hub.host("hub").with_agent("users = \"nobody\"");
     let _agent = Agent::start(&host);
     test(&hub, &host);
@@ -91,7 +95,7 @@ fn both_ways(test: impl Fn(&Hub, &Host)) {
 
 #[test]
 fn one_nginx_serves_every_neighbour_and_an_outage_touches_only_one() {
-    both_ways(|hub, host| {
+    both_ways(NETWORK, |hub, host| {
         let nginx = Nginx::start(host, 2);
         let fetch = |name| run(&mut hub.host(name).curl(nginx.port));
         for name in ["bob", "carol", "carol", "dave", "dave", "dave"] {
@@ -117,11 +121,13 @@ fn one_nginx_serves_every_neighbour_and_an_outage_touches_only_one() {
 
 #[test]
 fn one_client_reaches_each_neighbour_in_the_server_flow_and_an_outage_touches_only_one() {
-    both_ways(|hub, host| {
-        let [bob, carol] = ["bob", "carol"].map(|name| Nginx::start(&hub.host(name), 1));
+    let network = NETWORK.replace("api = \"004\"", "api = \"004\"\nstreams = \"kept\"");
+    both_ways(&network, |hub, host| {
+        let [bob, carol, dave] = NEIGHBOURS.map(|name| Nginx::start(&hub.host(name), 1));
         let mut curl = host.curl(bob.port);
-        run(curl.arg(format!("https://127.0.0.1:{}/", carol.port))).succeeded();
-        assert_eq!(hub.keys(), [1, 1, 0]);
+        let others = [&carol, &dave].map(|it| format!("https://127.0.0.1:{}/", it.port));
+        run(curl.args(others)).succeeded();
+        assert_eq!(hub.keys(), [1, 1, 1]);
 
         hub.systems.system("north").site("1").inject(Fault::Down);
         for _ in 0..4 {

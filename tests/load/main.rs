@@ -2,6 +2,7 @@
 //!
 //! `LOAD_FULL=1` makes them longer, as `make soak` does.
 
+mod kept_streams;
 mod limited_kme;
 mod many_peers;
 mod reload;

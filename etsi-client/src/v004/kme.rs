@@ -90,7 +90,7 @@ impl Kme {
                 ErrorKind::Timeout,
                 "the KME did not answer OPEN_CONNECT in time",
                 "check the KME, and that it does not block the first caller until the peer joins, \
-                 since the peer learns the stream ID only afterwards",
+                 since the peer learns a new stream's ID only afterwards",
             )
             .spent(true))
         })

@@ -47,6 +47,22 @@ fn each_mistake_has_its_own_refusal() {
         ),
         (from_alice(&[field(9, &[0; 71])]), Malformed("admission")),
         (
+            from_alice(&[field(10, &b"\x01k".repeat(9))]),
+            Malformed("missing"),
+        ),
+        (from_alice(&[field(11, &[0; 17])]), Malformed("loss proofs")),
+        (
+            from_alice(&[field(12, &[0; 17 * 20])]),
+            Malformed("streams"),
+        ),
+        (from_alice(&[field(13, &[0; 20])]), Malformed("agreement")),
+        (
+            from_alice(&[field(13, &[1; 20 + 257 * 4])]),
+            Malformed("agreement"),
+        ),
+        (from_alice(&[field(14, &[0; 65 * 32])]), Malformed("claims")),
+        (from_alice(&[field(15, &[1; 45])]), Malformed("grant")),
+        (
             from_alice(&[field(9, &[0; 72]), field(200, b"")]),
             AfterAdmission,
         ),
@@ -115,7 +131,7 @@ proptest! {
     }
 
     #[test]
-    fn what_is_accepted_can_be_encoded_again(fields in vec((0u8..12, vec(0u8..4, 0..80)), 0..4)) {
+    fn what_is_accepted_can_be_encoded_again(fields in vec((0u8..17, vec(0u8..4, 0..80)), 0..4)) {
         let bytes = from_alice(&fields.iter().map(|(kind, value)| field(*kind, value)).collect::<Vec<_>>());
         if let Ok(trailer) = Trailer::decode(&bytes) {
             let again = trailer.encode().unwrap();

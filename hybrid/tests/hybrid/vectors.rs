@@ -1,8 +1,11 @@
 //! The vectors in `docs/test-vectors.txt`, which freeze what is on the wire.
 
+use std::time::Duration;
+
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::Ed25519KeyPair;
-use qkdkem_hybrid::trailer::{Admission, Offer};
+use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, Limits, Mark, derive, secret_info};
+use qkdkem_hybrid::trailer::{Admission, Extensions, Offer, Position};
 use qkdkem_hybrid::{Group, ShareDigest, Trailer};
 
 use crate::{QKD_KEY, group};
@@ -103,5 +106,82 @@ fn trailers() {
     assert_vector(
         "hello, admission",
         &[signed_part, signature.as_ref()].concat(),
+    );
+}
+
+#[test]
+fn extensions() {
+    let digest = ShareDigest::new(group("qkd_x25519mlkem768"), &[0xcc; 1216]);
+    let hello = |name, fill: &dyn Fn(&mut Extensions<'_>)| {
+        let (alice, mut extensions) = (
+            Trailer {
+                sender: "alice",
+                ..Trailer::default()
+            },
+            Extensions::default(),
+        );
+        fill(&mut extensions);
+        let bytes = alice.encode_with_extensions(&extensions).unwrap();
+        assert_vector(name, &bytes);
+        assert_eq!(
+            Trailer::decode_with_extensions(&bytes),
+            Ok((alice, extensions))
+        );
+    };
+    hello("hello, lost key", &|it| {
+        (it.missing, it.loss_proofs) = (vec!["k-1"], vec![digest.loss_proof(&QKD_KEY)])
+    });
+    let stream = digest.spare_stream("bob");
+    assert_vector("spare stream", &stream);
+    hello("hello, kept stream", &|it| {
+        it.streams = Some(vec![Position { stream, index: 5 }])
+    });
+
+    let limits = Limits {
+        max_age: Duration::from_secs(120),
+        renew_after: Duration::from_secs(1),
+        max_handshakes: 1_000_000,
+    };
+    let session = [0x11, 0x12, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18];
+    let secret = derive(&QKD_KEY, &secret_info(&session));
+    assert_vector("session secret", &*secret);
+    hello("hello, expansion", &|it| {
+        let mut claim = Claim {
+            session,
+            ready: Mark::of("k-1"),
+            failed: Mark::default(),
+            mac: [0; 16],
+        };
+        claim.mac = digest.claim_mac(&*secret, &claim, &limits);
+        it.claims.push(claim);
+        it.agreement = Some(Agreement {
+            name: STORE,
+            limits,
+            exempt: vec![Mark::of("carol")],
+        });
+    });
+
+    let grant = Grant {
+        session,
+        limits,
+        age: Duration::from_millis(250),
+        number: 7,
+        nonce: [0x4e; 16],
+    };
+    let input = derive(&QKD_KEY, &grant.input_info("alice", "bob", KEY_ID, &digest));
+    assert_vector("expansion input", &*input);
+    let reply = Trailer {
+        sender: "bob",
+        key_id: Some(KEY_ID),
+        key_tag: Some(digest.key_tag(&*input)),
+        ..Trailer::default()
+    };
+    let mut extensions = Extensions::default();
+    extensions.grant = Some(grant);
+    let bytes = reply.encode_with_extensions(&extensions).unwrap();
+    assert_vector("reply, expansion", &bytes);
+    assert_eq!(
+        Trailer::decode_with_extensions(&bytes),
+        Ok((reply, extensions))
     );
 }

@@ -97,6 +97,13 @@ fn failure(peer: &str, request: &Request, error: etsi_client::Error) -> Failure 
             error: Arc::new(Error::new(Reason::KeyNotFound, &error)),
             ..classify(peer, request, error)
         },
+        Request::Open if error.kind() == ErrorKind::Timeout => {
+            let detail = format!("{error}. If it does block, set streams = \"kept\" at both ends");
+            Failure {
+                error: Arc::new(Error::new(Reason::KmeTimeout, detail)),
+                ..classify(peer, request, error)
+            }
+        }
         _ => classify(peer, request, error),
     }
 }

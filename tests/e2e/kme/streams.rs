@@ -143,7 +143,8 @@ fn a_kme_that_blocks_the_first_caller_is_named_as_the_cause() {
     let alice = lab.host("alice").kme("timeout = \"2s\"");
     fetch(&alice, &serve(&lab.host("bob")))
         .failed()
-        .says("block the first caller");
+        .says("block the first caller")
+        .says("set streams = \"kept\"");
     assert_eq!(lab.keys(), (0, 0));
 }
 
