@@ -129,7 +129,7 @@ fn a_flood_under_the_peers_name_stops_neither_service_nor_renewals() {
     let started = Instant::now();
     renew(&pair, 2, || {});
     until("the budget is spent", || flood(pair.nginx.port, 10) < 10);
-    renew(&pair, 4, || drop(flood(pair.nginx.port, 10)));
+    renew(&pair, 4, || _ = flood(pair.nginx.port, 10));
     assert!(lab.keys().0 as f64 <= 9.0 + 4.0 * started.elapsed().as_secs_f64());
 }
 
@@ -191,12 +191,11 @@ fn status_shows_expansion_and_a_dry_link_is_no_obstacle_while_it_serves() {
     assert_eq!(pair.load(100, 5).wait().finished, 5);
     assert_eq!(lab.keys(), (2, 1));
 
-    // A new agent asks for the stock at once, and so does one that is reloaded.
+    // An agent asks for the stock every 15 s.
     for (host, agent) in [
         (&pair.alice, &pair.alice_agent),
         (&pair.bob, &pair.bob_agent),
     ] {
-        agent.reload();
         until("the agent knows that the link is dry", || {
             agent.metric("kme_max_keys", "") == 2 && agent.metric("kme_stored_keys", "") == 0
         });
