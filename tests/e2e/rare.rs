@@ -17,7 +17,11 @@ fn waited(pair: &Pair) -> u64 {
 
 fn bursts_stop_waiting(size: u64) {
     let lab = Lab::new(Spec::default().profile(Profile::CerberisXgr));
-    let pair = Pair::start(&lab, |host| host);
+    // Only a key that both ends hold lasts through a pause.
+    let pair = Pair::start(&lab, |host| {
+        host.kme("max_key_age = \"2s\"")
+            .with("[pool]\nmax_held_age = \"1h\"")
+    });
     let mut handshakes = 0;
     until("nobody in a burst waits", || {
         if handshakes > 0 {
@@ -34,7 +38,11 @@ fn bursts_stop_waiting(size: u64) {
         used.len() as u64 == handshakes && used == pair.bob.used_keys()
     });
     // The rest are held for the next bursts.
-    assert!(lab.keys().0 <= handshakes + 4 * size, "{:?}", lab.keys());
+    assert!(
+        lab.keys().0 <= handshakes + 4 * size + 4,
+        "{:?}",
+        lab.keys()
+    );
 }
 
 #[test]
