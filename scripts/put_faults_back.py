@@ -33,7 +33,7 @@ FAULTS: dict[str, list[Edit]] = {
         ("kme/health.rs", "Cause::Empty | Cause::NotFound", "Cause::BadGateway | Cause::Empty | Cause::NotFound"),
     ],
     "a server never learns of lost keys": [
-        ("handshake/server.rs", "pool.issued.age_of(&extensions.missing)", "None"),
+        ("handshake/answer.rs", "pool.issued.age_of(&extensions.missing)", "None"),
     ],
     "a client that draws never learns of lost keys": [
         ("link/pool.rs", "self.is_in_doubt || self.doubts.take(1, now) == 1", "false"),
@@ -49,41 +49,56 @@ FAULTS: dict[str, list[Edit]] = {
         ("link/lookup.rs", "lookup.is_from_hello() && self.budget.available", "self.budget.available"),
     ],
     "a false server costs the key that was offered": [
-        ("engine.rs", "check.discard(site);", ""),
+        ("handshake/mod.rs", "check.discard(site);", ""),
     ],
     "a client gives up on a late key after 300 ms": [
-        ("link/lookup.rs", "(!self.is_from_hello())", "false"),
+        ("link/lookup.rs", "goes_on.then_some", "false.then_some"),
     ],
     "more stores than offers all keep keys": [
         ("lookahead/client.rs", "may_ask && place < MAX_OFFERS", "true"),
-        ("link/pool.rs", "self.workers.count > MANY_WORKERS", "false"),
+        ("link/workers.rs", "self.count > MANY", "false"),
     ],
     "the stock of every peer is read": [
         ("engine.rs", "served.truncate(WATCHED_PEERS);", ""),
     ],
     "a refused hello has its peer's stock read": [
         ("engine.rs", "it.has_served", "true"),
-        ("handshake/server.rs", "handshake.flow = Some(flow);", "handshake.flow = Some(flow); site.peer(trailer.sender)?;"),
+        ("handshake/answer.rs", "let is_signed = admit(", "site.peer(trailer.sender)?; let is_signed = admit("),
     ],
     "a status that failed is not asked for again": [
         ("link/mod.rs", "pause.min(MAX_STATUS_PAUSE)", "MAX_STATUS_PAUSE * 1000"),
     ],
     "the KME's wait for an invented stream counts as an outage": [
-        ("kme/health.rs", "flight.job.has_id_from_hello()", "false"),
+        ("kme/health.rs", "flight.job.may_be_one_sided()", "false"),
     ],
     "a panic is blamed on the KME": [
         ("kme/health.rs", "Cause::Local => return false,", ""),
     ],
     "a handshake that the budget refuses waits first": [
-        ("peer.rs", "self.link.pool.can_afford_waiter(self.under_way, self.cx.now)", "true"),
-        ("peer.rs", "self.link.pool.affordable(now)", "usize::from(under_way.merges_draws) << 20"),
+        ("link/pool.rs", "if !is_affordable { self.waiters.remove(place); } is_affordable", "true"),
+        ("peer.rs", "self.link.pool.affordable(under_way, now)", "usize::from(under_way.merges_draws) << 20"),
         ("handshake/mod.rs", "error.is_over_budget()", "false"),
     ],
     "a key is used without a record": [
-        ("ledger.rs", "self.entry.fate = Fate::Used(group, waited);", "std::mem::forget(self.entry);"),
+        ("ledger.rs", "(self.key, used)", "std::mem::forget(self.entry); (self.key, used)"),
     ],
     "a waiter is not woken at its deadline": [
-        ("engine.rs", "self.deadlines.insert((handshake.deadline, id));", ""),
+        ("engine.rs", "self.deadlines.insert((handshake.deadline(), id));", ""),
+    ],
+    "a replayed hello gets the same input": [
+        ("expansion/session.rs", "number: current.uses + 1, nonce,", "number: 1, nonce: [0; 16],"),
+    ],
+    "an expanded key serves past its age": [
+        ("expansion/mod.rs", "self.age(now) <= self.limits.max_age &&", ""),
+    ],
+    "a claim can be replayed": [
+        ("expansion/session.rs", "|| !self.hellos.insert(hello.number)", ""),
+    ],
+    "strangers spend what renewals need": [
+        ("budget.rs", "(rate.burst as usize + 2) / 4", "0"),
+    ],
+    "an index of a kept stream is skipped": [
+        ("link/streams.rs", "Ok(_) => cursor.next += 1,", "Ok(_) => cursor.next += 2,"),
     ],
 }  # fmt: skip
 

@@ -45,7 +45,7 @@ pub(crate) enum Waiter {
     /// At a server, a session of expansion with this peer.
     Session(Name, SessionId),
     /// At a client, all who want this key for expansion.
-    Shared(Name, KeyId),
+    Expanded(Name, KeyId),
 }
 
 impl From<HandshakeId> for Waiter {
@@ -61,7 +61,7 @@ pub(crate) enum Supplied<K> {
     /// A key, and the stream that it is the first of.
     FirstKey(Held<K>, Stream),
     /// A key that serves many has come, so the step can be tried again.
-    Shared,
+    Retry,
 }
 
 impl<K> Supplied<K> {

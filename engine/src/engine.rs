@@ -7,7 +7,7 @@ use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
 use crate::context::Waiter;
-use crate::expansion::Input;
+use crate::expansion::{self, Input};
 
 use crate::handshake::{self, Handshake, Progress, Reserved, Step};
 use crate::site::Site;
@@ -379,12 +379,16 @@ impl<K: Key> Engine<K> {
                 }
                 Waiter::Session(name, id) => {
                     if let Some(mut peer) = site.peer(&name).ok().filter(|_| !self.is_shut_down) {
-                        peer.session_supplied(id, supplied.and_then(|it| it.into_key(&name)));
+                        expansion::server::supplied(
+                            &mut peer,
+                            id,
+                            supplied.and_then(|it| it.into_key(&name)),
+                        );
                     }
                 }
-                Waiter::Shared(name, id) => {
+                Waiter::Expanded(name, id) => {
                     let key = supplied.and_then(|it| it.into_key(&name));
-                    site.cx.shared_key_collected((name, id), key);
+                    site.cx.expanded_key_collected((name, id), key);
                 }
             }
         }
@@ -394,7 +398,10 @@ impl<K: Key> Engine<K> {
         let (handshake, step) = self.waiting.remove(&id)?;
         self.deadlines.remove(&(handshake.deadline(), id));
         if let Some(Ok(peer)) = handshake.peer.as_ref().map(|it| self.site.peer(it)) {
-            peer.link.pool.stop_waiting(id);
+            let session = peer.link.sessions.stop_waiting(id);
+            let waiter =
+                session.map_or(id.into(), |it| Waiter::Session(peer.link.name.clone(), it));
+            peer.link.pool.stop_waiting(&waiter);
         }
         Some((handshake, step))
     }

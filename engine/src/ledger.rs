@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use qkdkem_hybrid::ShareDigest;
-use qkdkem_hybrid::expansion::{CLAIM_MAC_LEN, Claim, Limits};
+use qkdkem_hybrid::expansion::{Agreement, CLAIM_MAC_LEN, Claim};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 
 use crate::replay::{Kind, ReplayFilter};
@@ -28,7 +28,7 @@ pub trait Key: Sized {
         &self,
         digest: &ShareDigest,
         claim: &Claim,
-        limits: &Limits,
+        hello: &Agreement,
     ) -> [u8; CLAIM_MAC_LEN];
 
     /// [`derive`](qkdkem_hybrid::expansion::derive) of this key. It fails only for want of memory.

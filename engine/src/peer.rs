@@ -67,16 +67,18 @@ impl<K: Key> Peer<'_, K> {
     pub(crate) fn draw_for_session(
         &mut self,
         waiter: Waiter,
+        wants_fresh: bool,
         is_urgent: bool,
     ) -> Result<Option<Held<K>>, Error> {
-        self.link.pool.expire(self.cx.now);
-        match self.link.pool.pop(self.cx.now) {
-            None if is_urgent || self.link.pool.may_renew(self.cx.now) => {
-                self.wait(waiter, true).map(|()| None)
-            }
-            None => Err(Error::KeyBudget(self.link.name.clone())),
-            key => Ok(key),
+        let (pool, now) = (&mut self.link.pool, self.cx.now);
+        pool.expire(now);
+        if !wants_fresh && let Some(key) = pool.pop(now) {
+            return Ok(Some(key));
         }
+        if !is_urgent && !pool.take_renewal(now) {
+            return Err(Error::KeyBudget(self.link.name.clone()));
+        }
+        self.wait(waiter, true).map(|()| None)
     }
 
     fn wait(&mut self, waiter: Waiter, may_use_reserve: bool) -> Result<(), Error> {
@@ -125,7 +127,7 @@ impl<K: Key> Peer<'_, K> {
             return Err(Error::RepeatedId { peer, id });
         }
         self.check_up()?;
-        if self.device.config.opens_streams {
+        if self.device.config.opens_streams && !self.device.config.keeps_streams() {
             self.link.pool.check_not_empty(self.cx.now)?;
         }
         self.link.lookups.check_budget(self.cx, &lookup)?;

@@ -21,8 +21,6 @@ pub(crate) enum Kind {
     CollectedKey,
     CollectedId,
     Hello,
-    Claim,
-    Input,
 }
 
 #[derive(Clone)]

@@ -22,8 +22,7 @@ pub struct Shared {
     kmes: usize,
     pub(crate) keys: ReplayFilter,
     pub(crate) hellos: ReplayFilter,
-    /// The claims and the inputs of expansion.
-    pub(crate) proofs: ReplayFilter,
+
     pub(crate) salt: [u8; 16],
 }
 
@@ -37,7 +36,7 @@ impl Shared {
         salt: [u8; 16],
         allocate: impl Fn(usize) -> Result<Words, E>,
     ) -> Result<Self, E> {
-        let filter = |window| {
+        let filter = || {
             Ok(ReplayFilter::new(
                 allocate(ReplayFilter::len(window))?,
                 salt,
@@ -46,9 +45,8 @@ impl Shared {
         Ok(Self {
             words: Arc::new(allocate((1 + kmes + peers) * BLOCK)?),
             kmes,
-            keys: filter(window)?,
-            hellos: filter(window)?,
-            proofs: filter(window / 8)?,
+            keys: filter()?,
+            hellos: filter()?,
             salt,
         })
     }

@@ -38,6 +38,8 @@ pub struct Mark(pub [u8; 4]);
 pub struct Agreement {
     /// A random name, by which hellos without a claim share a session.
     pub name: StoreName,
+    /// Counts the client's hellos, so that a claim cannot be replayed.
+    pub number: u64,
     /// The client's limits.
     pub limits: Limits,
     /// The servers to which it does not consent.
@@ -127,7 +129,12 @@ impl Mark {
 
 impl Agreement {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut out = [&self.name[..], &self.limits.encode()].concat();
+        let mut out = [
+            &self.name[..],
+            &self.number.to_be_bytes(),
+            &self.limits.encode(),
+        ]
+        .concat();
         out.extend(self.exempt.iter().flat_map(|mark| mark.0));
         out
     }
@@ -135,6 +142,7 @@ impl Agreement {
     pub(crate) fn read(mut reader: Reader<'_>) -> Option<Self> {
         Some(Self {
             name: reader.array()?,
+            number: reader.array().map(u64::from_be_bytes)?,
             limits: Limits::read(&mut reader)?,
             exempt: reader.any(MAX_EXEMPT, Mark::read)?,
         })
@@ -142,12 +150,13 @@ impl Agreement {
 }
 
 impl Claim {
-    /// What the MAC covers beside the share: this claim, and the limits in its hello.
-    pub(crate) fn label(&self, limits: &Limits) -> Vec<u8> {
+    /// What the MAC covers beside the share: this claim, and the number and limits of its hello.
+    pub(crate) fn label(&self, hello: &Agreement) -> Vec<u8> {
         let label = b"qkdkem v1 claim";
         [
             &label[..],
-            &limits.encode(),
+            &hello.number.to_be_bytes(),
+            &hello.limits.encode(),
             &self.session,
             &self.ready.0,
             &self.failed.0,

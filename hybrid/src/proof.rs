@@ -3,7 +3,7 @@
 use aws_lc_rs::{constant_time, digest, hmac};
 
 use crate::Group;
-use crate::expansion::{CLAIM_MAC_LEN, Claim, Limits};
+use crate::expansion::{Agreement, CLAIM_MAC_LEN, Claim};
 use crate::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 
 /// SHA-256 over a group's code point and the base of a client's share. It names one hello.
@@ -39,9 +39,14 @@ impl ShareDigest {
         self.mac(qkd_key, b"qkdkem v1 loss proof")
     }
 
-    /// The client's proof of a claim, in a hello with these limits. The claim's own MAC is ignored.
-    pub fn claim_mac(&self, secret: &[u8], claim: &Claim, limits: &Limits) -> [u8; CLAIM_MAC_LEN] {
-        self.mac(secret, &claim.label(limits))
+    /// The client's proof of a claim, in a hello with this agreement. The claim's own MAC is ignored.
+    pub fn claim_mac(
+        &self,
+        secret: &[u8],
+        claim: &Claim,
+        hello: &Agreement,
+    ) -> [u8; CLAIM_MAC_LEN] {
+        self.mac(secret, &claim.label(hello))
     }
 
     /// The ID of the ETSI 004 stream that this hello offers to a server, as a UUID of version 4.

@@ -70,7 +70,7 @@ fn unknown_ids_and_their_retries_have_a_budget() {
             .host("bob")
             .groups(TRIPLE)
             .with(BUDGET)
-            .with("unknown_ids_burst = 8");
+            .with("unknown_ids_burst = 2");
         let nginx = Nginx::start(&bob, 4);
         for n in 1..=50 {
             let id = invented_id(n);
@@ -82,7 +82,7 @@ fn unknown_ids_and_their_retries_have_a_budget() {
             lab.site("bob").counts().open_streams == 0
         });
         let counts = lab.site("bob").counts();
-        assert!((8..=7 + 6).contains(&counts.requests.total()), "{counts:?}");
+        assert!((2..=1 + 6).contains(&counts.requests.total()), "{counts:?}");
 
         let carol = lab
             .host("carol")

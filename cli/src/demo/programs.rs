@@ -83,18 +83,18 @@ impl Runner for Programs {
 
     fn handshake(&self, client: &Site, server: &Site) -> Result<Outcome> {
         let mut command = self.command(server, "s_server")?;
-        command.args(["-www", "-accept", "127.0.0.1:0"]);
+        command.args(["-www", "-naccept", "1", "-accept", "127.0.0.1:0"]);
         command
             .arg("-cert")
             .arg(server.server_cert())
             .arg("-key")
             .arg(server.server_key());
-        let mut running = Running(command.spawn().context("cannot start s_server")?);
-        let mut output = BufReader::new(running.0.stdout.as_mut().context("no pipe")?).lines();
+        let mut s_server = Running(command.spawn().context("cannot start s_server")?);
+        let mut output = BufReader::new(s_server.0.stdout.as_mut().context("no pipe")?).lines();
         let address = output.find_map(|line| Some(line.ok()?.strip_prefix("ACCEPT ")?.to_owned()));
         let Some(address) = address else {
             let mut errors = String::new();
-            running
+            s_server
                 .0
                 .stderr
                 .take()
@@ -113,18 +113,22 @@ impl Runner for Programs {
             .args(["-connect", &address, "-CAfile"])
             .arg(client.ca());
         let started = Instant::now();
-        let mut running = Running(command.spawn().context("cannot start s_client")?);
-        let mut errors = String::new();
-        for line in BufReader::new(running.0.stderr.take().context("no pipe")?).lines() {
+        let mut s_client = Running(command.spawn().context("cannot start s_client")?);
+        let (mut errors, mut time) = (String::new(), None);
+        for line in BufReader::new(s_client.0.stderr.take().context("no pipe")?).lines() {
             // What follows is its shutdown, which is no part of the time.
             match line? {
-                line if line == "CONNECTION ESTABLISHED" => {
-                    return Ok(Outcome::Completed(started.elapsed()));
-                }
+                line if line == "CONNECTION ESTABLISHED" => time = Some(started.elapsed()),
                 line => errors += &(line + "\n"),
             }
         }
-        Ok(Outcome::Failed(reason(&errors).to_owned()))
+        let Some(time) = time else {
+            return Ok(Outcome::Failed(reason(&errors).to_owned()));
+        };
+        // Each has written its audit log by the time that it ends.
+        s_client.0.wait()?;
+        s_server.0.wait()?;
+        Ok(Outcome::Completed(time))
     }
 }
 

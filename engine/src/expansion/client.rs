@@ -1,7 +1,7 @@
 //! Expansion at the client: the keys that servers name, and a session with each server.
 //!
 //! Anyone can send a reply. One whose tag does not verify can have a key collected, and can have a
-//! key that has never served reported to its server. It takes nothing away.
+//! key that has never served reported to its server, which then tries to draw another.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::handshake::Handshake;
 use crate::ledger::Held;
 use crate::link::{Named, Purpose};
 use crate::peer::Peer;
-use crate::replay::Kind;
+
 use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Record, Time};
 
 /// How long a key that no session needs is kept for replies that are still on their way.
@@ -29,6 +29,7 @@ type KeyName = (Name, KeyId);
 pub(crate) struct Client<K> {
     /// The name in our hellos. A new one makes a server begin another session.
     name: Option<StoreName>,
+    hellos: u64,
     /// The session that was used last comes first.
     sessions: VecDeque<Session<K>>,
     collecting: BTreeMap<KeyName, Collecting>,
@@ -51,6 +52,7 @@ struct Session<K> {
 struct Collecting {
     session: SessionId,
     waiting: Vec<HandshakeId>,
+    deadline: Time,
 }
 
 /// What a reply that expands a key says.
@@ -65,6 +67,7 @@ impl<K> Default for Client<K> {
     fn default() -> Self {
         Self {
             name: None,
+            hellos: 0,
             sessions: VecDeque::new(),
             collecting: BTreeMap::new(),
             unused: BTreeMap::new(),
@@ -81,12 +84,12 @@ impl<K: Key> Context<K> {
         };
         let name = self.expansion.name.unwrap_or_else(|| self.random());
         let client = &mut self.expansion;
-        client.name = Some(name);
-        let exempt = self.exempt.clone();
-        hello.agreement = Some(Agreement {
+        (client.name, client.hellos) = (Some(name), client.hellos + 1);
+        let agreement = hello.agreement.insert(Agreement {
             name,
+            number: client.hellos,
             limits,
-            exempt,
+            exempt: self.exempt.clone(),
         });
         for session in &client.sessions {
             let mut claim = Claim {
@@ -98,15 +101,18 @@ impl<K: Key> Context<K> {
                 failed: session.failed,
                 mac: Default::default(),
             };
-            claim.mac = session.secret.claim_mac(digest, &claim, &limits);
+            claim.mac = session.secret.claim_mac(digest, &claim, agreement);
             hello.claims.push(claim);
         }
     }
 
     /// The collect of a key for expansion has ended.
-    pub(crate) fn shared_key_collected(&mut self, name: KeyName, key: Result<Held<K>, Error>) {
+    pub(crate) fn expanded_key_collected(&mut self, name: KeyName, key: Result<Held<K>, Error>) {
         let client = &mut self.expansion;
-        let Some(Collecting { session, waiting }) = client.collecting.remove(&name) else {
+        let Some(Collecting {
+            session, waiting, ..
+        }) = client.collecting.remove(&name)
+        else {
             return;
         };
         let result = match key {
@@ -118,101 +124,107 @@ impl<K: Key> Context<K> {
                 .record(Record::BackgroundFailure("collecting ahead", error.clone()));
         }
         for handshake in waiting {
-            self.resolve(handshake, result.clone().map(|()| Supplied::Shared));
+            self.resolve(handshake, result.clone().map(|()| Supplied::Retry));
         }
     }
 }
 
-impl<K: Key> Peer<'_, K> {
-    /// Gives a handshake its input, or `None` if it must wait and then ask again.
-    pub(crate) fn accept(
-        &mut self,
-        handshake: &Handshake,
-        reply: &Granted,
-    ) -> Result<Option<Input<K>>, Error> {
-        let digest = &handshake.digest;
-        let (peer, grant, now) = (self.link.name.clone(), &reply.grant, self.cx.now);
-        let ours = self.cx.config.expansion_with(&peer);
-        let limits = grant
-            .limits
-            .min(ours.ok_or_else(|| Error::ExpansionRefused(peer.clone()))?);
-        let name = (peer.clone(), reply.id.clone());
-        let Some(held) = self.cx.expansion.key(&name) else {
-            self.collect_shared(
-                &name,
-                grant.session,
-                Some(handshake.id),
-                handshake.deadline(),
-            )?;
-            return Ok(None);
-        };
-        let key = derive(held, (&self.cx.config.sae_id, &peer), digest, grant)?;
-        if key.tag(digest) != reply.tag {
-            if self.cx.expansion.unused.contains_key(&name) {
-                self.cx.expansion.report(&name, grant.session);
-            }
-            return Err(Error::KeyMismatch { peer, id: name.1 });
+/// Gives a handshake its input, or `None` if it must wait and then ask again.
+pub(crate) fn accept<K: Key>(
+    peer: &mut Peer<'_, K>,
+    handshake: &Handshake,
+    reply: &Granted,
+) -> Result<Option<Input<K>>, Error> {
+    let digest = &handshake.digest;
+    let (server, grant, now) = (peer.link.name.clone(), &reply.grant, peer.cx.now);
+    let ours = peer.cx.config.expansion_with(&server);
+    let limits = grant
+        .limits
+        .min(ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?);
+    let name = (server.clone(), reply.id.clone());
+    let Some(held) = peer.cx.expansion.key(&name) else {
+        collect_once(
+            peer,
+            &name,
+            grant.session,
+            Some(handshake.id),
+            handshake.deadline(),
+        )?;
+        return Ok(None);
+    };
+    let key = derive(held, (&peer.cx.config.sae_id, &server), digest, grant)?;
+    if key.tag(digest) != reply.tag {
+        if peer.cx.expansion.unused.contains_key(&name) {
+            peer.cx.expansion.report(&name, grant.session);
         }
-        // A program that reuses its key share must not get the same input from a replayed reply.
-        if !self
-            .cx
-            .shared
-            .proofs
-            .insert(Kind::Input, &key.fingerprint())
-        {
-            return Err(Error::RepeatedId { peer, id: name.1 });
-        }
-
-        let client = &mut self.cx.expansion;
-        client.meet(&name, reply, now)?;
-        let first_use = Time(
-            handshake
-                .began
-                .0
-                .saturating_sub(grant.age.as_micros() as u64),
+        return Err(Error::KeyMismatch {
+            peer: server,
+            id: name.1,
+        });
+    }
+    let client = &mut peer.cx.expansion;
+    client.meet(&name, reply, now)?;
+    let first_use = Time(
+        handshake
+            .began
+            .0
+            .saturating_sub(grant.age.as_micros() as u64),
+    );
+    let Some(serving) = client.serve(&name, (limits, first_use), now) else {
+        client.report(&name, grant.session);
+        return Err(Error::PastLimits {
+            peer: server,
+            id: name.1,
+        });
+    };
+    // A reply that is brought again, with its hello, must not get the same input.
+    if !serving.grants.insert(grant.number.into()) {
+        return Err(Error::RepeatedId {
+            peer: server,
+            id: name.1,
+        });
+    }
+    let input = serving.serve(key, grant, now);
+    if let Some(next) = reply.announced.clone().map(|id| (server, id))
+        && client.key(&next).is_none()
+    {
+        // The server announces it again while this fails.
+        let _ = collect_once(
+            peer,
+            &next,
+            grant.session,
+            None,
+            now + peer.device.config.timeout,
         );
-        let input = client
-            .serve(&name, (limits, first_use), now)
-            .map(|it| it.serve(key, grant, now));
-        let Some(input) = input else {
-            client.report(&name, grant.session);
-            return Err(Error::PastLimits { peer, id: name.1 });
-        };
-        if let Some(next) = reply.announced.clone().map(|id| (peer, id))
-            && client.key(&next).is_none()
-        {
-            // The server announces it again while this fails.
-            let _ =
-                self.collect_shared(&next, grant.session, None, now + self.device.config.timeout);
-        }
-        Ok(Some(input))
     }
+    Ok(Some(input))
+}
 
-    /// Has a key collected, once for all who want it.
-    fn collect_shared(
-        &mut self,
-        name: &KeyName,
-        session: SessionId,
-        waiter: Option<HandshakeId>,
-        deadline: Time,
-    ) -> Result<(), Error> {
-        if !self.cx.expansion.collecting.contains_key(name) {
-            let purpose = Purpose::Shared {
-                is_awaited: waiter.is_some(),
-            };
-            let sent = self.collect(Named::Spelled(name.1.clone()), purpose, deadline);
-            sent.map_err(|error| self.cx.expansion.could_not_get(name, session, error))?;
-        }
-        let entry = self.cx.expansion.collecting.entry(name.clone());
-        entry
-            .or_insert(Collecting {
-                session,
-                waiting: Vec::new(),
-            })
-            .waiting
-            .extend(waiter);
-        Ok(())
+/// Has a key collected, once for all who want it.
+fn collect_once<K: Key>(
+    peer: &mut Peer<'_, K>,
+    name: &KeyName,
+    session: SessionId,
+    waiter: Option<HandshakeId>,
+    deadline: Time,
+) -> Result<(), Error> {
+    if !peer.cx.expansion.collecting.contains_key(name) {
+        let purpose = Purpose::Expanded {
+            is_awaited: waiter.is_some(),
+        };
+        let sent = peer.collect(Named::Spelled(name.1.clone()), purpose, deadline);
+        sent.map_err(|error| peer.cx.expansion.could_not_get(name, session, error))?;
     }
+    let entry = peer.cx.expansion.collecting.entry(name.clone());
+    entry
+        .or_insert(Collecting {
+            session,
+            waiting: Vec::new(),
+            deadline,
+        })
+        .waiting
+        .extend(waiter);
+    Ok(())
 }
 
 impl<K: Key> Client<K> {
@@ -232,6 +244,8 @@ impl<K: Key> Client<K> {
     pub(crate) fn expire(&mut self, config: &Config, now: Time) {
         let max_held_age = |peer: &str| config.kme_of(peer).max_held_age;
         self.forget(|peer| config.expansion_with(peer).is_none());
+        // A reload may have taken a link away with its lookups.
+        self.collecting.retain(|_, it| now < it.deadline + LINGER);
         let sessions = &self.sessions;
         let of = |peer: &Name| {
             sessions

@@ -1,16 +1,19 @@
 //! Expansion: a key that serves many handshakes, each with an input of its own derived from it.
 //! `docs/protocol.md` has the messages.
 
-mod client;
-mod server;
+pub(crate) mod client;
+pub(crate) mod server;
+mod session;
+mod window;
 
 use std::time::Duration;
 
 use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{Grant, Limits};
 
-pub(crate) use self::client::{Client, Granted};
-pub(crate) use self::server::{Ask, Sessions};
+pub(crate) use self::client::Client;
+pub(crate) use self::server::Sessions;
+use self::window::Window;
 use crate::ledger::Held;
 use crate::{Error, Expanded, Key, KeyUse, Time};
 
@@ -22,6 +25,8 @@ struct InService<K> {
     first_use: Time,
     last_use: Time,
     uses: u32,
+    /// At a client, the numbers of the grants that it has served.
+    grants: Window,
 }
 
 /// One handshake's QKD input, and where it came from.
@@ -50,6 +55,7 @@ impl<K: Key> InService<K> {
             first_use,
             last_use: first_use,
             uses: 0,
+            grants: Window::default(),
         }
     }
 

@@ -7,7 +7,7 @@ use qkdkem_hybrid::{Layout, Trailer};
 
 use super::{Handshake, Hello, Progress, Step, named_in_paper, paper_suffix};
 use crate::context::Supplied;
-use crate::expansion::Ask;
+use crate::expansion::server::{self as expansion, Ask, Expansion, Source};
 use crate::ledger::{Held, Stream};
 use crate::link::{Named, Purpose, Role};
 use crate::peer::Peer;
@@ -21,6 +21,8 @@ pub(crate) struct Reply {
     /// Whether it offers a spare stream, and whether keys can be drawn for it without that.
     has_spare: bool,
     may_draw: bool,
+    /// Whether it comes from the proven client of the stream that we draw from.
+    owns_stream: bool,
     expansion: Option<Ask>,
     /// This store's name, if the reply is to give it.
     store: Option<StoreName>,
@@ -81,10 +83,20 @@ pub(crate) fn answer<K: Key>(
         pool.keys_lost_at_peer(peer.cx, &peer.link.name, age);
     }
     reply.reported = pool.issued.age_of(&extensions.missing);
-    reply.may_draw = !has_spare || peer.link.streams.may_draw(streams, pool.waiting(), now);
-    reply.expansion = peer.ask_of(&extensions, &hello.digest);
-    if reply.expansion.is_some() {
-        return reply.resume(peer, handshake, Ok(Supplied::Shared));
+    reply.may_draw = !has_spare || peer.link.streams.use_for_draw(streams, pool.waiting(), now);
+    let lists_stream = peer
+        .link
+        .streams
+        .draws_from_any(streams.unwrap_or_default());
+    if peer.cx.config.expansion_with(&peer.link.name).is_some()
+        && let Some(ask) = peer
+            .link
+            .sessions
+            .receive(peer.cx, &extensions, &hello.digest)
+    {
+        peer.link.pool.keeps_reserve |= ask.claim.is_some();
+        (reply.expansion, reply.owns_stream) = (Some(ask), lists_stream && ask.claim.is_some());
+        return reply.expand(peer, handshake, ask);
     }
 
     let mut key = None;
@@ -99,17 +111,12 @@ pub(crate) fn answer<K: Key>(
         let looks_ahead = reply.wanted > 0 || key.is_some();
         peer.link.pool.bursts.record(looks_ahead.into(), now);
     }
-    // A key that is announced saves the next handshake two calls, and this one only one.
-    let wants_fresh =
-        reply.reported.is_some() || reply.wanted > 0 && peer.link.pool.is_for_announcing(now);
-    let key = match key {
-        None if reply.may_draw => peer.draw(handshake.id, wants_fresh)?,
-        None => return reply.take_spare(peer, handshake),
-        key => key,
-    };
     match key {
-        Some(key) => reply.write(peer, handshake, key, None),
-        None => Ok(Progress::Waiting(Step::Answer(reply))),
+        Some(key) => {
+            reply.owns_stream = lists_stream;
+            reply.write(peer, handshake, key, None)
+        }
+        None => reply.draw(peer, handshake),
     }
 }
 
@@ -158,7 +165,7 @@ impl Reply {
         supplied: Result<Supplied<K>, Error>,
     ) -> Result<Progress<K>, Error> {
         match (supplied, self.expansion) {
-            (Ok(Supplied::Shared), Some(ask)) => self.expand(peer, handshake, ask),
+            (Ok(Supplied::Retry), Some(ask)) => self.expand(peer, handshake, ask),
             (Ok(Supplied::FirstKey(key, stream)), _) => {
                 self.write(peer, handshake, key, Some(stream))
             }
@@ -167,6 +174,23 @@ impl Reply {
                 let key = supplied?.into_key(&peer.link.name)?;
                 self.write(peer, handshake, key, None)
             }
+        }
+    }
+
+    /// The server flow: gets a new key.
+    fn draw<K: Key>(
+        self,
+        mut peer: Peer<'_, K>,
+        handshake: &Handshake,
+    ) -> Result<Progress<K>, Error> {
+        if !self.may_draw {
+            return self.take_spare(peer, handshake);
+        }
+        // A key that is announced saves the next handshake two calls, and this one only one.
+        let leaves_pool = self.wanted > 0 && peer.link.pool.is_for_announcing(peer.cx.now);
+        match peer.draw(handshake.id, leaves_pool || self.reported.is_some())? {
+            Some(key) => self.write(peer, handshake, key, None),
+            None => Ok(Progress::Waiting(Step::Answer(self))),
         }
     }
 
@@ -227,9 +251,15 @@ impl Reply {
         handshake: &Handshake,
         ask: Ask,
     ) -> Result<Progress<K>, Error> {
-        let served = match peer.expand(handshake, ask, self.may_draw) {
-            Ok(Some(served)) => served,
-            Ok(None) => return Ok(Progress::Waiting(Step::Answer(self))),
+        let source = match self.reported {
+            _ if !self.may_draw => Source::Nowhere,
+            Some(_) => Source::PastThePool,
+            None => Source::Pool,
+        };
+        let served = match expansion::expand(&mut peer, handshake, ask, source) {
+            Ok(Expansion::Served(served)) => served,
+            Ok(Expansion::Waiting) => return Ok(Progress::Waiting(Step::Answer(self))),
+            Ok(Expansion::Declined) => return self.draw(peer, handshake),
             Err(error) => return self.resume(peer, handshake, Err(error)),
         };
         let mut extensions = Extensions::default();
@@ -300,7 +330,10 @@ impl Reply {
             _ => (Role::Collecting, opened.is_some()),
         };
         let (id, now) = (handshake.spare_for(&peer.cx.config.sae_id), peer.cx.now);
-        if self.has_spare && is_needed && peer.link.make_room_for_stream(&role, false, now) {
+        if self.has_spare
+            && is_needed
+            && peer.link.make_room_for_stream(&role, self.owns_stream, now)
+        {
             kept.push(Position {
                 stream: id.into_bytes(),
                 index: opened.is_some().into(),

@@ -7,7 +7,7 @@ use qkdkem_hybrid::{Layout, Trailer};
 use super::start::Reserved;
 use super::{Handshake, Hello, NO_ID, Progress, Step, named_in_paper};
 use crate::context::Supplied;
-use crate::expansion::Granted;
+use crate::expansion::client::{self as expansion, Granted};
 use crate::ledger::Held;
 use crate::link::{Named, Purpose, Role, Spare, key_id};
 use crate::lookahead::{Offers, Store};
@@ -46,10 +46,11 @@ pub(crate) fn finish<K: Key>(
 ) -> Result<Progress<K>, Error> {
     // A key that the hello named is of no further use, whatever the reply is.
     let ours = reserved.named.take();
-    let collect = |site: &mut Site<K>, handshake: &Handshake, named, report_to| {
+    let collect = |site: &mut Site<K>, handshake: &Handshake, named, store| {
         let purpose = Purpose::Reply {
             handshake: handshake.id,
-            report_to,
+            can_report: handshake.group.layout == Layout::Trailer,
+            store,
         };
         let mut peer = site.peer(&handshake.peer.clone().unwrap_or_default())?;
         peer.collect(named, purpose, handshake.deadline())
@@ -123,12 +124,7 @@ pub(crate) fn finish<K: Key>(
     let held = reserved.offers.key_for(store.as_ref());
     let is_held = held.is_some_and(|key| **key.id() == *id);
     if !is_held {
-        collect(
-            site,
-            handshake,
-            Named::Spelled(id.into()),
-            Some(reply.store),
-        )?;
+        collect(site, handshake, Named::Spelled(id.into()), reply.store)?;
     }
     unverified.offer = reserved.offers.split_off(store.as_ref());
     match is_held {
@@ -246,7 +242,7 @@ impl<K: Key> Unverified<K> {
             tag: self.tag,
             announced,
         };
-        let Some(input) = peer.accept(handshake, &granted)? else {
+        let Some(input) = expansion::accept(&mut peer, handshake, &granted)? else {
             return Ok(Progress::Waiting(Step::Finish(Check(Some(self)))));
         };
         self.keep_stream(&mut peer, handshake);

@@ -97,7 +97,7 @@ impl<K: Key> Step<K> {
             Self::Answer(reply) => reply.resume(site.peer(&peer)?, handshake, supplied),
             Self::Finish(check) => match supplied {
                 Ok(Supplied::Key(key)) => check.verify(site, handshake, Some(key)),
-                Ok(Supplied::Shared) => check.verify(site, handshake, None),
+                Ok(Supplied::Retry) => check.verify(site, handshake, None),
                 other => {
                     check.discard(site);
                     Err(other.err().unwrap_or(Error::Reconfigured(peer)))

@@ -43,8 +43,8 @@ pub(crate) fn start<K: Key>(
         let name = handshake.set_peer(config, &config.first_peer)?;
         let mut peer = site.peer(&name)?;
         let (pool, now) = (&peer.link.pool, peer.cx.now);
-        let may_draw =
-            !keeps_streams || has_trailer && peer.link.streams.may_draw(None, pool.waiting(), now);
+        let may_draw = !keeps_streams
+            || has_trailer && peer.link.streams.use_for_draw(None, pool.waiting(), now);
         let key = match may_draw {
             true => peer.draw(handshake.id, pool.is_in_doubt && has_trailer),
             false => Err(Error::StreamGone(name)),

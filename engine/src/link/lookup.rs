@@ -88,20 +88,21 @@ pub(crate) enum Purpose {
     /// A client, for the reply to its own hello. In a triple hybrid it can report a missing key.
     Reply {
         handshake: HandshakeId,
-        report_to: Option<Option<StoreName>>,
+        can_report: bool,
+        store: Option<StoreName>,
     },
     /// A client, from the stream that it has opened.
     OwnStream(HandshakeId),
     /// A client, for later. This store announced it in a verified reply.
     Ahead(StoreName),
     /// A client, for all handshakes that will expand it.
-    Shared { is_awaited: bool },
+    Expanded { is_awaited: bool },
 }
 
 impl Purpose {
     pub(super) fn rank(self) -> Rank {
         match self {
-            Self::Ahead(_) | Self::Shared { is_awaited: false } => Rank::Ahead,
+            Self::Ahead(_) | Self::Expanded { is_awaited: false } => Rank::Ahead,
             _ => Rank::Waiting,
         }
     }
@@ -119,7 +120,7 @@ impl Purpose {
             Self::Hello { handshake, .. }
             | Self::Reply { handshake, .. }
             | Self::OwnStream(handshake) => cx.resolve(handshake, key.map(Supplied::Key)),
-            Self::Shared { .. } => cx.resolve(Waiter::Shared(peer, id), key.map(Supplied::Key)),
+            Self::Expanded { .. } => cx.resolve(Waiter::Expanded(peer, id), key.map(Supplied::Key)),
             Self::Ahead(name) => {
                 let log = |error| {
                     cx.ledger
@@ -482,9 +483,11 @@ impl Lookups {
     fn report<K>(&self, cx: &mut Context<K>, lookup: &mut Lookup) {
         let store = match lookup.purpose {
             Purpose::Reply {
-                report_to: Some(store),
+                can_report: true,
+                store,
                 ..
             } => store,
+            Purpose::Expanded { .. } => None,
             Purpose::Ahead(store) => Some(store),
             _ => return,
         };

@@ -13,9 +13,7 @@ use crate::kme::UnderWay;
 use crate::ledger::{Held, expire_old};
 use crate::loss::Issued;
 use crate::shared::Block;
-use crate::{
-    Cause, Config, Delivery, Error, Failure, HandshakeId, Key, KmeConfig, Name, Rate, Record, Time,
-};
+use crate::{Cause, Config, Delivery, Error, Failure, Key, KmeConfig, Name, Rate, Record, Time};
 
 /// How long an empty KME is left alone.
 const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
@@ -37,8 +35,8 @@ pub(crate) struct Pool<K> {
     ready: VecDeque<Held<K>>,
     /// Keys for the next burst that are too old to stake a handshake on. They can still be announced.
     aged: VecDeque<Held<K>>,
-    /// Those who wait, since when, and whether the reserve is for them. Such ones come first.
-    waiters: VecDeque<(Waiter, Time, bool)>,
+    /// Those who may use the reserve come first.
+    waiters: VecDeque<Queued>,
     budget: Bucket,
     /// Whether a part of the budget is for sessions of expansion alone, and how fast those may use it
     /// for renewals that could wait.
@@ -62,6 +60,12 @@ pub(crate) struct Pool<K> {
     /// Whether the last hello that named one of these keys got no reply.
     pub(crate) is_in_doubt: bool,
     doubts: Bucket,
+}
+
+struct Queued {
+    waiter: Waiter,
+    since: Time,
+    may_use_reserve: bool,
 }
 
 impl<K: Key> Pool<K> {
@@ -191,8 +195,15 @@ impl<K: Key> Pool<K> {
             false => self.waiters.len(),
         };
         // The queue stays in the order of its times.
-        let since = self.waiters.get(place).map_or(now, |next| next.1);
-        self.waiters.insert(place, (waiter, since, may_use_reserve));
+        let since = self.waiters.get(place).map_or(now, |next| next.since);
+        self.waiters.insert(
+            place,
+            Queued {
+                waiter,
+                since,
+                may_use_reserve,
+            },
+        );
         let is_affordable = place
             < self
                 .covered(under_way)
@@ -204,25 +215,24 @@ impl<K: Key> Pool<K> {
     }
 
     fn privileged(&self) -> usize {
-        self.waiters.partition_point(|waiter| waiter.2)
+        self.waiters.partition_point(|it| it.may_use_reserve)
     }
 
-    /// Whether a renewal that could wait may have a key now. Such ones get what the budget can spare,
+    /// Says whether a renewal that could wait may have a key now, and counts it. Such ones get what the budget can spare,
     /// and half of its rate in any case.
-    pub(crate) fn may_renew(&self, now: Time) -> bool {
+    pub(crate) fn take_renewal(&self, now: Time) -> bool {
         self.budget.spare(now) > 0 || self.renewals.take(1, now) == 1
     }
 
-    pub(crate) fn stop_waiting(&mut self, handshake: HandshakeId) {
-        self.waiters
-            .retain(|waiter| waiter.0 != Waiter::Handshake(handshake));
+    pub(crate) fn stop_waiting(&mut self, waiter: &Waiter) {
+        self.waiters.retain(|it| it.waiter != *waiter);
     }
 
     /// How many waiters the draws under way can serve. An overdue one is left to those who were
     /// waiting when it was sent.
     fn covered(&self, under_way: UnderWay) -> usize {
         let (overdue, sent) = under_way.overdue_keys;
-        under_way.ordered + overdue.min(self.waiters.partition_point(|waiter| waiter.1 <= sent))
+        under_way.ordered + overdue.min(self.waiters.partition_point(|it| it.since <= sent))
     }
 
     /// How many handshakes wait with no draw under way for them.
@@ -231,7 +241,7 @@ impl<K: Key> Pool<K> {
     }
 
     pub(crate) fn waiting_since(&self, under_way: UnderWay) -> Option<Time> {
-        Some(self.waiters.get(self.covered(under_way))?.1)
+        Some(self.waiters.get(self.covered(under_way))?.since)
     }
 
     /// Fails the latest waiters that have no draw, and spares the first `keep` of them.
@@ -243,7 +253,7 @@ impl<K: Key> Pool<K> {
         error: &Error,
     ) {
         let failing = self.unserved(under_way).saturating_sub(keep);
-        for (waiter, ..) in self.waiters.drain(self.waiters.len() - failing..) {
+        for Queued { waiter, .. } in self.waiters.drain(self.waiters.len() - failing..) {
             cx.fail(waiter, error.clone());
         }
     }
@@ -339,7 +349,7 @@ impl<K: Key> Pool<K> {
             }
             Ok(Delivered::Stream(stream)) => {
                 spent = 1;
-                if let Some((waiter, ..)) = self.waiters.pop_front() {
+                if let Some(Queued { waiter, .. }) = self.waiters.pop_front() {
                     cx.resolve(waiter, Ok(Supplied::Stream(stream)));
                 }
             }
@@ -359,15 +369,13 @@ impl<K: Key> Pool<K> {
         let Some(error) = error else { return };
         self.paused_until = cx.now + PAUSE;
         // Those who came after it was sent get a draw of their own.
-        let earlier = self
-            .waiters
-            .partition_point(|waiter| waiter.1 <= ended.sent);
+        let earlier = self.waiters.partition_point(|it| it.since <= ended.sent);
         let failing = earlier.min(count).min(self.unserved(under_way));
         if failing == 0 {
             let record = Record::BackgroundFailure("drawing ahead", error.clone());
             cx.ledger.record(record);
         }
-        for (waiter, ..) in self.waiters.drain(..failing) {
+        for Queued { waiter, .. } in self.waiters.drain(..failing) {
             cx.fail(waiter, error.clone());
         }
     }
@@ -375,7 +383,7 @@ impl<K: Key> Pool<K> {
     /// Gives a key to the handshake that has waited longest, or else keeps it.
     fn deliver(&mut self, cx: &mut Context<K>, key: Held<K>, may_keep: bool) {
         match self.waiters.pop_front() {
-            Some((waiter, ..)) => {
+            Some(Queued { waiter, .. }) => {
                 self.issued.add(key.id(), Duration::ZERO);
                 cx.resolve(waiter, Ok(Supplied::Key(key)));
             }

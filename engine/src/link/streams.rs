@@ -162,6 +162,15 @@ impl<K: Key> Streams<K> {
         })
     }
 
+    /// Whether one of these is in the stream that this end draws from.
+    pub(crate) fn draws_from_any(&self, positions: &[Position]) -> bool {
+        positions.iter().any(|it| {
+            self.cursors
+                .get(&Uuid::from_bytes(it.stream))
+                .is_some_and(Cursor::draws)
+        })
+    }
+
     pub(crate) fn has_drawing(&self) -> bool {
         self.cursors.values().any(Cursor::draws)
     }
@@ -171,9 +180,9 @@ impl<K: Key> Streams<K> {
         cursors.any(|it| matches!(it.role, Role::Drawing { is_shared: true }))
     }
 
-    /// Whether a key can be drawn behind those that are `waiting`. A server knows from the hello
-    /// where its client has got to.
-    pub(crate) fn may_draw(
+    /// Marks the stream as in use if a key can be drawn behind those that are `waiting`, and says
+    /// whether it can. A server knows from the hello where its client has got to.
+    pub(crate) fn use_for_draw(
         &mut self,
         client: Option<&[Position]>,
         waiting: usize,
@@ -301,8 +310,9 @@ impl<K: Key> Streams<K> {
         cursor.due = Some(now);
         match &ended.result {
             Ok(_) => cursor.next += 1,
-            Err(failure)
-                if failure.delivery == Delivery::NotSent || failure.cause == Cause::Empty => {}
+            Err(failure) if failure.delivery == Delivery::NotSent => {}
+            // A KME also says so of a stream that the peer has closed, which no hello then uses.
+            Err(failure) if failure.cause == Cause::Empty && now - cursor.last_used < IDLE => {}
             Err(failure) => {
                 // The peer may still be opening its end.
                 let is_early = failure.cause == Cause::NotFound && now - cursor.made < IDLE;

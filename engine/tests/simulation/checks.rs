@@ -6,7 +6,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use qkdkem_engine::{Engine, Exchange, Failure, Fate, Key, Name, Rate, Record, Time};
-use qkdkem_hybrid::expansion::{Claim, Limits};
+use qkdkem_hybrid::expansion::{Agreement, Claim, Limits};
 use qkdkem_hybrid::{ShareDigest, Side};
 
 /// A key, which counts as held for as long as it exists, or a value that was derived from one.
@@ -56,13 +56,13 @@ impl Key for TestKey {
         self.mac((3, digest.0))
     }
 
-    fn claim_mac(&self, digest: &ShareDigest, claim: &Claim, limits: &Limits) -> [u8; 16] {
+    fn claim_mac(&self, digest: &ShareDigest, claim: &Claim, hello: &Agreement) -> [u8; 16] {
         self.mac((
             digest.0,
             claim.session,
             claim.ready.0,
             claim.failed.0,
-            limits.max_age,
+            hello.number,
         ))
     }
 

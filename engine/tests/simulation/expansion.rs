@@ -2,7 +2,7 @@
 
 use qkdkem_engine::Error;
 
-use crate::kme::Fault;
+use crate::kme::{Fault, Kme, Limit};
 use crate::settings::{Settings, limits, rate};
 use crate::traffic::triple;
 use crate::world::World;
@@ -222,5 +222,73 @@ fn a_key_that_the_clients_kme_has_lost_is_given_up() {
                 .failures
                 .is_empty()
         );
+    });
+}
+
+#[test]
+fn recorded_hellos_prove_nothing() {
+    for_seeds(2, |world| {
+        let ends = add_pair(world, |it| it.budget = Some(rate(4.0, 20)));
+        world.load(ends, triple(), 20.0, secs(3));
+        world.repeat(500.0, secs(20), move |world| {
+            world.send_hello(ends.0, triple(), move |world, sent| {
+                let copy = sent.clone();
+                world.after(secs(30), move |world| world.copy(&copy, ends.1));
+                world.deliver(sent, ends.1);
+            })
+        });
+        world.run_for(secs(25));
+        // A session that no hello has proved is never renewed, so its key serves only briefly.
+        world.sites[ends.1].tally.oldest_expanded = secs(0);
+        world.run_for(secs(30));
+        assert!(world.sites[ends.1].tally.oldest_expanded <= secs(2));
+    });
+}
+
+#[test]
+fn a_false_server_costs_no_handshake_on_a_dry_link() {
+    for_seeds(10, |world| {
+        let ends = add_pair(world, |_| {});
+        (world.network.capacity, world.network.keys_per_second) = (2.0, 0.05);
+        world.load(ends, triple(), 20.0, secs(3));
+        world.repeat(50.0, secs(200), move |world| {
+            world.false_server(ends.0, "bob", triple())
+        });
+        let results = world.load(ends, triple(), 100.0, secs(200));
+        assert!(results.failures.is_empty(), "{results:?}");
+    });
+}
+
+#[test]
+fn a_crowd_of_new_clients_costs_a_key_each_and_leaves_no_queue() {
+    for_seeds(2, |world| {
+        let agree = |alice: &mut Settings, bob: &mut Settings| {
+            (alice.expansion, bob.expansion) = (Some(limits(secs(10))), Some(limits(secs(10))))
+        };
+        let ends = world.add_pair(Kme::default(), agree);
+        world.reload(ends.1, |it| it.max_keys = 0);
+        (0..400).for_each(|_| world.stranger_agrees(ends.1, "alice"));
+        world.run_for(secs(3));
+        assert_eq!(world.network.made, 400);
+
+        (world.sites[ends.1].kme.batch, world.sites[ends.1].kme.limit) = (1, Limit::Queue(1));
+        world.repeat(100.0, secs(10), move |world| {
+            world.stranger_agrees(ends.1, "alice")
+        });
+        world.run_for(secs(15));
+        let made = world.network.made;
+        world.run_for(secs(15));
+        assert_eq!(world.network.made, made);
+    });
+}
+
+#[test]
+fn a_handshake_that_waits_while_consent_is_withdrawn_gets_a_fresh_key() {
+    for_seeds(2, |world| {
+        let ends = add_pair(world, |_| {});
+        world.bursts(ends, 3, ms(50), 1);
+        world.reload(ends.1, |it| it.expansion = None);
+        assert_eq!(world.results(ends.0).succeeded, 3);
+        assert_eq!(world.sites[ends.1].tally.expanded, 0);
     });
 }

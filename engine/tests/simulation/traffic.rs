@@ -272,6 +272,7 @@ impl World {
         let mut extensions = Extensions::default();
         extensions.agreement = Some(Agreement {
             name: self.rng.u64(..).to_be_bytes(),
+            number: 1,
             limits: limits(secs(120)),
             exempt: Vec::new(),
         });
@@ -318,12 +319,16 @@ impl World {
     /// Someone copies a hello, and sends the copy after it.
     pub(crate) fn replay_later(&mut self, sent: Sent, server: usize) {
         self.deliver(sent.clone(), server);
+        self.copy(&sent, server);
+    }
+
+    pub(crate) fn copy(&mut self, sent: &Sent, server: usize) {
         self.answer(server, sent.hello(), |_, _| {});
     }
 
     /// Someone copies a hello, and sends the copy ahead of it.
     pub(crate) fn replay(&mut self, sent: Sent, server: usize) {
-        self.answer(server, sent.hello(), |_, _| {});
+        self.copy(&sent, server);
         self.deliver(sent, server);
     }
 

@@ -55,9 +55,9 @@ fn each_mistake_has_its_own_refusal() {
             from_alice(&[field(12, &[0; 17 * 20])]),
             Malformed("streams"),
         ),
-        (from_alice(&[field(13, &[0; 20])]), Malformed("agreement")),
+        (from_alice(&[field(13, &[0; 28])]), Malformed("agreement")),
         (
-            from_alice(&[field(13, &[1; 20 + 257 * 4])]),
+            from_alice(&[field(13, &[1; 28 + 257 * 4])]),
             Malformed("agreement"),
         ),
         (from_alice(&[field(14, &[0; 65 * 32])]), Malformed("claims")),

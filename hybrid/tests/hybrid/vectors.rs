@@ -152,13 +152,14 @@ fn extensions() {
             failed: Mark::default(),
             mac: [0; 16],
         };
-        claim.mac = digest.claim_mac(&*secret, &claim, &limits);
-        it.claims.push(claim);
-        it.agreement = Some(Agreement {
+        let agreement = it.agreement.insert(Agreement {
             name: STORE,
+            number: 9,
             limits,
             exempt: vec![Mark::of("carol")],
         });
+        claim.mac = digest.claim_mac(&*secret, &claim, agreement);
+        it.claims.push(claim);
     });
 
     let grant = Grant {

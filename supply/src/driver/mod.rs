@@ -211,7 +211,7 @@ impl Driver {
         let id = begin(&mut state.engine, now());
         state.callers.insert(id, caller.clone());
         let mut effects = state.take_effects();
-        let result = match effects.unclaimed.take() {
+        let result = match effects.unclaimed.remove(&id) {
             Some(result) => Ok(result),
             None => Err(handoff().map(|(sender, receiver)| {
                 state.waiters.insert(id, sender);
@@ -317,8 +317,8 @@ struct Effects {
     records: Vec<(Record, Option<Caller>)>,
     calls: Vec<(Call, Arc<dyn Backend>)>,
     results: Vec<(Sender<Step>, Step)>,
-    /// The result of a step that has not begun to wait, which can only be the one that holds the lock.
-    unclaimed: Option<Step>,
+    /// The results that nobody waits for: that of the step which holds the lock, if it has one already.
+    unclaimed: BTreeMap<HandshakeId, Step>,
     wakes_sooner: bool,
 }
 
@@ -330,7 +330,7 @@ impl State {
             records: Vec::new(),
             calls: Vec::new(),
             results: Vec::new(),
-            unclaimed: None,
+            unclaimed: BTreeMap::new(),
             wakes_sooner: wake_at < self.armed,
         };
         self.armed = self.armed.min(wake_at);
@@ -348,7 +348,7 @@ impl State {
                     self.callers.remove(&id);
                     match self.waiters.remove(&id) {
                         Some(waiter) => effects.results.push((waiter, result)),
-                        None => effects.unclaimed = Some(result),
+                        None => drop(effects.unclaimed.insert(id, result)),
                     }
                 }
             }
@@ -407,9 +407,9 @@ impl<'a> From<Hello<'a>> for engine::Hello<'a> {
     }
 }
 
-/// The clock that all processes of a host agree on.
+/// The clock that all processes of a host agree on. Keys also age while the host is suspended.
 fn now() -> Time {
-    let now = nix::time::ClockId::CLOCK_MONOTONIC.now();
+    let now = nix::time::ClockId::CLOCK_BOOTTIME.now();
     Time::default() + now.map(Duration::from).unwrap_or_default()
 }
 

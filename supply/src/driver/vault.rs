@@ -7,7 +7,7 @@ use aws_lc_rs::digest;
 use etsi_client::KeyBytes;
 use memmap2::{Advice, MmapMut};
 use qkdkem_engine::Key;
-use qkdkem_hybrid::expansion::{self, CLAIM_MAC_LEN, Claim, Limits};
+use qkdkem_hybrid::expansion::{self, Agreement, CLAIM_MAC_LEN, Claim};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 use qkdkem_hybrid::{QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroize;
@@ -102,9 +102,9 @@ impl Key for Slot {
         &self,
         digest: &ShareDigest,
         claim: &Claim,
-        limits: &Limits,
+        hello: &Agreement,
     ) -> [u8; CLAIM_MAC_LEN] {
-        digest.claim_mac(self.read().expose(), claim, limits)
+        digest.claim_mac(self.read().expose(), claim, hello)
     }
 
     fn derive(&self, info: &[u8]) -> Result<Self, Failure> {

@@ -1,0 +1,223 @@
+//! What a server keeps for one client: a key in service, and the next ones.
+//!
+//! A session's first key also gives it a secret, by which later hellos prove that it is theirs.
+//! Until one has, the session may be a stranger's, and nothing more is spent on it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use qkdkem_hybrid::ShareDigest;
+use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, Limits, Mark, SessionId, secret_info};
+use qkdkem_hybrid::trailer::StoreName;
+
+use super::window::Window;
+use super::{InService, Input, derive};
+use crate::ledger::Held;
+use crate::{Error, HandshakeId, Key, KeyId, KmeConfig, Time};
+
+/// A key leaves service this much before its end, at most, so that no reply brings it too late.
+const MARGIN: Duration = Duration::from_secs(1);
+
+pub(super) struct Session<K> {
+    /// The name in the hello that began it. Hellos with that name share its first key, and no other.
+    name: Option<StoreName>,
+    pub(super) limits: Limits,
+    secret: Option<K>,
+    pub(super) is_proven: bool,
+    hellos: Window,
+    pub(super) current: Option<InService<K>>,
+    /// Whether the client has said that it cannot use the current key. A false server can make it
+    /// say so, and the key therefore goes on unless there is another.
+    pub(super) is_in_doubt: bool,
+    /// The keys that are to follow. The first is announced.
+    pub(super) ahead: VecDeque<Held<K>>,
+    /// While a draw is under way, the handshakes that wait for it.
+    pub(super) waiting: Option<Vec<HandshakeId>>,
+    /// When it may draw ahead.
+    pub(super) next_draw: Time,
+    pub(super) last_hello: Time,
+    /// The longest recent pause between hellos, and the longest through which keys ahead last.
+    pause: Duration,
+    max_pause: Duration,
+}
+
+/// What the reply says, and the handshake's input.
+pub(crate) struct Served<K> {
+    pub(crate) input: Input<K>,
+    pub(crate) grant: Grant,
+    pub(crate) announced: Option<KeyId>,
+}
+
+impl<K: Key> Session<K> {
+    pub(super) fn new(name: StoreName, limits: Limits, kme: &KmeConfig, now: Time) -> Self {
+        Self {
+            name: Some(name),
+            limits,
+            secret: None,
+            is_proven: false,
+            hellos: Window::default(),
+            current: None,
+            is_in_doubt: false,
+            ahead: VecDeque::new(),
+            waiting: None,
+            next_draw: now,
+            last_hello: now,
+            pause: Duration::ZERO,
+            max_pause: kme.max_held_age / 3,
+        }
+    }
+
+    pub(super) fn has_served(&self) -> bool {
+        self.secret.is_some()
+    }
+
+    /// Whether a hello without a claim may use it. A client collects a key within `timeout`, so
+    /// only the hellos that were under way by then can lack the claim.
+    pub(super) fn is_open_to(
+        &self,
+        name: StoreName,
+        limits: Limits,
+        timeout: Duration,
+        now: Time,
+    ) -> bool {
+        let is_new = |key: &InService<K>| may_be_named(key, now) && key.age(now) <= timeout;
+        (self.name, self.limits) == (Some(name), limits)
+            && (!self.has_served() || self.current.as_ref().is_some_and(is_new))
+    }
+
+    /// Acts on a claim if it is right and its hello is no copy, and says whether it has.
+    pub(super) fn honour(
+        &mut self,
+        claim: &Claim,
+        hello: &Agreement,
+        digest: &ShareDigest,
+        now: Time,
+    ) -> bool {
+        let mac = self
+            .secret
+            .as_ref()
+            .map(|it| it.claim_mac(digest, claim, hello));
+        let is_right = mac.is_some_and(|mac| verify_slices_are_equal(&mac, &claim.mac).is_ok());
+        if !is_right || !self.hellos.insert(hello.number) {
+            return false;
+        }
+        self.pause = (self.pause * 7 / 8).max(now - self.last_hello);
+        (self.is_proven, self.last_hello) = (true, now);
+        let has_failed =
+            |key: &Held<K>| claim.failed != Mark::default() && claim.failed == Mark::of(key.id());
+        self.is_in_doubt |= self.current.as_ref().is_some_and(|it| has_failed(&it.held));
+        if let Some(key) = self
+            .ahead
+            .pop_front_if(|key| claim.failed != claim.ready && has_failed(key))
+        {
+            // The KMEs may keep keys for less time than this one waited.
+            self.max_pause = self
+                .max_pause
+                .min((key.age(now) / 2).max(self.limits.max_age));
+        }
+        true
+    }
+
+    /// Moves to the next key if the client has it `ready` and its time has come. If a key is needed,
+    /// one that is no older than `fresh` will do, since the KME surely has that.
+    pub(super) fn renew(&mut self, ready: Option<Mark>, fresh: Duration, now: Time) {
+        self.retire(now);
+        let is_needed = self.needs_key();
+        let is_due = is_needed
+            || self
+                .current
+                .as_ref()
+                .is_some_and(|it| it.age(now) >= it.limits.renew_after);
+        let held = self
+            .ahead
+            .pop_front_if(|key| is_due && ready == Some(Mark::of(key.id())));
+        let new = || {
+            self.ahead
+                .pop_back_if(|key| is_needed && key.age(now) <= fresh)
+        };
+        if let Some(key) = held.or_else(new) {
+            self.begin(key, now);
+        }
+    }
+
+    /// Wipes the key in service if it has reached a limit.
+    pub(super) fn retire(&mut self, now: Time) {
+        self.current.take_if(|key| {
+            key.limits = key.limits.min(self.limits);
+            !may_be_named(key, now)
+        });
+    }
+
+    pub(super) fn needs_key(&self) -> bool {
+        self.current.is_none() || self.is_in_doubt
+    }
+
+    pub(super) fn begin(&mut self, key: Held<K>, now: Time) {
+        self.name.take_if(|_| self.secret.is_some());
+        (self.current, self.is_in_doubt) = (Some(InService::new(key, self.limits, now)), false);
+    }
+
+    /// Gives one handshake between these `ends` its input, if a key is in service.
+    pub(super) fn serve(
+        &mut self,
+        (id, ready): (SessionId, Option<Mark>),
+        ends: (&str, &str),
+        (digest, nonce): (&ShareDigest, [u8; 16]),
+        now: Time,
+    ) -> Result<Option<Served<K>>, Error> {
+        let Some(current) = self.current.as_mut().filter(|_| !self.is_in_doubt) else {
+            return Ok(None);
+        };
+        if self.secret.is_none() {
+            let secret = current.held.key.derive(&secret_info(&id));
+            self.secret = Some(secret.map_err(Error::Kme)?);
+        }
+        let grant = Grant {
+            session: id,
+            limits: current.limits,
+            age: current.age(now),
+            number: current.uses + 1,
+            nonce,
+        };
+        let key = derive(&current.held, ends, digest, &grant)?;
+        let next = self.ahead.front().map(Held::id);
+        Ok(Some(Served {
+            input: current.serve(key, &grant, now),
+            grant,
+            announced: next
+                .filter(|id| ready.is_some_and(|it| it != Mark::of(id)))
+                .cloned(),
+        }))
+    }
+
+    /// Whether to draw a key ahead now, and if so whether that is urgent. It wants one in time for the
+    /// renewal. Where hellos are rare it wants a second, so that the reply which moves to one key can
+    /// announce the next.
+    pub(super) fn wants_key(&self, now: Time) -> Option<bool> {
+        let current = self.current.as_ref()?;
+        let (limits, age) = (current.limits, current.age(now));
+        let is_due = age + (limits.renew_after / 2).min(self.max_pause) >= limits.renew_after
+            || current.uses >= limits.max_handshakes / 2;
+        let wanted = match self.pause {
+            pause if pause > self.max_pause => 0,
+            pause if pause * 4 > limits.renew_after => 2,
+            _ => usize::from(is_due),
+        };
+        let may_draw = self.is_proven && self.waiting.is_none() && self.next_draw <= now;
+        (may_draw && self.ahead.len() < wanted).then_some(age > limits.max_age / 2)
+    }
+
+    /// Why a handshake fails when no key could be drawn for it.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::StreamGone(_) => error,
+            _ if self.is_proven => Error::ExpansionEnded(error.into()),
+            _ => error,
+        }
+    }
+}
+
+fn may_be_named<K: Key>(key: &InService<K>, now: Time) -> bool {
+    key.may_serve(now + MARGIN.min(key.limits.max_age / 10))
+}
