@@ -37,7 +37,18 @@ enum Source {
 impl Setup {
     /// Loads the settings that [`Settings::find_with`] finds, and the files that they name.
     pub fn load(path: Option<&Path>, environment: Environment<'_>, host: Arc<dyn Host>) -> Self {
-        let settings = Settings::find_with(path, environment);
+        Self::keeping_errors(Settings::find_with(path, environment), host)
+    }
+
+    /// Loads the files that `settings` name, for a host that can refuse to start. Unlike
+    /// [`load`](Self::load), it returns the error.
+    pub fn new(settings: Settings, host: Arc<dyn Host>) -> Result<Self, Error> {
+        let setup = Self::keeping_errors(Ok(settings), host);
+        setup.source.as_ref().map_err(Error::clone)?;
+        Ok(setup)
+    }
+
+    fn keeping_errors(settings: Result<Settings, Error>, host: Arc<dyn Host>) -> Self {
         let log = Arc::new(Log::open(
             settings
                 .as_ref()
