@@ -1,0 +1,161 @@
+//! Key exchange groups that put QKD keys into TLS 1.3, for unmodified rustls.
+//!
+//! ```no_run
+//! # fn main() -> Result<(), qkdkem_rustls::Error> {
+//! # let roots = rustls::RootCertStore::empty();
+//! let qkd = qkdkem_rustls::Qkd::load("qkdkem.toml")?;
+//! let config = qkd
+//!     .client_builder()
+//!     .with_root_certificates(roots)
+//!     .with_no_client_auth();
+//! // Use `config` as any other, and keep `qkd` until the program ends.
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The settings, pools, budgets, agent and logs are those of the OpenSSL provider, which can be the
+//! other end. `docs/rustls.md` is the manual.
+
+#![forbid(unsafe_code)]
+
+mod group;
+mod host;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use qkdkem_hybrid::{Group, Layout};
+use qkdkem_supply::{Endpoint, Setup};
+pub use qkdkem_supply::{Error, Host, PlainHost, Reason, Settings};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup, aws_lc_rs};
+use rustls::version::TLS13;
+use rustls::{ClientConfig, ConfigBuilder, NamedGroup, ServerConfig, WantsVerifier};
+
+use crate::group::KxGroup;
+use crate::host::TokioHost;
+
+/// A program's supply of QKD keys, and the source of its rustls configurations.
+///
+/// Keep it for as long as those are in use, since their handshakes fail once it is dropped.
+/// Dropping it wipes pooled keys, closes key streams and writes out the audit log, and blocks until
+/// that is done. [`std::process::exit`] and a `static` drop nothing.
+///
+/// A program that forks must make it after the fork.
+pub struct Qkd {
+    setup: Arc<Setup>,
+    /// The groups have only weak references, since rustls needs them to live for ever.
+    endpoint: Arc<Endpoint>,
+    groups: Vec<&'static dyn SupportedKxGroup>,
+}
+
+impl Qkd {
+    /// Loads a settings file and the files that it names. It starts no thread and calls no KME.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::new(Settings::load(path.as_ref())?)
+    }
+
+    /// The same with settings from elsewhere, such as [`Settings::parse`] or [`Settings::find`].
+    pub fn new(settings: Settings) -> Result<Self, Error> {
+        Self::with_host(settings, Arc::new(TokioHost))
+    }
+
+    /// The same with another way to wait for keys.
+    ///
+    /// Handshakes in a `LocalSet` on a multi-threaded tokio runtime need [`PlainHost`], since tokio
+    /// panics there at the `block_in_place` that is otherwise used.
+    pub fn with_host(settings: Settings, host: Arc<dyn Host>) -> Result<Self, Error> {
+        let setup = Arc::new(Setup::new(settings, host)?);
+        let endpoint = Arc::new(Endpoint::new(setup.clone()));
+        let groups = setup
+            .groups()
+            .iter()
+            .filter(|(group, _)| group.layout == Layout::Trailer)
+            .map(|&(group, code_point)| KxGroup::leak(group, code_point, &setup, &endpoint))
+            .collect();
+        Ok(Self {
+            setup,
+            endpoint,
+            groups,
+        })
+    }
+
+    /// Has later configurations use these QKD groups in place of the three triple hybrids.
+    /// A client sends a share for the first.
+    pub fn with_groups(mut self, names: &[&str]) -> Result<Self, Error> {
+        if names.is_empty() {
+            let detail = "the list of groups is empty; name at least one";
+            return Err(Error::new(Reason::Settings, detail));
+        }
+        self.groups = names
+            .iter()
+            .map(|name| self.group(name))
+            .collect::<Result<_, _>>()?;
+        Ok(self)
+    }
+
+    /// Begins a client's configuration that has TLS 1.3 with QKD, and nothing else.
+    pub fn client_builder(&self) -> ConfigBuilder<ClientConfig, WantsVerifier> {
+        ClientConfig::builder_with_provider(self.provider().into())
+            .with_protocol_versions(&[&TLS13])
+            .expect("the provider has groups and TLS 1.3 suites")
+    }
+
+    /// Begins a server's configuration that has TLS 1.3 with QKD, and nothing else.
+    pub fn server_builder(&self) -> ConfigBuilder<ServerConfig, WantsVerifier> {
+        ServerConfig::builder_with_provider(self.provider().into())
+            .with_protocol_versions(&[&TLS13])
+            .expect("the provider has groups and TLS 1.3 suites")
+    }
+
+    /// rustls's aws-lc-rs provider with only the QKD groups and the TLS 1.3 suites.
+    ///
+    /// Add no other group to it: rustls prefers its own to ours, whatever their order.
+    pub fn provider(&self) -> CryptoProvider {
+        let mut provider = aws_lc_rs::default_provider();
+        // TLS 1.2 resumes a session without any key exchange, so refusing it in the groups is not enough.
+        provider.cipher_suites.retain(|it| it.tls13().is_some());
+        provider.kx_groups = self.groups.clone();
+        provider
+    }
+
+    /// The name of a connection's `negotiated_key_exchange_group`, if that is a QKD group.
+    pub fn group_name(&self, group: NamedGroup) -> Option<&'static str> {
+        let mut groups = self.setup.groups().iter();
+        let found = groups.find(|(_, code_point)| *code_point == u16::from(group));
+        found.map(|(group, _)| group.name)
+    }
+
+    fn group(&self, name: &str) -> Result<&'static dyn SupportedKxGroup, Error> {
+        let named = Group::named(name);
+        let mut groups = self.setup.groups().iter();
+        let Some(&(group, code_point)) = groups.find(|(group, _)| Some(*group) == named) else {
+            let detail = match named {
+                Some(_) => format!("{name} needs the Cargo feature `research`"),
+                None => format!("{name:?} is not a QKD group; `qkdkem groups` lists them"),
+            };
+            return Err(Error::new(Reason::Settings, detail));
+        };
+        Ok(KxGroup::leak(
+            group,
+            code_point,
+            &self.setup,
+            &self.endpoint,
+        ))
+    }
+}
+
+impl Drop for Qkd {
+    fn drop(&mut self) {
+        // A handshake that waits for a key would keep the endpoint from being dropped.
+        self.endpoint.shut_down();
+    }
+}
+
+impl fmt::Debug for Qkd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Qkd")
+            .field("groups", &self.groups)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,8 @@
+//! rustls against the OpenSSL provider, with keys counted at the KMEs.
+
+mod downgrades;
+mod ends;
+mod interop;
+mod lifecycle;
+mod proxy;
+mod runtimes;
