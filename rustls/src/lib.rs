@@ -113,7 +113,7 @@ impl Qkd {
     /// Add no other group to it: rustls prefers its own to ours, whatever their order.
     pub fn provider(&self) -> CryptoProvider {
         let mut provider = aws_lc_rs::default_provider();
-        // TLS 1.2 resumes a session without any key exchange, so refusing it in the groups is not enough.
+        // A TLS 1.2 client can resume a session without any group, so their refusal is not enough.
         provider.cipher_suites.retain(|it| it.tls13().is_some());
         provider.kx_groups = self.groups.clone();
         provider

@@ -43,12 +43,15 @@ fn a_client_gets_qkd_from_a_server_that_prefers_other_groups_or_refuses_it() {
         &alice,
     );
 
-    for versions in [rustls::ALL_VERSIONS, &[&TLS12]] {
+    for (versions, alert) in [
+        (rustls::ALL_VERSIONS, "HandshakeFailure"),
+        (&[&TLS12], "ProtocolVersion"),
+    ] {
         let stock = ServerConfig::builder_with_provider(classical());
         let stock = stock.with_protocol_versions(versions).unwrap();
         let server = Server::start(ends::server(stock, &alice));
         let error = fetch(&config, server.port).unwrap_err().to_string();
-        assert!(error.contains("received fatal alert"), "{error}");
+        assert!(error.contains(alert), "{error}");
     }
     assert_eq!(lab.keys(), (0, 0));
 
