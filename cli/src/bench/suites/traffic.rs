@@ -2,7 +2,7 @@
 //!
 //! Each arm of each row starts cold, with KMEs, agents and an nginx of its own.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use anyhow::{Context, Result};
@@ -93,12 +93,13 @@ fn stages(run: &Run) -> Vec<Vec<(Row, Arm)>> {
         ]),
         together(&[Row::new("50 a second", 1, 20, 3000, KeepsUp)]),
     ];
-    // These need the cores to themselves. The baseline runs twice, so that drift cancels.
-    for row in [
-        Row::new("200 at once", 200, 0, 1, FewKeys),
-        Row::new("500 a second", 1, 2, 12_500, KeepsUp),
-    ] {
-        stages.extend([Baseline, Expanded, Baseline, Fresh].map(|arm| vec![(row, arm)]));
+    // These need the cores to themselves. The baseline runs twice, so that drift cancels. With a key
+    // each, nearly all of 500 a second fail, and that takes less time to show.
+    let crowd = Row::new("200 at once", 200, 0, 1, FewKeys);
+    let heavy = |count| Row::new("500 a second", 1, 2, count, KeepsUp);
+    for (row, short) in [(crowd, crowd), (heavy(12_500), heavy(2500))] {
+        stages.extend([Baseline, Expanded, Baseline].map(|arm| vec![(row, arm)]));
+        stages.push(vec![(short, Fresh)]);
     }
     stages
 }
@@ -169,7 +170,7 @@ impl Service {
 
     fn play(mut self, delay: Duration) -> Result<Outcome> {
         thread::sleep(delay);
-        let (row, agents) = (self.row, self.agents);
+        let (row, agents, started) = (self.row, self.agents, Instant::now());
         let memory = || anyhow::Ok(agents[0].memory()? + agents[1].memory()?);
         let (times, early) = thread::scope(|scope| {
             let early = scope.spawn(|| {
@@ -178,6 +179,7 @@ impl Service {
             });
             (self.clients.play(row.traffic), early.join())
         });
+        let elapsed = started.elapsed();
         let megabytes = [
             early.ok().context("cannot read the agents' memory")??,
             memory()?,
@@ -192,6 +194,7 @@ impl Service {
             times: times?,
             waits: waits.map(|it| it.client || it.server).collect(),
             keys,
+            elapsed,
             megabytes,
         })
     }
@@ -204,6 +207,8 @@ struct Outcome {
     /// Whether each handshake that got a key waited for it at either end.
     waits: Vec<bool>,
     keys: u64,
+    /// More than the row's duration, if the machine could not keep up.
+    elapsed: Duration,
     /// Of both agents, after a quarter of the time and at the end.
     megabytes: [f64; 2],
 }
@@ -255,7 +260,7 @@ impl Outcome {
             }
             (Goal::KeepsUp, Arm::Expanded) => {
                 let (waited, waits) = share(self.waited_after(0), total);
-                let rate = keys as f64 / self.row.duration().as_secs_f64();
+                let rate = keys as f64 / self.elapsed.as_secs_f64();
                 let ours = results.summary(&label, TIME)?.median;
                 let theirs = results
                     .summary(&self.row.label(Arm::Baseline), TIME)?
@@ -269,7 +274,7 @@ impl Outcome {
                     ),
                     (
                         "about one key a second (at most 1.2)".into(),
-                        format!("{rate:.2} keys a second"),
+                        format!("{rate:.2} keys a second, over {:.1?}", self.elapsed),
                         rate <= 1.2,
                     ),
                     (
