@@ -3,6 +3,7 @@
 use qkdkem_hybrid::expansion::Grant;
 use qkdkem_hybrid::trailer::{Position, TAG_LEN, TrailerError};
 use qkdkem_hybrid::{Layout, Trailer};
+use uuid::Uuid;
 
 use super::start::Reserved;
 use super::{Handshake, Hello, NO_ID, Progress, Step, named_in_paper};
@@ -56,7 +57,7 @@ pub(crate) fn finish<K: Key>(
         peer.collect(named, purpose, handshake.deadline())
     };
     if hello.group.layout == Layout::Paper {
-        let peer = handshake.set_peer(&site.cx.config, &site.cx.config.first_peer)?;
+        handshake.set_peer(&site.cx.config, &site.cx.config.first_peer)?;
         let flow = if hello.suffix == NO_ID {
             Flow::Server
         } else {
@@ -66,7 +67,11 @@ pub(crate) fn finish<K: Key>(
             Flow::Server => named_in_paper(reply)?.ok_or(Error::NoKeyNamed)?,
             // Version 0.1.0 of the reference echoes zeros.
             _ if reply != hello.suffix && reply != NO_ID => return Err(Error::OtherKeyNamed),
-            _ if reserved.spare.is_some() => Named::Spelled(key_id(handshake.spare_for(&peer), 0)),
+            _ if reserved.spare.is_some()
+                && let Ok(spare) = Uuid::from_slice(hello.suffix) =>
+            {
+                Named::Spelled(key_id(spare, 0))
+            }
             _ => return use_own_key(site, handshake, ours, Check(None)),
         };
         collect(site, handshake, named, None)?;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use qkdkem_hybrid::trailer::{Extensions, MAX_STREAMS, Position};
-use qkdkem_hybrid::{Layout, Trailer};
+use qkdkem_hybrid::{Layout, ShareDigest, Trailer};
 use uuid::Uuid;
 
 use super::{Handshake, NO_ID, Progress, Step, paper_suffix};
@@ -39,6 +39,11 @@ pub(crate) fn start<K: Key>(
     } else {
         config.flow
     };
+    if keeps_streams && !has_trailer {
+        // This layout has no digest, so the spare gets a random ID.
+        handshake.digest = ShareDigest(site.cx.random());
+    }
+    let config = &site.cx.config;
     if *handshake.flow.insert(flow) == Flow::Client {
         let name = handshake.set_peer(config, &config.first_peer)?;
         let mut peer = site.peer(&name)?;

@@ -118,7 +118,11 @@ impl World {
         group: &'static Group,
         network: impl FnOnce(&mut Self, Sent) + 'static,
     ) {
-        let (process, digest) = (self.any_process(site), self.digest());
+        let digest = match group.layout {
+            Layout::Paper => ShareDigest([0; 32]),
+            Layout::Trailer => self.digest(),
+        };
+        let process = self.any_process(site);
         let then = move |world: &mut Self, result: StepResult| match result {
             Ok((id, done)) => {
                 let sent = Sent {
