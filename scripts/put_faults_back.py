@@ -12,6 +12,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# The modules of the simulation, with the quick ones first.
+PARTS = [
+    "outages",
+    "losses",
+    "strangers",
+    "lookahead",
+    "streams",
+    "limits",
+    "expansion",
+    "rare",
+    "random",
+]
+
 # A file under engine/src, text that it has exactly once, and what replaces that.
 Edit = tuple[str, str, str]
 
@@ -111,21 +124,45 @@ def edited(edits: list[Edit]) -> dict[str, str]:
         pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", old)))
         texts[name], count = re.subn(pattern, new, text)
         if count != 1:
-            sys.exit(f"engine/src/{name} has {old!r} {count} times; update {Path(__file__).name}")
+            sys.exit(
+                f"engine/src/{name} has {old!r} {count} times; update {Path(__file__).name}"
+            )
     return texts
 
 
 def failing_tests(copy: Path, texts: dict[str, str]) -> list[str]:
-    """Runs the simulation on the copy, with these files changed."""
-    shutil.copytree(ROOT / "engine", copy / "engine", copy_function=shutil.copy, dirs_exist_ok=True)
+    """Runs the simulation on the copy, with these files changed, until a part of it fails."""
+    shutil.copytree(
+        ROOT / "engine", copy / "engine", copy_function=shutil.copy, dirs_exist_ok=True
+    )
     for name, text in texts.items():
         (copy / "engine/src" / name).write_text(text)
-    command = ["cargo", "test", "-p", "qkdkem-engine", "--test", "simulation"]
     environment = os.environ | {"CARGO_TARGET_DIR": str(copy / "target")}
-    run = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, check=False)
-    if "test result:" not in run.stdout:
-        sys.exit(f"the simulation did not run:\n{run.stderr}")
-    return re.findall(r"^test (\S+) \.\.\. FAILED", run.stdout, re.MULTILINE)
+    for part in PARTS:
+        command = [
+            "cargo",
+            "test",
+            "-p",
+            "qkdkem-engine",
+            "--test",
+            "simulation",
+            f"{part}::",
+        ]
+        run = subprocess.run(
+            command,
+            cwd=copy,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if "test result:" not in run.stdout:
+            sys.exit(f"the simulation did not run:\n{run.stderr}")
+        if failing := re.findall(
+            r"^test (\S+) \.\.\. FAILED", run.stdout, re.MULTILINE
+        ):
+            return failing
+    return []
 
 
 def main() -> None:
