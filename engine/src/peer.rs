@@ -139,7 +139,7 @@ impl<K: Key> Peer<'_, K> {
     pub(crate) fn collect_ahead(&mut self, store: StoreName, ids: Vec<KeyId>) -> usize {
         let deadline = self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME);
         let collect = |id| self.collect(Named::Spelled(id), Purpose::Ahead(store), deadline);
-        ids.into_iter().map(collect).flatten().count()
+        ids.into_iter().flat_map(collect).count()
     }
 
     /// Has the key of the client's own stream read, now that the server has joined it.

@@ -140,7 +140,8 @@ fn each_handshake_has_a_fresh_key_unless_both_ends_agree_and_can_expand() {
         let host = host.expanding("1s");
         host.edit(|text| text.replace("[[peer]]\n", "[[peer]]\nexpansion = false\n"))
     };
-    let ends: [[fn(Host) -> Host; 2]; 6] = [
+    type Change = fn(Host) -> Host;
+    let ends: [[Change; 2]; 6] = [
         [agrees, |host| host],
         [|host| host, agrees],
         [agrees, exempts],

@@ -115,10 +115,8 @@ impl<K: Key> Context<K> {
         else {
             return;
         };
-        let result = match key {
-            Ok(key) => Ok(drop(client.unused.insert(name, key))),
-            Err(error) => Err(client.could_not_get(&name, session, error)),
-        };
+        let key = key.map_err(|error| client.could_not_get(&name, session, error));
+        let result = key.map(|key| client.unused.extend([(name, key)]));
         if let (Err(error), true) = (&result, waiting.is_empty()) {
             self.ledger
                 .record(Record::BackgroundFailure("collecting ahead", error.clone()));

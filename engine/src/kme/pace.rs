@@ -124,7 +124,7 @@ impl Pace {
         if took > tolerated && sent.others > 0 {
             let fitting = (sent.others + 1) as f64 * tolerated.div_duration_f64(took);
             self.narrow(fitting as usize, now);
-        } else if sent.others + 1 >= self.window / 2 + 1 {
+        } else if sent.others >= self.window / 2 {
             let step = CAUTIOUS_STEP.max(took * 10);
             if !self.is_cautious(now) || now - self.widened >= step {
                 self.window = MAX_WINDOW.min(self.window + 1);
