@@ -38,6 +38,10 @@ pub static GROUPS: &[Group] = &[
     row("qkd_hqc256",         0x3046, 256, Paper,   Research,    &[HQC_256]),
 ];
 
+/// A QKD key with no KEM, for a protocol that chains it to other key exchanges, as IKEv2 can. A
+/// share is the key's ID, and the secret is the key. It is not in [`GROUPS`], so TLS never has it.
+pub static KEY_ONLY: Group = row("qkd", 0xffff, 0, Paper, Production, &[]);
+
 const fn row(
     name: &'static str,
     code_point: u16,

@@ -19,7 +19,7 @@ pub mod trailer;
 
 pub use error::Error;
 pub use exchange::{BaseSecret, KeyPair, Secret, Share, Side};
-pub use group::{GROUPS, Group, Status};
+pub use group::{GROUPS, Group, KEY_ONLY, Status};
 pub use proof::ShareDigest;
 pub use random::{OsRandom, Random};
 pub use suffix::{Layout, PAPER_ID_LEN};

@@ -1,6 +1,6 @@
 //! The messages on the agent's socket. `docs/agent.md` specifies them.
 
-use qkdkem_hybrid::{Group, QKD_KEY_LEN, ShareDigest};
+use qkdkem_hybrid::{Group, KEY_ONLY, QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroizing;
 
 use crate::{Error, Reason};
@@ -83,9 +83,11 @@ impl<'a> Request<'a> {
             return body.is_empty().then_some(Self::Status);
         }
         let (code_point, body) = body.split_first_chunk()?;
+        let code_point = u16::from_be_bytes(*code_point);
+        let key_only = (code_point == KEY_ONLY.code_point).then_some(&KEY_ONLY);
         let (digest, body) = body.split_first_chunk()?;
         let (group, digest) = (
-            Group::with_code_point(u16::from_be_bytes(*code_point))?,
+            Group::with_code_point(code_point).or(key_only)?,
             ShareDigest(*digest),
         );
         match kind {
