@@ -1,0 +1,146 @@
+/* strongSwan's tables for a plugin and a key exchange, filled in with calls to the Rust half. */
+
+#include <library.h>
+#include <plugins/plugin.h>
+
+#include "abi.h"
+#include "rust.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+
+/* strongSwan gives the constructor of an exchange no context. */
+static qkdkem_t *qkdkem;
+
+typedef struct {
+    key_exchange_t public;
+    key_exchange_method_t method;
+    qkdkem_exchange_t *rust;
+} exchange_t;
+
+static qkdkem_exchange_t *rust(key_exchange_t *this)
+{
+    return ((exchange_t *)this)->rust;
+}
+
+/* The daemon frees what it is given. */
+static bool copy(bool (*get)(qkdkem_exchange_t *, qkdkem_bytes_t *), key_exchange_t *this, chunk_t *out)
+{
+    qkdkem_bytes_t bytes = {0};
+    if (!get(rust(this), &bytes))
+        return false;
+    *out = chunk_clone(chunk_create(bytes.ptr, bytes.len));
+    return true;
+}
+
+static bool get_public_key(key_exchange_t *this, chunk_t *payload)
+{
+    return copy(qkdkem_exchange_payload, this, payload);
+}
+
+static bool set_public_key(key_exchange_t *this, chunk_t payload)
+{
+    return qkdkem_exchange_receive(rust(this), (qkdkem_bytes_t){payload.ptr, payload.len});
+}
+
+static bool get_shared_secret(key_exchange_t *this, chunk_t *secret)
+{
+    return copy(qkdkem_exchange_secret, this, secret);
+}
+
+static key_exchange_method_t get_method(key_exchange_t *this)
+{
+    return ((exchange_t *)this)->method;
+}
+
+static void destroy_exchange(key_exchange_t *this)
+{
+    qkdkem_exchange_free(rust(this));
+    free(this);
+}
+
+static key_exchange_t *create_exchange(key_exchange_method_t method)
+{
+    exchange_t *this = malloc(sizeof(*this));
+    if (!this)
+        return NULL;
+    *this = (exchange_t){
+        .public = {
+            .get_public_key = get_public_key,
+            .set_public_key = set_public_key,
+            .get_shared_secret = get_shared_secret,
+            .get_method = get_method,
+            .destroy = destroy_exchange,
+        },
+        .method = method,
+        .rust = qkdkem_exchange_new(qkdkem, method),
+    };
+    if (!this->rust) {
+        free(this);
+        return NULL;
+    }
+    return &this->public;
+}
+
+#define MAX_FEATURES 16
+static plugin_feature_t features[MAX_FEATURES] = {PLUGIN_REGISTER(KE, create_exchange)};
+static int feature_count = 1;
+
+/* Several keywords may name one method. */
+static void provide(key_exchange_method_t method)
+{
+    plugin_feature_t feature = PLUGIN_PROVIDE(KE, method);
+    for (int i = 1; i < feature_count; i++) {
+        if (plugin_feature_equals(&features[i], &feature))
+            return;
+    }
+    if (feature_count < MAX_FEATURES)
+        features[feature_count++] = feature;
+}
+
+static int get_features(plugin_t *this, plugin_feature_t *out[])
+{
+    *out = features;
+    return feature_count;
+}
+
+static char *get_name(plugin_t *this)
+{
+    return "qkdkem";
+}
+
+static void destroy_plugin(plugin_t *this)
+{
+    qkdkem_close(qkdkem);
+    qkdkem = NULL;
+}
+
+static void log_line(const char *line)
+{
+    DBG1(DBG_IKE, "qkdkem: %s", line);
+}
+
+/* From 6.0.3, the daemon compares this with its own version. */
+EXPORTED const char *qkdkem_plugin_version = VERSION;
+
+EXPORTED plugin_t *qkdkem_plugin_create(void)
+{
+    static plugin_t plugin = {
+        .get_name = get_name,
+        .get_features = get_features,
+        .destroy = destroy_plugin,
+    };
+    if (!daemon_matches_headers())
+        return NULL;
+    char *config = lib->settings->get_str(lib->settings, "%s.plugins.qkdkem.config", NULL, lib->ns);
+    qkdkem = qkdkem_open(config, log_line);
+    if (!qkdkem)
+        return NULL;
+
+    const char *keyword;
+    uint16_t id;
+    for (size_t i = 0; qkdkem_keyword(i, &keyword, &id); i++) {
+        lib->proposal->register_token(lib->proposal, keyword, KEY_EXCHANGE_METHOD, id, 0);
+        provide(id);
+    }
+    return &plugin;
+}
