@@ -6,6 +6,7 @@ mod files;
 mod policy;
 mod program;
 mod site;
+mod strongswan;
 
 use std::io::{self, Write};
 use std::path::{self, Path, PathBuf};
@@ -66,9 +67,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         group: args.group,
         release: args.openssl_version.unwrap_or_else(Release::linked),
     };
+    let is_strongswan = args.program == Program::Strongswan;
     let (settings_path, cnf_path) = (
         path::absolute(args.config.clone().unwrap_or(dir.join("qkdkem.toml")))?,
-        dir.join("openssl.cnf"),
+        dir.join(if is_strongswan {
+            strongswan::FILE
+        } else {
+            "openssl.cnf"
+        }),
     );
     let mut outputs = Vec::new();
     let settings = if args.config.is_some() {
@@ -84,13 +90,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         "the policy \"prefer\" needs the server flow, and so ETSI 014: in the client flow each \
          connection to a classical server would waste a key. Use that flow, or --policy require",
     );
-    let module = (!args.linked_in)
-        .then(|| find_module(args.module.as_deref()))
-        .transpose()?;
-    outputs.push((
-        &cnf_path,
-        cnf::text(&choice.groups(), module.as_deref(), &settings_path)?,
-    ));
+    let cnf = if is_strongswan {
+        strongswan::text(&choice, &settings_path)?
+    } else {
+        let module = (!args.linked_in)
+            .then(|| find_module(args.module.as_deref()))
+            .transpose()?;
+        cnf::text(&choice.groups(), module.as_deref(), &settings_path)?
+    };
+    outputs.push((&cnf_path, cnf));
     files::write_all(&dir, &outputs, args.force)?;
 
     // Standard output holds the program's file alone, so that it can be redirected.
@@ -106,6 +114,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let config = program::shell_word(&settings_path);
     let cnf = program::shell_word(&cnf_path);
+    if is_strongswan {
+        eprintln!("Check the site:  qkdkem doctor --config {config}");
+        eprintln!("Load the plugin: copy {cnf} to /etc/strongswan.d, and restart strongSwan");
+        return Ok(ExitCode::SUCCESS);
+    }
     eprintln!("Check the site:    qkdkem doctor --config {config} --openssl-conf {cnf}");
     // OpenVPN wraps TLS in a protocol of its own, which the probe does not speak.
     if !matches!(args.program, Program::Openvpn | Program::OpenvpnClient) {

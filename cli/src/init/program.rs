@@ -60,6 +60,8 @@ pub(super) enum Program {
     Postfix,
     /// A transport for mail to another site
     PostfixClient,
+    /// Either end of an IPsec tunnel; writes the plugin's qkdkem.conf in place of openssl.cnf
+    Strongswan,
 }
 
 /// How a recipe is put to work.
@@ -127,6 +129,7 @@ impl Program {
             Self::OpenvpnClient => (text!("openvpn-client.conf"), OPENVPN),
             Self::Postfix => (text!("postfix.cf"), Reload("postfix reload")),
             Self::PostfixClient => (text!("postfix-client.cf"), Reload("postfix reload")),
+            Self::Strongswan => (text!("swanctl.conf"), Reload("swanctl --load-all")),
         }
     }
 }
