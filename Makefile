@@ -102,3 +102,24 @@ package: build
 test-packaging:
 	scripts/setup.sh build test package test-packaging
 	tests/packaging/run.sh
+
+# The plugin for strongSwan. docs/strongswan.md describes STRONGSWAN_SOURCE and STRONGSWAN_PLUGINS.
+.PHONY: strongswan install-strongswan uninstall-strongswan test-strongswan
+STRONGSWAN_PLUGINS ?= /usr/lib/ipsec/plugins
+PLUGIN := libstrongswan-qkdkem.so
+
+strongswan: build
+	$(if $(STRONGSWAN_SOURCE),,scripts/setup.sh strongswan)
+	strongswan/link.sh "$(or $(STRONGSWAN_SOURCE),$(QKDKEM_CACHE)/strongswan/system)" \
+		$(TARGET_DIR)/release $(TARGET_DIR)/release/$(PLUGIN)
+
+install-strongswan: $(if $(SUDO_USER),,strongswan)
+	install -D -m 644 $(TARGET_DIR)/release/$(PLUGIN) "$(DESTDIR)$(STRONGSWAN_PLUGINS)/$(PLUGIN)"
+
+uninstall-strongswan:
+	rm -f "$(DESTDIR)$(STRONGSWAN_PLUGINS)/$(PLUGIN)"
+
+test-strongswan:
+	scripts/setup.sh build research test-strongswan
+	$(CARGO) build $(EVERYTHING)
+	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --test strongswan

@@ -12,6 +12,8 @@
 #   lint      the linters and bindgen
 #   package   the tools that make a .deb; test-packaging, those that check it
 #   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
+#   strongswan  the headers of the installed strongSwan, from Debian's source package
+#   test-strongswan  Debian 12's strongSwan 5.9, and 6.0 built from Debian 13's source package
 #
 # Debian packages go into the system. All else goes into $QKDKEM_CACHE.
 set -euo pipefail
@@ -36,6 +38,7 @@ disable() {
   local unit units=()
   case $1 in
   nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql) units=("$1") ;;
+  strongswan-starter) units=(ipsec strongswan-starter) ;;
   stunnel4) units=(stunnel4 stunnel.target) ;;
   esac
   for unit in "${units[@]}"; do
@@ -162,6 +165,20 @@ setup() {
     debian git make man-db systemd procps
     # The mirror for nginx's source is read from apt's lists, which container images drop.
     [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
+    ;;
+  strongswan)
+    debian make bzip2
+    [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
+    "$(dirname "$0")/strongswan.sh" headers "$cache/strongswan"
+    ;;
+  test-strongswan)
+    debian strongswan-{starter,charon,swanctl} libstrongswan-standard-plugins libcharon-extra-plugins \
+      iproute2 iputils-ping make bzip2
+    [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
+    # Configuring takes only one core.
+    setup strongswan &
+    "$(dirname "$0")/strongswan.sh" daemon "$cache/strongswan"
+    wait $!
     ;;
   versions)
     conda openssl-3.5 'openssl=3.5' nginx curl

@@ -64,7 +64,7 @@ impl Exchange {
             Self::Failed => Err(is_over()),
             Self::New | Self::Initiated(_) => Err(Error::new(
                 Reason::BadShare,
-                "it sent none, and so has refused the exchange; its log says why",
+                "it sent no share at all, which is how it refuses an exchange; its log says why",
             )),
         }
     }

@@ -8,6 +8,7 @@ pub mod hardware;
 mod hello;
 mod kem;
 mod lab;
+mod namespace;
 mod nginx;
 mod openssl;
 mod paced;
@@ -29,6 +30,7 @@ pub use crate::hello::{
 };
 pub use crate::kem::{Kem, Pending};
 pub use crate::lab::{Host, Lab};
+pub use crate::namespace::Namespace;
 pub use crate::nginx::Nginx;
 pub use crate::openssl::{OpenSsl, Server};
 pub use crate::paced::{Paced, Tally};
@@ -57,7 +59,8 @@ pub fn qkdkem() -> Command {
     process::command(built("qkdkem"))
 }
 
-fn built(name: &str) -> PathBuf {
+/// A file that `cargo build --workspace` has made.
+pub fn built(name: &str) -> PathBuf {
     let path = env::current_exe()
         .unwrap()
         .ancestors()

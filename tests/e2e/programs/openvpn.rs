@@ -1,8 +1,6 @@
 //! OpenVPN between two network namespaces. Each reaches its KME through an agent's socket.
 
-use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use qkdkem_tests::*;
 
@@ -79,12 +77,12 @@ struct Tunnel {
 impl Tunnel {
     /// Waits until the tunnel is up or has failed.
     fn new(client: &End, server: &End) -> Self {
-        let [near, far] = [client, server].map(Namespace::new);
+        let [near, far] = [(); 2].map(|()| Namespace::default());
         near.run(&format!(
             "ip link add wire type veth peer name wire netns {}
              ip address add 192.0.2.2/24 dev wire; ip link set wire up
              ip route add default via {OUTSIDE}",
-            far.0.id()
+            far.id()
         ));
         far.run(&format!(
             "ip address add {OUTSIDE}/24 dev wire; ip link set wire up"
@@ -160,33 +158,5 @@ impl Peer {
 
     fn has_failed(&self) -> bool {
         !self.openvpn.is_running() || self.says("TLS handshake failed")
-    }
-}
-
-/// A network namespace, which lasts as long as this process in it.
-struct Namespace(Process);
-
-impl Namespace {
-    fn new(end: &End) -> Self {
-        let holder = Process::spawn(end.command("unshare").args(["--net", "cat"]));
-        let of = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
-        until("the namespace is made", || {
-            of(&holder.id().to_string()) != of("self")
-        });
-        Self(holder)
-    }
-
-    fn command(&self, program: &str) -> Command {
-        let mut command = Command::new("nsenter");
-        command
-            .env_clear()
-            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
-        command.args(["--net", "--target", &self.0.id().to_string(), program]);
-        command
-    }
-
-    #[track_caller]
-    fn run(&self, script: &str) {
-        run(self.command("bash").args(["-ec", script])).succeeded();
     }
 }

@@ -1,0 +1,68 @@
+#!/usr/bin/env bash
+# Gets strongSwan's source from Debian's source packages, since Debian ships no headers.
+#
+#   scripts/strongswan.sh headers DIR   DIR/system: the installed version's source, configured
+#   scripts/strongswan.sh daemon DIR    DIR/6.0: Debian 13's, with a daemon for the tests in DIR/6.0/root
+set -euo pipefail
+mkdir -p "$2"
+dir=$(realpath "$2")
+release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+fail() {
+  echo "strongswan: $*" >&2
+  exit 1
+}
+
+quietly() {
+  "$@" &>"$work/log" || fail "$* failed:"$'\n'"$(tail -n 20 "$work/log")"
+}
+
+# unpack RELEASE TREE: takes it from the machine's own mirror, through lists of our own, and enters it.
+unpack() {
+  echo "setup: unpacking strongSwan from Debian's $1 into $2"
+  mkdir -p "$work"/{lists/partial,parts}
+  cd "$work"
+  apt-get indextargets --format "deb-src \$(REPO_URI) $1 main" \
+    'Identifier: Packages' "Release: $release" 'Component: main' | sort -u >sources.list
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o "Dir::Etc::SourceParts=$work/parts"
+    -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
+  quietly "${apt[@]}" update
+  # Debian's patches change none of the structures that the plugin uses, and would need autoreconf.
+  quietly "${apt[@]}" source --download-only --tar-only strongswan
+  rm -rf "$2"
+  mkdir "$2"
+  tar -C "$2" --strip-components=1 --no-same-owner -xf strongswan_*.orig.tar.bz2
+  cd "$2"
+}
+
+configure() {
+  quietly ./configure --disable-defaults --disable-static --disable-dependency-tracking CFLAGS=-O0 "$@"
+}
+
+headers() {
+  local version advice="name the daemon's configured source: make strongswan STRONGSWAN_SOURCE=DIR"
+  version=$(dpkg-query -W -f '${source:Upstream-Version}' libstrongswan 2>/dev/null) || true
+  [[ -n $version ]] || fail "install Debian's strongSwan, or $advice"
+  is_there() { grep -qsxF "#define VERSION \"$version\"" "$dir/system/config.h"; }
+  ! is_there || return 0
+  unpack "$release" "$dir/system"
+  configure
+  is_there || fail "the source in $release is not of the installed version, $version; $advice"
+}
+
+daemon() {
+  [[ ! -e $dir/6.0/installed ]] || return 0
+  unpack trixie "$dir/6.0"
+  configure --prefix="$PWD/root" --libexecdir="$PWD/root/lib" \
+    --enable-{charon,ikev2,vici,openssl,kdf,nonce,pem,pkcs1,socket-default,kernel-netlink,kernel-libipsec}
+  quietly make -C src -j"$(nproc)"
+  quietly make -C src install
+  touch installed
+}
+
+case $1 in
+headers | daemon) "$1" ;;
+*) fail "say headers or daemon; the top of this file explains them" ;;
+esac

@@ -1,0 +1,97 @@
+//! A plugin that was built for another daemon is refused, and the daemon goes on without it.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use qkdkem_tests::*;
+
+use crate::gateway::{Plan, pair};
+use crate::release::{Release, V5, V6, can_run, link, releases};
+
+#[track_caller]
+fn check_refused(release: &'static Release, plugin: &Path, why: &str) {
+    let lab = Lab::default();
+    let mut plan = Plan::new(&lab, "alice", release);
+    plan.plugin = plugin.into();
+    let (alice, bob) = (plan.start(), Plan::new(&lab, "bob", release).start());
+    alice.daemon.wait_for(why);
+    alice.wire(&bob);
+    alice.load(&bob).failed().says("invalid value for");
+
+    // With no connection there is no policy, so only the recipe's route holds packets back.
+    alice.namespace.run("ip route add default via 192.0.2.2");
+    bob.namespace.run("ip route add default via 192.0.2.1");
+    alice.ping(&bob).succeeded();
+    alice.add_recipes_route();
+    alice.route_to(&bob).failed().says("No route to host");
+    assert!(alice.daemon.is_running());
+}
+
+#[test]
+fn another_version_is_refused() {
+    if can_run() {
+        check_refused(&V5, V6.plugin(), "but this daemon's version is 5.9.");
+        check_refused(&V6, V5.plugin(), "but this daemon's version is 6.0.");
+    }
+}
+
+#[test]
+fn another_layout_of_the_same_version_is_refused() {
+    if !can_run() {
+        return;
+    }
+    // The headers as --without-testable-ke leaves them in later releases.
+    let source = tempfile::tempdir().unwrap();
+    let copy = "cp --parents config.h $(find src/libstrongswan -name '*.h') \"$0\"";
+    run(Command::new("sh")
+        .current_dir(V6.source())
+        .args(["-c", copy])
+        .arg(source.path()))
+    .succeeded();
+    let header = source
+        .path()
+        .join("src/libstrongswan/crypto/key_exchange.h");
+    let mut text = fs::read_to_string(&header).unwrap();
+    let start = text.find("bool (*set_seed)").unwrap();
+    text.replace_range(start..=start + text[start..].find(';').unwrap(), "");
+    fs::write(header, text).unwrap();
+    check_refused(
+        &V6,
+        &link(source.path(), "untestable"),
+        "differ in --without-testable-ke",
+    );
+}
+
+#[test]
+fn the_daemon_stops_cleanly_with_a_tunnel_up() {
+    for release in releases() {
+        let lab = Lab::default();
+        let plan = |site| Plan::on(lab.host(site), release);
+        let (alice, bob) = pair(plan("alice"), plan("bob"));
+        alice.connect(&bob);
+        for end in [alice, bob] {
+            end.daemon.signal(Signal::SIGTERM);
+            end.daemon.wait().succeeded();
+        }
+    }
+}
+
+#[test]
+fn init_refuses_what_the_plugin_cannot_do() {
+    let lab = Lab::default();
+    let host = lab.host("alice");
+    for (flag, why) in [
+        ("--policy=prefer", "only the policy"),
+        ("--group=qkd_hqc128", "plugin lacks"),
+    ] {
+        let mut init = qkdkem();
+        init.args(["init", "--program=strongswan", flag, "--config"])
+            .arg(host.settings());
+        run(init.arg("--dir").arg(host.file("d")))
+            .failed()
+            .says(why);
+        assert!(!host.file("d").exists());
+    }
+}

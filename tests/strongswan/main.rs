@@ -1,0 +1,8 @@
+//! The strongSwan plugin in real daemons, with ESP in user space. `make test-strongswan` runs this.
+
+mod failures;
+mod gateway;
+mod loading;
+mod release;
+mod supply;
+mod tunnels;
