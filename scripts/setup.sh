@@ -39,6 +39,7 @@ disable() {
   local unit units=()
   case $1 in
   nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql) units=("$1") ;;
+  charon-systemd) units=(strongswan) ;;
   strongswan-starter) units=(ipsec strongswan-starter) ;;
   stunnel4) units=(stunnel4 stunnel.target) ;;
   esac
@@ -179,7 +180,7 @@ setup() {
     ;;
   test-strongswan)
     debian strongswan-{starter,charon,swanctl} libstrongswan-standard-plugins libcharon-extra-plugins \
-      iproute2 iputils-ping make bzip2
+      charon-systemd iproute2 iputils-ping make bzip2
     [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
     # Configuring takes only one core.
     setup strongswan &

@@ -2,28 +2,32 @@
 
 #include "abi.h"
 
+#include <ctype.h>
 #include <link.h>
 
 #include <library.h>
 #include <crypto/crypto_tester.h>
 
-/* No library or function tells the version. Each daemon has it in the line that it logs at start. */
-static const char BANNER[] = "(strongSwan ";
-#define VERSION_SIZE 32
+/* Whether the bytes hold our version as a whole word, and not as part of a longer one. */
+static bool names_our_version(const char *start, const char *end)
+{
+    const size_t len = strlen(VERSION);
+    for (const char *at = start; (at = memmem(at, end - at, VERSION, len)); at++) {
+        if (at > start && at + len < end && !isdigit((unsigned char)at[-1]) &&
+            (at[len] == '\0' || at[len] == ',' || at[len] == ')'))
+            return true;
+    }
+    return false;
+}
 
-static int read_version(struct dl_phdr_info *program, size_t size, void *version)
+/* No library or function tells the version, but each daemon has it among the strings that it logs. */
+static int search_program(struct dl_phdr_info *program, size_t size, void *is_found)
 {
     for (int i = 0; i < program->dlpi_phnum; i++) {
         const ElfW(Phdr) *segment = &program->dlpi_phdr[i];
-        if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_R))
-            continue;
         const char *start = (const char *)(program->dlpi_addr + segment->p_vaddr);
-        const char *banner = memmem(start, segment->p_filesz, BANNER, strlen(BANNER));
-        if (banner) {
-            const char *text = banner + strlen(BANNER);
-            snprintf(version, VERSION_SIZE, "%.*s", (int)strcspn(text, ",)"), text);
-            break;
-        }
+        if (segment->p_type == PT_LOAD && (segment->p_flags & (PF_R | PF_W)) == PF_R)
+            *(bool *)is_found |= names_our_version(start, start + segment->p_filesz);
     }
     /* The program is the first object, and the libraries do not matter. */
     return 1;
@@ -58,11 +62,11 @@ static bool daemon_has_seed_function(void)
 bool daemon_matches_headers(void)
 {
     /* Until the version is known, only the log function is safe to use. */
-    char version[VERSION_SIZE] = "unknown";
-    dl_iterate_phdr(read_version, version);
-    if (strcmp(version, VERSION) != 0) {
-        DBG1(DBG_LIB, "qkdkem: built for strongSwan %s, but this daemon's version is %s; "
-             "build the plugin again with `make strongswan`", VERSION, version);
+    bool is_our_version = false;
+    dl_iterate_phdr(search_program, &is_our_version);
+    if (!is_our_version) {
+        DBG1(DBG_LIB, "qkdkem: built for strongSwan %s, but this daemon is another version; "
+             "build the plugin again with `make strongswan`", VERSION);
         return false;
     }
 

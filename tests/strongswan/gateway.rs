@@ -17,6 +17,7 @@ const PLUGINS: &str =
 pub(crate) struct Plan {
     pub(crate) host: Host,
     pub(crate) release: &'static Release,
+    pub(crate) daemon: PathBuf,
     pub(crate) plugin: PathBuf,
     /// What `init` has printed.
     pub(crate) recipe: String,
@@ -40,6 +41,7 @@ impl Plan {
         Self {
             host,
             release,
+            daemon: release.libraries().join("charon"),
             plugin: release.plugin().into(),
             recipe: recipe.replace(TRIPLE, &format!("{}{TRIPLE}", release.prefix)),
             options: "",
@@ -69,11 +71,12 @@ impl Plan {
              for it in {PLUGINS}; do cp {libraries:?}/plugins/libstrongswan-$it.so plugins; done
              ln -s {plugin:?} plugins/libstrongswan-qkdkem.so
              # AppArmor would keep a daemon at Debian's path out of this directory.
-             cp {libraries:?}/charon .
+             cp {daemon:?} charon
              cp ../ca.pem x509ca
              openssl req -x509 -config /dev/null -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc \
                  -keyout private/site.pem -out x509/site.pem -CA ../ca.pem -CAkey ../../ca.key \
                  -subj /CN={name} -addext subjectAltName=DNS:{name}.example",
+            daemon = self.daemon,
             plugin = self.plugin,
         ));
         fs::write(

@@ -32,8 +32,8 @@ fn check_refused(release: &'static Release, plugin: &Path, why: &str) {
 #[test]
 fn another_version_is_refused() {
     if can_run() {
-        check_refused(&V5, V6.plugin(), "but this daemon's version is 5.9.");
-        check_refused(&V6, V5.plugin(), "but this daemon's version is 6.0.");
+        check_refused(&V5, V6.plugin(), "qkdkem: built for strongSwan 6.0.");
+        check_refused(&V6, V5.plugin(), "qkdkem: built for strongSwan 5.9.");
     }
 }
 
@@ -62,6 +62,19 @@ fn another_layout_of_the_same_version_is_refused() {
         &link(source.path(), "untestable"),
         "differ in --without-testable-ke",
     );
+}
+
+#[test]
+fn the_daemon_for_systemd_loads_the_plugin() {
+    if !can_run() {
+        return;
+    }
+    let lab = Lab::default();
+    let mut plan = Plan::new(&lab, "alice", &V5);
+    plan.daemon = "/usr/sbin/charon-systemd".into();
+    let (alice, bob) = pair(plan, Plan::new(&lab, "bob", &V5));
+    alice.connect(&bob);
+    assert_eq!(lab.keys(), (1, 1));
 }
 
 #[test]
