@@ -22,6 +22,9 @@ struct Plugin {
     log: Log,
 }
 
+/// C's share in the plugin. Each exchange has its own, and so may outlive this one.
+struct Loaded(Arc<Plugin>);
+
 /// An exchange, with all that its calls need.
 struct Handle {
     plugin: Arc<Plugin>,
@@ -85,7 +88,7 @@ extern "C" fn qkdkem_keyword(index: usize, name: &mut *const c_char, id: &mut u1
 ///
 /// `config` is null or a C string. `log` only reads the C string that it is given, on any thread.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn qkdkem_open(config: *const c_char, log: Log) -> Option<Box<Arc<Plugin>>> {
+unsafe extern "C" fn qkdkem_open(config: *const c_char, log: Log) -> Option<Box<Loaded>> {
     // SAFETY: the caller's promise.
     let config = (!config.is_null()).then(|| unsafe { CStr::from_ptr(config) });
     let path = config.map(|it| Path::new(OsStr::from_bytes(it.to_bytes())));
@@ -95,24 +98,23 @@ unsafe extern "C" fn qkdkem_open(config: *const c_char, log: Log) -> Option<Box<
             &|it| env::var_os(it),
             Arc::new(PlainHost),
         ));
-        Box::new(Arc::new(Plugin {
+        Box::new(Loaded(Arc::new(Plugin {
             endpoint: Endpoint::new(setup.clone()),
             setup,
             log,
-        }))
+        })))
     })
 }
 
 #[unsafe(no_mangle)]
-#[expect(clippy::redundant_allocation, reason = "C holds the box")]
-extern "C" fn qkdkem_close(plugin: Box<Arc<Plugin>>) {
-    catch(move || plugin.endpoint.shut_down());
+extern "C" fn qkdkem_close(plugin: Box<Loaded>) {
+    catch(move || plugin.0.endpoint.shut_down());
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn qkdkem_exchange_new(plugin: &Arc<Plugin>, id: u16) -> Option<Box<Handle>> {
+extern "C" fn qkdkem_exchange_new(plugin: &Loaded, id: u16) -> Option<Box<Handle>> {
     Some(Box::new(Handle {
-        plugin: plugin.clone(),
+        plugin: plugin.0.clone(),
         method: Method::with_id(id)?,
         exchange: Exchange::default(),
     }))
