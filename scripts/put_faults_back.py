@@ -30,7 +30,7 @@ Edit = tuple[str, str, str]
 
 FAULTS: dict[str, list[Edit]] = {
     "collects are neither merged nor capped": [
-        ("link/lookup.rs", "let limit = device.batch.collect;", "let limit = 1;"),
+        ("link/lookups.rs", "let limit = device.batch.collect;", "let limit = 1;"),
         ("kme/pace.rs", "under_way < self.window &&", ""),
     ],
     "a 429 gets no back-off": [
@@ -55,11 +55,11 @@ FAULTS: dict[str, list[Edit]] = {
         ("link/pool.rs", "self.budget.set_rate(config.key_budget);", ""),
     ],
     "the host waits for any number of unknown IDs": [
-        ("link/lookup.rs", "!cx.unknown_ids.may_look_up(&self.reputation, cx.now)", "false"),
+        ("link/lookups.rs", "!cx.unknown_ids.may_look_up(&self.reputation, cx.now)", "false"),
     ],
     "a false server spends the real one's budget": [
         ("link/lookup.rs", "self.is_from_hello() || self.rank() == Rank::Spare", "true"),
-        ("link/lookup.rs", "lookup.is_from_hello() && self.budget.available", "self.budget.available"),
+        ("link/lookups.rs", "lookup.is_from_hello() && self.budget.available", "self.budget.available"),
     ],
     "a false server costs the key that was offered": [
         ("handshake/mod.rs", "check.discard(site);", ""),

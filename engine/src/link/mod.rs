@@ -1,13 +1,15 @@
 //! All that is kept for a KME's link to one peer.
 
 mod lookup;
+mod lookups;
 mod pool;
 mod streams;
 mod workers;
 
 use std::time::Duration;
 
-pub(crate) use self::lookup::{Lookup, Lookups, Named, Purpose};
+pub(crate) use self::lookup::{Lookup, Named, Purpose};
+pub(crate) use self::lookups::Lookups;
 pub(crate) use self::pool::Pool;
 pub use self::streams::position_of;
 pub(crate) use self::streams::{Role, Spare, Streams, key_id};
