@@ -26,5 +26,10 @@ if not offers_only(context, GROUPS):
     sys.exit("set OPENSSL_CONF to the openssl.cnf that `qkdkem init` wrote")
 
 url = "https://localhost:8443/"
-with urllib.request.urlopen(url, context=context, timeout=30) as reply:
+# urlopen would also follow a redirect to http://.
+opener = urllib.request.OpenerDirector()
+opener.add_handler(urllib.request.HTTPSHandler(context=context))
+opener.add_handler(urllib.request.HTTPErrorProcessor())
+opener.add_handler(urllib.request.HTTPDefaultErrorHandler())
+with opener.open(url, timeout=30) as reply:
     print(reply.read().decode())

@@ -5,5 +5,6 @@ if ! openssl list -providers | grep -q qkdkem; then
     exit 1
 fi
 # With the default sslmode, libpq retries in plaintext when the handshake fails.
-exec psql "host=localhost port=5432 sslmode=verify-full sslrootcert=ca.pem
-    ssl_min_protocol_version=TLSv1.3 gssencmode=disable" "$@"
+export PGSSLMODE=verify-full PGSSLROOTCERT=ca.pem PGSSLMINPROTOCOLVERSION=TLSv1.3 PGGSSENCMODE=disable
+export PGHOST=localhost PGPORT=5432
+exec psql "$@"

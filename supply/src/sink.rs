@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage, getsockname};
 use nix::sys::stat::{SFlag, fstat};
 
 use crate::descriptor::{Descriptor, Identity};
@@ -59,40 +60,61 @@ fn append(path: &Path) -> io::Result<File> {
 
 /// Standard error for as long as the host has one, and then syslog.
 pub(crate) struct Stderr {
-    original: Option<Identity>,
+    /// What the standard descriptors were at first.
+    original: [Option<Identity>; 3],
 }
 
 impl Stderr {
     pub(crate) fn new() -> Self {
         Self {
-            original: Identity::of(io::stderr()),
+            original: [
+                Identity::of(io::stdin()),
+                Identity::of(io::stdout()),
+                Identity::of(io::stderr()),
+            ],
         }
     }
 
     pub(crate) fn write(&self, line: &str) {
         let stderr = io::stderr();
-        let fd = stderr.as_fd();
-        let is_usable = Identity::of(fd) == self.original || is_redirected_to_a_log(fd);
-        if !is_usable || write_line(fd, line).is_err() {
+        if !self.is_usable(stderr.as_fd()).unwrap_or(false)
+            || write_line(stderr.as_fd(), line).is_err()
+        {
             // A failure here has nowhere to go.
             let _ = syslog(line);
         }
     }
-}
 
-/// nginx and others put their log in the place of standard error: a pipe, or a file that they only
-/// append to. Anything else there is `/dev/null`, or got the number because it was free.
-fn is_redirected_to_a_log(fd: BorrowedFd<'_>) -> bool {
-    let check = || {
+    /// Whether descriptor 2 is meant for messages, and did not just get a number that was free.
+    fn is_usable(&self, fd: BorrowedFd<'_>) -> nix::Result<bool> {
+        // Under inetd it is the client's connection.
+        let address = getsockname::<SockaddrStorage>(fd.as_raw_fd()).ok();
+        let is_network = address.is_some_and(|it| it.family() != Some(AddressFamily::Unix));
+        let is_private = fcntl(fd, FcntlArg::F_GETFD)? & FdFlag::FD_CLOEXEC.bits() != 0;
+        let identity = Identity::of(fd);
+        if is_network || identity == self.original[2] {
+            return Ok(!is_network);
+        }
+        // nginx and others put their log there: a pipe, or a file that they only append to. A host
+        // that has given the other two numbers to files of its own has chosen nothing.
         let flags = OFlag::from_bits_retain(fcntl(fd, FcntlArg::F_GETFL)?);
-        let is_inherited = fcntl(fd, FcntlArg::F_GETFD)? & FdFlag::FD_CLOEXEC.bits() == 0;
-        let is_log = match SFlag::from_bits_retain(fstat(fd)?.st_mode) & SFlag::S_IFMT {
+        let is_log = match kind(fd)? {
             SFlag::S_IFREG => flags.contains(OFlag::O_APPEND),
             kind => kind == SFlag::S_IFIFO,
         };
-        nix::Result::Ok(is_log && is_inherited && flags & OFlag::O_ACCMODE == OFlag::O_WRONLY)
-    };
-    check().unwrap_or(false)
+        let is_standard = |other: BorrowedFd<'_>, original| {
+            [original, identity].contains(&Identity::of(other)) || kind(other) == Ok(SFlag::S_IFCHR)
+        };
+        Ok(is_log
+            && !is_private
+            && flags & OFlag::O_ACCMODE == OFlag::O_WRONLY
+            && is_standard(io::stdin().as_fd(), self.original[0])
+            && is_standard(io::stdout().as_fd(), self.original[1]))
+    }
+}
+
+fn kind(fd: BorrowedFd<'_>) -> nix::Result<SFlag> {
+    Ok(SFlag::from_bits_retain(fstat(fd)?.st_mode) & SFlag::S_IFMT)
 }
 
 /// Not syslog(3), whose lock, descriptor and name are the host's.

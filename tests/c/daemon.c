@@ -60,7 +60,7 @@ static void reopen_everything(const char *dir, int is_jail)
         close(fd);
     for (int fd = 0; fd < FILES; fd++) {
         snprintf(name, sizeof name, "own-%d", fd);
-        REQUIRE(open(name, O_WRONLY | O_CREAT | O_TRUNC, 0600) == fd);
+        REQUIRE(open(name, O_WRONLY | O_APPEND | O_CREAT | O_TRUNC, 0600) == fd);
     }
     has_files = 1;
     REQUIRE(exchange(4096) && !exchange(1));

@@ -38,7 +38,7 @@ fn the_doctor_reports_a_file_that_cannot_give_qkd_or_allows_more() {
             "ok",
             "gives qkd_x25519mlkem768, and nothing without QKD",
         ),
-        (&mixed, "warning", "also allows X25519"),
+        (&mixed, "failed", "also allows X25519"),
         ("Groups = X25519", "failed", "allows no QKD group"),
         (
             "MinProtocol = TLSv1.2\nProtocol = ALL",
@@ -87,6 +87,12 @@ fn the_doctor_reports_a_file_that_cannot_give_qkd_or_allows_more() {
                 openssl.name
             );
         }
+        fs::write(service.dir.join("later.cnf"), "").unwrap();
+        let prefers = service
+            .read("openssl.cnf")
+            .replace(&format!("Groups = {TRIPLE}"), &mixed);
+        fs::write(service.dir.join("openssl.cnf"), prefers).unwrap();
+        assert_eq!(examine(&service).0, "warning");
         assert!(examine(&service.classical()).1.contains("cannot read"));
         assert_eq!(lab.keys(), (0, 0));
     }

@@ -70,6 +70,18 @@ fn health_and_status_tell_whether_keys_can_be_had() {
 }
 
 #[test]
+fn a_peer_that_the_kme_does_not_know_is_not_healthy() {
+    let lab = Lab::default();
+    let bob = lab
+        .host("bob")
+        .with("[[peer]]\nsae_id = \"nobody\"")
+        .with_agent("");
+    let agent = Agent::start(&bob);
+    until("the KME has been asked", || agent.get("/health").0 == 503);
+    status(&bob, "--check").failed().says("\"nobody\"");
+}
+
+#[test]
 fn an_empty_kme_is_not_healthy() {
     let lab = Lab::default();
     let bob = lab.host("bob").with_agent("");

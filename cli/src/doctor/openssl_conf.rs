@@ -37,7 +37,11 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     let gives = format!("{} gives {group}", path.display());
     match others {
         None => report.ok(CHECK, format!("{gives}, and nothing without QKD")),
-        // The policy "prefer" asks for this.
+        Some(other) if means_qkd_alone(&path) => {
+ let cause = format!("{gives}, but also allows {other}, which its own `Groups` line does not");
+ report.require::<()>(CHECK, Err(Problem::new(cause, LOOK_FURTHER_DOWN)));
+}
+// The policy "prefer" asks for this.
         Some(other) => report.warn(
             CHECK,
             Problem::new(
@@ -46,6 +50,15 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
             ),
         ),
     }
+}
+
+/// Whether the first `Groups` line of the file itself has only our groups.
+fn means_qkd_alone(path: &Path) -> bool {
+    let bytes = read_bytes(path).unwrap_or_default();
+    let text = String::from_utf8_lossy(&bytes);
+    let mut settings = text.lines().filter_map(|line| line.split_once('='));
+    let groups = settings.find(|(name, _)| name.trim() == "Groups");
+    groups.is_some_and(|(_, list)| list.split(':').all(|group| group.contains("qkd_")))
 }
 
 /// A server under the file, and the QKD group that it takes.

@@ -125,7 +125,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!("Load the plugin: copy {cnf} to /etc/strongswan.d, and restart strongSwan");
         return Ok(ExitCode::SUCCESS);
     }
-    eprintln!("Check the site:    qkdkem doctor --config {config} --openssl-conf {cnf}");
+    // The doctor tries the file with the system's openssl, into which nothing is linked.
+    let check_cnf = if args.linked_in {
+        String::new()
+    } else {
+        format!(" --openssl-conf {cnf}")
+    };
+    eprintln!("Check the site:    qkdkem doctor --config {config}{check_cnf}");
     // OpenVPN wraps TLS in a protocol of its own, which the probe does not speak.
     if !matches!(args.program, Program::Openvpn | Program::OpenvpnClient) {
         let flags = choice.probe_flags(args.program);

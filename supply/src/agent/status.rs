@@ -28,6 +28,9 @@ pub struct Status {
     /// Each KME that has a peer, by its label.
     #[serde(default)]
     pub kmes: BTreeMap<String, KmeStatus>,
+    /// The peers for which a KME refuses this host or the peer's name, and why.
+    #[serde(default)]
+    pub refusals: BTreeMap<String, String>,
     /// Its metrics. Of a histogram there are the `_sum` and the `_count`.
     pub samples: Vec<Sample>,
 }
@@ -95,11 +98,16 @@ impl Status {
         if let Some(error) = &self.kme_error {
             return Some(error.clone());
         }
-        // It takes three failures for the KME to count as down.
-        if self.sum("kme_errors_total", &[]) > 0.0
-            && self.sum("kme_request_seconds_count", &[]) == 0.0
-        {
-            return Some("the KME has not answered yet; run `qkdkem doctor`".into());
+        if let Some(refusal) = self.refusals.values().next() {
+            return Some(refusal.clone());
+        }
+        // It takes three failures for a KME to count as down.
+        let has_answered = |error: &Sample| {
+            self.select("kme_request_seconds_count", &[])
+                .any(|it| it.labels.get("kme") == error.labels.get("kme"))
+        };
+        if !self.select("kme_errors_total", &[]).all(has_answered) {
+            return Some("a KME has not answered yet; run `qkdkem doctor`".into());
         }
         let peers_without = |name| {
             let samples = self.select(name, &[]).filter(|it| it.value == 0.0);
@@ -189,6 +197,7 @@ impl Agent {
             kme_error: down.values().next().map(Error::to_string),
             kmes: kmes.collect(),
             samples,
+            refusals: self.driver.refusals(),
         }
     }
 

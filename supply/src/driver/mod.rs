@@ -45,6 +45,7 @@ pub(crate) struct Driver {
     journal: Journal,
     vault: Arc<Vault>,
     metrics: Metrics,
+    refusals: Mutex<BTreeMap<String, String>>,
     host: Arc<dyn Host>,
 }
 
@@ -99,6 +100,7 @@ impl Driver {
             rearm: Arc::default(),
             thread: KmeThread::start()?,
             journal: Journal::start()?,
+            refusals: Mutex::default(),
             vault: Vault::new(host.clone()),
             metrics: Metrics::new().map_err(|error| os_error("set up counters", error))?,
             host,

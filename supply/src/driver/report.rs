@@ -8,13 +8,13 @@ use qkdkem_engine::{Call, Exchange, Fate, Flow, KeyUse, Origin, PeerState, Recor
 use qkdkem_hybrid::Side;
 
 use super::Driver;
-use crate::Error;
 use crate::backend::{Backend, Cause, Delivery, Failure, Request};
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::log::Line;
 use crate::settings::{DEFAULT_KME, section};
 use crate::sync::lock;
+use crate::{Error, Reason};
 
 impl Driver {
     pub(super) fn report(&self, config: &Config, record: Record, caller: Option<&Caller>) {
@@ -126,6 +126,15 @@ audit.unused(&peer, &id, origin, fate)
                 .with_label_values(&[name, kme])
                 .observe(took.as_secs_f64());
         }
+        let is_about_us =
+            |it: &Error| matches!(it.reason(), Reason::KmeUnknownSae | Reason::KmeRefused);
+        match failure.map(|it| Error::from(it.clone())) {
+            None => drop(lock(&self.refusals).remove(&*call.peer)),
+            Some(error) if is_about_us(&error) && name != "collect" => {
+                drop(lock(&self.refusals).insert(call.peer.to_string(), error.to_string()))
+            }
+            _ => {}
+        }
         // Some KMEs have no status route.
         let counts = |it: &&Failure| *request != Request::Status || it.cause != Cause::Rejected;
         if let Some(failure) = failure.filter(counts) {
@@ -135,6 +144,11 @@ audit.unused(&peer, &id, origin, fate)
                 .with_label_values(&[cause, kme])
                 .inc();
         }
+    }
+
+    /// The peers for which the KME has refused this host or the peer's name, and not served since.
+    pub(crate) fn refusals(&self) -> BTreeMap<String, String> {
+        lock(&self.refusals).clone()
     }
 
     /// Has a line written without waiting for it.
@@ -192,6 +206,7 @@ audit.unused(&peer, &id, origin, fate)
 
     /// Removes the gauges that new settings may not have. The next reading sets the others again.
     pub(super) fn clear_gauges(&self) {
+        lock(&self.refusals).clear();
         let metrics = &self.metrics;
         metrics.peers.reset();
         metrics.pool.reset();

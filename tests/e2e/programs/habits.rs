@@ -36,7 +36,7 @@ fn libpq_retries_in_plaintext_unless_either_recipe_forbids_it() {
     let server = End::new(&lab, "bob", "postgresql", Setup::Qkd);
     let strict = End::new(&lab, "alice", "psql", Setup::Classical);
     let mut lax = End::new(&lab, "alice", "psql", Setup::Classical);
-    lax.text = lax.text.replace("sslmode=verify-full", "");
+    lax.text = lax.text.replace("PGSSLMODE=verify-full", "");
 
     let running = postgres::serve_with(&server, postgres::USUAL_HBA).unwrap();
     let tap = Tap::before(running.port);

@@ -66,11 +66,12 @@ pub(super) fn query(end: &End, port: u16) -> bool {
 pub(super) fn psql(end: &End, port: u16) -> Command {
     end.write(
         "psql.sh",
-        &end.text.replace("port=5432", &format!("port={port}")),
+        &end.text.replace("PGPORT=5432", &format!("PGPORT={port}")),
     );
     let mut psql = end.command("sh");
     psql.args(["psql.sh", "-X", "-c", &format!("select upper('{SECRET}')")]);
-    psql.envs([("PGUSER", "postgres"), ("PGPASSWORD", PASSWORD)]);
+    psql.args(["-U", "postgres", "-d", "postgres"])
+        .env("PGPASSWORD", PASSWORD);
     psql
 }
 
