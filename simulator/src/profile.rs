@@ -1,4 +1,14 @@
 //! The kinds of KME that the simulator models.
+//!
+//! | | `standard` | `cerberis-xgr` | `qukaydee` |
+//! |---|---|---|---|
+//! | The KME's certificate | names loopback | only `CN=QKDServer` | names loopback |
+//! | Out of keys | 503 | 503 | 400 |
+//! | Used or unknown key ID | 400 | 400 | 404 |
+//! | Expired key | 400 | 400 | 403 |
+//! | Unknown SAE | 400 | 400 | 404 |
+//! | Untrusted client | TLS alert | TLS alert | 400, after the handshake |
+//! | Additional SAEs | 16 | 0 | 9 |
 
 use std::{fmt, str::FromStr, time::Duration};
 

@@ -2,6 +2,14 @@
 //!
 //! The tests use the module and the command that `cargo build --workspace` has left in the target
 //! directory. `make test` builds them first.
+//!
+//! A test makes a `Lab`, which is a simulated network, and a `Host` at each site that it needs. It
+//! then runs an `OpenSsl`, `Nginx` or `Agent` there, and checks `Lab::keys`. `tests/e2e/handshake.rs`
+//! has examples.
+//!
+//! Tests must pass on a busy machine. So count keys and requests at the KME instead of timing them,
+//! wait with `until` instead of sleeping, and fix no port. Use `Host::without_pool` when the count
+//! must be exact beyond the first few handshakes.
 
 mod agent;
 pub mod hardware;

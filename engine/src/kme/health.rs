@@ -1,4 +1,7 @@
 //! What the end of a call says about a KME and about one of its links, and the probes that follow.
+//!
+//! A probe spends no key at first. If a KME gives its status but the next call for a key hangs too,
+//! later probes look up an unknown ID or draw one key for the pool, one at a time and within the budget.
 
 use std::time::Duration;
 

@@ -1,4 +1,17 @@
 //! ETSI GS QKD 004: a KME's stream server.
+//!
+//! Its replies have these statuses:
+//!
+//! | Status | When |
+//! |---|---|
+//! | 1 | The fault `peer-not-connected`. Otherwise the first caller gets 0. |
+//! | 2 | The store is empty, the index was read before, or the peer has closed and never read it. |
+//! | 3 | The peer has not opened the stream, or the caller has not. |
+//! | 4 | A URI names no site, or the certificate is not this KME's SAE's. |
+//! | 5 | The stream ID is already open at this end, or belongs to other sites. |
+//! | 6 | The fault `blocks-first-caller`, after the QoS timeout. |
+//! | 7 | `min_bps` is above the link's rate, the chunk is above 512 bytes, or the metadata type is not JSON. The reply holds a counter-offer, and no stream is opened. |
+//! | 8 | The metadata buffer is too small. A size of 0 asks for none. |
 
 mod frame;
 mod streams;
