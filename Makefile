@@ -26,7 +26,7 @@ test:
 	-scripts/compat.sh build
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --no-fail-fast
 
-# Checks the programs and the crates' public API against the release. See docs/testing.md.
+# Checks the programs and the crates' public API against the release. See docs/development.md.
 test-compat: test-api
 	scripts/setup.sh test
 	$(CARGO) build $(EVERYTHING)
@@ -89,7 +89,7 @@ soak: build
 	SIMULATION_SCALE=$${SIMULATION_SCALE:-25} $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test simulation nothing_breaks
 	python3 scripts/put_faults_back.py
 
-# PREFIX, DESTDIR, LIBDIR and MODULESDIR are described in docs/install.md.
+# PREFIX, DESTDIR, LIBDIR and MODULESDIR are described in docs/deploy.md.
 .PHONY: install uninstall package test-packaging
 
 # Under sudo it installs what `make build` has left, since root may have no Rust.

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: install.sh install BUILD_DIR | install.sh uninstall
-# Reads PREFIX, DESTDIR, LIBDIR and MODULESDIR. docs/install.md lists what goes where.
+# Reads PREFIX, DESTDIR, LIBDIR and MODULESDIR. docs/deploy.md describes them.
 set -eu
 umask 022
 source=$(cd "$(dirname "$0")/.." && pwd)

@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn the_docs_have_the_same_table() {
-        let documented: Vec<_> = include_str!("../../docs/groups.md")
+        let documented: Vec<_> = include_str!("../../docs/protocol.md")
             .lines()
             .filter(|line| line.starts_with("| qkd_"))
             .collect();

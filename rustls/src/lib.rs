@@ -14,7 +14,7 @@
 //! ```
 //!
 //! The settings, pools, budgets, agent and logs are those of the OpenSSL provider, which can be the
-//! other end. `docs/rustls.md` is the manual.
+//! other end. `docs/programs.md` is the manual.
 
 #![forbid(unsafe_code)]
 

@@ -1,5 +1,5 @@
 //! The audit log: one line of JSON for each key, and for each further use of an expanded one.
-//! `docs/monitoring.md` specifies it.
+//! `docs/operating.md` specifies it.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The key supply's counters. `docs/monitoring.md` describes each. Label values are never a peer's text.
+//! The key supply's counters. `docs/operating.md` describes each. Label values are never a peer's text.
 
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;

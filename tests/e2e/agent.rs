@@ -341,7 +341,7 @@ fn metrics_alerts_status_and_the_docs_agree() {
             .collect()
     };
     let file = |path| fs::read_to_string(root().join(path)).unwrap();
-    assert_eq!(names(&page), names(&file("docs/monitoring.md")));
+    assert_eq!(names(&page), names(&file("docs/operating.md")));
     assert!(names(&file("packaging/prometheus/alerts.yml")).is_subset(&names(&page)));
     run(Command::new("promtool")
         .args(["test", "rules"])

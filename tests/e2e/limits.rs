@@ -1,4 +1,4 @@
-//! The limits of `docs/limits.md`: input at a limit is taken, and one step beyond it is refused.
+//! The documented limits: input at a limit is taken, and one step beyond it is refused.
 
 use std::fs;
 use std::io::{Read, Write};

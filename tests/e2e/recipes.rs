@@ -1,4 +1,4 @@
-//! The files in `recipes/`, run as the docs show them but for their ports.
+//! The files in `recipes/`, run as they are but for their ports.
 
 use std::fs;
 
@@ -42,7 +42,7 @@ fn page(name: &str) -> String {
 
 #[test]
 fn the_docs_and_init_show_the_very_files() {
-    let (lab, docs) = (Lab::default(), page("recipes.md"));
+    let (lab, docs) = (Lab::default(), page("deploy.md"));
     let service = Service::new(&lab, "alice", &OpenSsl::system());
     let files = fs::read_dir(root().join("recipes")).unwrap();
     assert_eq!(
@@ -56,7 +56,7 @@ fn the_docs_and_init_show_the_very_files() {
         let link = format!("(../recipes/{name})");
         assert!(
             !docs.contains(&link) || docs.contains(&format!("\n{text}```\n")),
-            "docs/recipes.md differs from {name}"
+            "docs/deploy.md differs from {name}"
         );
         let (printed, _) = service.init(&["--program", program]);
         let cnf = format!("{}/openssl.cnf", service.dir.display());

@@ -1,4 +1,4 @@
-//! The messages on the agent's socket. `docs/agent.md` specifies them.
+//! The messages on the agent's socket. `docs/protocol.md` specifies them.
 
 use qkdkem_hybrid::{Group, KEY_ONLY, QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroizing;

@@ -71,7 +71,7 @@ fn the_python_recipe_refuses_a_file_that_allows_more() {
 
 #[test]
 fn one_process_uses_qkd_to_one_site_and_ordinary_https_elsewhere() {
-    let docs = fs::read_to_string(root().join("docs/recipes.md")).unwrap();
+    let docs = fs::read_to_string(root().join("docs/programs.md")).unwrap();
     let lines = docs
         .split("```python\n")
         .find(|it| it.starts_with("ordinary ="));
