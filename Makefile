@@ -26,7 +26,7 @@ test:
 	-scripts/compat.sh build
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --no-fail-fast
 
-# Checks the programs and the crates' public API against the release. See docs/development.md.
+# Checks the programs and the crates' public API against the release. See docs/architecture.md.
 test-compat: test-api
 	scripts/setup.sh test
 	$(CARGO) build $(EVERYTHING)

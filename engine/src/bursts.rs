@@ -48,6 +48,12 @@ impl Bursts {
         }
     }
 
+    pub(crate) fn was_quiet_at(&self, time: Time) -> bool {
+        self.0
+            .iter()
+            .all(|burst| !(burst.start..burst.end + QUIET).contains(&time))
+    }
+
     /// When the last burst is over, and the pause that came before it.
     pub(crate) fn last_pause(&self) -> Option<(Time, Duration)> {
         let mut latest = self.0.iter().rev();

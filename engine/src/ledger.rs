@@ -131,7 +131,7 @@ fn scoped(peer: &str, id: &str) -> Vec<u8> {
 /// A key that is waiting for a handshake. If it is dropped, it counts as lost.
 pub(crate) struct Held<K> {
     pub(crate) key: K,
-    since: Time,
+    pub(crate) since: Time,
     entry: Entry,
 }
 

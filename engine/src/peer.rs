@@ -178,12 +178,8 @@ impl<K: Key> Peer<'_, K> {
         }
         let (limit, is_proven, now) = (self.link.limit(self.cx), redeemed.is_some(), self.cx.now);
         let (announced, pool) = (&mut self.link.announced, &mut self.link.pool);
-        // A client uses its oldest key first, so none that is older than that is its own.
-        let abandoned = self
-            .device
-            .config
-            .max_key_age
-            .max(redeemed.unwrap_or_default());
+        // A client uses its oldest key first, so none that is much older than that is its own.
+        let abandoned = redeemed.unwrap_or_default() * 2 + self.device.config.max_key_age;
         let needed = if is_proven { wanted } else { 1 };
         while announced.allowance(limit, is_proven) < needed
             && announced.drop_older(abandoned, is_proven, now)
@@ -191,17 +187,18 @@ impl<K: Key> Peer<'_, K> {
         let allowed = wanted.min(announced.allowance(limit, is_proven));
 
         pool.expire(now);
-        let from_last_burst = pool.aged().min(allowed);
-        let (mut ids, mut room) = (Vec::new(), ANNOUNCEMENT_ROOM);
+        let (mut ids, mut room, mut foreseen) = (Vec::new(), ANNOUNCEMENT_ROOM, 0);
         while ids.len() < allowed
             && let Some(key) = pool.pop_to_announce(room, now)
         {
             room -= 1 + key.id().len();
+            foreseen += usize::from(pool.bursts.was_quiet_at(key.since));
             ids.push(key.id().clone());
             announced.set_aside(key, is_proven);
         }
-        if allowed > from_last_burst {
-            let (taken, at) = (ids.len().saturating_sub(from_last_burst), self.drawing());
+        // Keys that were drawn for this burst are no sign that more are needed.
+        if allowed > foreseen {
+            let (taken, at) = (ids.len() - foreseen, self.drawing());
             self.link.pool.record_demand(taken, ids.len() < allowed, at);
         }
         ids

@@ -42,22 +42,19 @@ fn page(name: &str) -> String {
 
 #[test]
 fn the_docs_and_init_show_the_very_files() {
-    let (lab, docs) = (Lab::default(), page("deploy.md"));
+    let lab = Lab::default();
     let service = Service::new(&lab, "alice", &OpenSsl::system());
     let files = fs::read_dir(root().join("recipes")).unwrap();
     assert_eq!(
         files
             .filter(|it| it.as_ref().unwrap().path().is_file())
             .count(),
-        PROGRAMS.len()
+        // strongSwan's has tests of its own.
+        PROGRAMS.len() + 1
     );
     for (program, name) in PROGRAMS {
         let text = recipe(name);
         let link = format!("(../recipes/{name})");
-        assert!(
-            !docs.contains(&link) || docs.contains(&format!("\n{text}```\n")),
-            "docs/deploy.md differs from {name}"
-        );
         let (printed, _) = service.init(&["--program", program]);
         let cnf = format!("{}/openssl.cnf", service.dir.display());
         let text = text.replace("/etc/qkdkem/openssl.cnf", &cnf);

@@ -117,8 +117,16 @@ impl Pace {
             *unloaded = (*unloaded + took) / 2;
         }
 
-        // A short queue at the KME keeps it busy. A long one eats the handshakes' time.
         let usual = *unloaded;
+
+        // Where a call takes much of the timeout, requests cannot wait for the window to widen.
+        if !self.is_cautious(now) {
+            let batches = self.latency.div_duration_f64(self.merge_for(timeout)) as usize;
+            self.window = self.window.max(batches.saturating_add(2).min(MAX_WINDOW));
+        }
+
+        // A short queue at the KME keeps it busy. A long one eats the handshakes' time.
+
         let tolerated = usual * 5 / 2 + Duration::from_millis(25);
         let tolerated = tolerated.min((timeout / 2).max(usual * 5 / 4));
         if took > tolerated && sent.others > 0 {

@@ -128,9 +128,9 @@ impl<K: Key> Pool<K> {
     /// Of the keys that have grown old, only those that were drawn for the next burst are kept.
     pub(crate) fn expire(&mut self, now: Time) {
         let (max_age, burst) = (self.max_age(now), self.bursts.size(self.max_held_age, now));
-        let quiet_for = self.bursts.last_pause().map(|(since, _)| now - since);
+
         while let Some(key) = self.ready.pop_front_if(|key| key.age(now) > max_age) {
-            match quiet_for.is_some_and(|it| key.age(now) <= it) && self.aged.len() < burst {
+            match self.bursts.was_quiet_at(key.since) && self.aged.len() < burst {
                 true => self.aged.push_back(key),
                 false => key.expire(),
             }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use crate::kme::Kme;
 use crate::settings::rate;
+use crate::traffic::triple;
 use crate::world::World;
-use crate::{for_seeds, secs};
+use crate::{for_seeds, ms, secs};
 
 const DAY: Duration = secs(24 * 3600);
 
@@ -87,5 +88,31 @@ fn min_keys_are_ready_whatever_the_demand() {
         assert_eq!(world.bursts(ends, 30, secs(5), 1).succeeded, 30);
         assert_eq!(world.sites[ends.1].tally.waited, 0);
         assert!(world.held(ends.1) >= 30);
+    });
+}
+
+#[test]
+fn bursts_that_are_spread_out_stop_waiting_too() {
+    for_seeds(100, |world| {
+        let max_key_age = secs(world.rng.choice([2, 60]).unwrap());
+        let ends = world.add_papers_link(|it| it.max_key_age = max_key_age);
+        let (spread, pause) = (
+            world.rng.choice([50, 100, 300]).unwrap(),
+            world.rng.choice([4500, 20_000]).unwrap(),
+        );
+        let mut waited = Vec::new();
+        for _ in 0..20 {
+            for _ in 0..6 {
+                let delay = ms(world.rng.u64(..spread));
+                world.after(delay, move |world| world.connect(ends, triple()));
+            }
+            world.run_for(ms(pause + spread));
+            waited.push(world.waited());
+        }
+        assert!(
+            waited[2] == waited[19] && world.network.made < 120 + 25,
+            "{max_key_age:?} {spread} {pause} {} {waited:?}",
+            world.network.made
+        );
     });
 }
