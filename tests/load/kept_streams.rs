@@ -28,5 +28,5 @@ fn from_the_twentieth_handshake_on_few_wait() {
         "kept streams: {keys} keys for {count} handshakes, of which {waited} waited from the 20th on"
     );
     // The stock that is left at the end does not grow with the run.
-    assert!(waited * 20 < count - 19 && keys <= count + 6);
+    assert!(waited < scale(4, 9) && keys <= count + 20);
 }

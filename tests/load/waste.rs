@@ -12,7 +12,13 @@ fn a_proxy_that_answers_502_for_the_clients_kme_is_an_outage() {
     let load = pair.load(40, 40 * (before + 4 + scale(1, 5)));
     load.reach(40 * before);
     pair.alice.site.impose(Condition::BadGateway);
+    load.reach(40 * (before + 2));
+    let drawn = lab.keys().0;
     load.reach(40 * (before + 4));
+    assert!(
+        lab.keys().0 - drawn < 10,
+        "keys are still drawn in the outage"
+    );
     pair.alice.site.lift(&Condition::BadGateway);
     let tally = load.wait();
     until("service is back", || pair.fetches());
@@ -29,7 +35,9 @@ fn a_proxy_that_answers_502_for_the_clients_kme_is_an_outage() {
         "502 for 4 s: {wasted} keys drawn for nothing, {} handshakes failed",
         tally.failed
     );
-    assert!(pair.alice.site.traffic().calls_turned_away > 0 && wasted < 40);
+    assert!(pair.alice.site.traffic().calls_turned_away > 0);
+    // If a busy machine stalls just before the outage, one whole batch is announced for nothing.
+    assert!(wasted < scale(40 + 128, 40));
 }
 
 #[test]

@@ -147,8 +147,14 @@ apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::Sourc
   "${apt[@]}" source nginx
   cd nginx-*/
   export PKG_CONFIG_PATH=$unpacked/lib/pkgconfig
-  ./configure --with-http_ssl_module --with-ld-opt="$(pkg-config --libs qkdkem)" \
+  # configure links a hundred small programs with these flags, which takes minutes with an
+  # unoptimised library. One such program stands for them.
+  read -ra libs < <(pkg-config --libs qkdkem)
+  cc -x c - -x none -o empty "${libs[@]}" <<<'int main(void) { return 0; }'
+  ./empty
+  ./configure --with-http_ssl_module --with-ld-opt=-Lqkdkem \
     --with-cc-opt='-O0 -g0' --without-http_rewrite_module --without-http_gzip_module
+  sed -i "s|-Lqkdkem|${libs[*]}|" objs/Makefile
   make -j"$(nproc)"
 ) &>"$work/nginx-build.log"
 nginx=$(echo "$PWD"/nginx-*/objs/nginx)

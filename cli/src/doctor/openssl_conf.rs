@@ -52,13 +52,14 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     }
 }
 
-/// Whether the first `Groups` line of the file itself has only our groups.
+/// Whether a `Groups` line of the file itself has only our groups.
 fn means_qkd_alone(path: &Path) -> bool {
     let bytes = read_bytes(path).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     let mut settings = text.lines().filter_map(|line| line.split_once('='));
-    let groups = settings.find(|(name, _)| name.trim() == "Groups");
-    groups.is_some_and(|(_, list)| list.split(':').all(|group| group.contains("qkd_")))
+    settings.any(|(name, list)| {
+        name.trim().ends_with("Groups") && list.split(':').all(|it| it.contains("qkd_"))
+    })
 }
 
 /// A server under the file, and the QKD group that it takes.
