@@ -72,7 +72,7 @@ FAULTS: dict[str, list[Edit]] = {
         ("link/workers.rs", "self.count > MANY", "false"),
     ],
     "the stock of every peer is read": [
-        ("engine.rs", "served.truncate(WATCHED_PEERS);", ""),
+        ("engine.rs", "served.truncate(WATCHED_PEERS);", "served.truncate(1000);"),
     ],
     "a refused hello has its peer's stock read": [
         ("engine.rs", "it.has_served", "true"),

@@ -229,8 +229,12 @@ fn a_status_that_failed_is_asked_for_again() {
         world.run_for(secs(2));
         assert!(world.held(ends.1) <= 32);
         world.sites[ends.1].kme.fault = None;
-        world.run_for(secs(11));
-        assert!(world.held(ends.1) > 32);
+        // An idle link asks for the status anyway, so this looks while the traffic goes on.
+        let held = (0..700).map(|_| {
+            world.run_for(ms(10));
+            world.held(ends.1)
+        });
+        assert!(held.max().unwrap() > 32);
     });
 }
 
