@@ -16,7 +16,9 @@ fn from_the_twentieth_handshake_on_few_wait() {
             .edit(|text| text.replace("flow = \"client\"", ""))
     });
     let count = scale(30, 200);
-    assert_eq!(pair.load(2, count).wait().failed, 0);
+    let load = pair.load(2, count);
+    (0..count).step_by(20).for_each(|done| load.reach(done));
+    assert_eq!(load.wait().failed, 0);
 
     let (at_client, at_server) = (pair.alice.audit(), pair.bob.audit());
     let both = at_client.iter().zip(&at_server).skip(19);
