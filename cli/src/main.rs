@@ -2,14 +2,11 @@
 
 mod admission_key;
 mod agent;
-mod bench;
 mod demo;
 mod doctor;
 mod groups;
 mod init;
-mod libssl;
 mod manuals;
-mod module;
 mod probe;
 mod sim;
 mod status;
@@ -42,7 +39,7 @@ enum Command {
     /// Show the agent's keys, pools and KME
     Status(status::Args),
     /// Measure what QKD costs, on simulated KMEs or on your own
-    Bench(bench::Args),
+    Bench(qkdkem_bench::Args),
     /// List the TLS groups
     Groups(groups::Args),
     /// Make the key pair that signs this host's hellos
@@ -62,7 +59,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Agent(args) => agent::run(args).map(succeeded),
         Command::Status(args) => status::run(args).map(succeeded),
-        Command::Bench(args) => bench::run(args),
+        Command::Bench(args) => qkdkem_bench::run(args),
         Command::Groups(args) => groups::run(args).map(succeeded),
         Command::AdmissionKey(args) => admission_key::run(args).map(succeeded),
         Command::Completions(args) => manuals::completions(args, Cli::command()),

@@ -10,7 +10,7 @@ use qkdkem_hybrid::Group;
 use qkdkem_simulator::Site;
 
 use super::{Outcome, Runner};
-use crate::libssl::Library;
+use qkdkem_libssl::Library;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -14,8 +14,6 @@ use anyhow::{Context, Result, bail, ensure};
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::{Api, Fault, Simulator, Site, Spec};
 
-use crate::sim;
-
 const AUDIT_LOG: &str = "audit.jsonl";
 
 #[derive(clap::Args)]
@@ -50,7 +48,7 @@ enum Outcome {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    match sim::find_module(args.module.as_deref())?.filter(|_| !args.linked_in) {
+    match qkdkem_harness::module::find(args.module.as_deref())?.filter(|_| !args.linked_in) {
         Some(module) => show(&programs::Programs::new(args.openssl, module, args.group)?)?,
         None => show(&linked::Linked(args.group))?,
     }

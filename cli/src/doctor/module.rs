@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::report::{Problem, Report, counted};
-use crate::module::usual_places;
+use qkdkem_harness::module::usual_places;
 
 pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     report.section("OpenSSL");

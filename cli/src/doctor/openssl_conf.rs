@@ -12,8 +12,8 @@ use qkdkem_supply::settings::read_bytes;
 
 use super::report::{Problem, Report};
 use super::trial::{self, Server};
-use crate::libssl::Conf;
 use crate::probe::downgrades::{Hello, chosen_group};
+use qkdkem_libssl::Conf;
 
 const CHECK: &str = "openssl.cnf";
 const WRITE_ANEW: &str = "write the file anew with `qkdkem init --config FILE --force`";

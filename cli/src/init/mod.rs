@@ -1,7 +1,6 @@
 //! `qkdkem init`: a site's settings, a service's `openssl.cnf`, and the lines for its program.
 
 mod add;
-pub(crate) mod cnf;
 mod files;
 mod policy;
 mod program;
@@ -19,7 +18,7 @@ use qkdkem_supply::settings::Flow;
 
 use self::policy::{Choice, Policy, Release};
 use self::program::Program;
-use crate::module;
+use qkdkem_harness::{Cnf, module};
 
 /// Write qkdkem.toml and an openssl.cnf for one service, and print the program's own lines.
 ///
@@ -96,7 +95,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         let module = (!args.linked_in)
             .then(|| find_module(args.module.as_deref()))
             .transpose()?;
-        cnf::text(&choice.groups(), module.as_deref(), &settings_path)?
+        Cnf {
+            module: module.as_deref(),
+            settings: Some(&settings_path),
+        }
+        .fail_closed(&choice.groups())?
     };
     outputs.push((&cnf_path, cnf));
     files::write_all(&dir, &outputs, args.force)?;

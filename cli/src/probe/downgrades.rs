@@ -15,7 +15,7 @@ use super::report::Downgrade;
 use super::socket::{Socket, unless_closed};
 use super::target::Target;
 use super::{CLASSICAL_GROUPS, wire};
-use crate::libssl::Ticket;
+use qkdkem_libssl::Ticket;
 
 type Codes = &'static [RangeInclusive<u16>];
 

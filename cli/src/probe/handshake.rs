@@ -17,7 +17,7 @@ use super::socket::Socket;
 use super::starttls::StartTls;
 use super::target::Target;
 use super::{Args, wire};
-use crate::libssl::{self, Library, Recorder, Ticket};
+use qkdkem_libssl::{self as libssl, Library, Recorder, Ticket};
 
 /// `SSL_OP_ALLOW_NO_DHE_KEX`
 const RESUME_WITHOUT_KEY_EXCHANGE: SslOptions = SslOptions::from_bits_retain(1 << 10);

@@ -5,7 +5,7 @@ use qkdkem_hybrid::expansion::Grant;
 use qkdkem_hybrid::{Group, Layout, Side, Trailer};
 use uuid::Uuid;
 
-use crate::libssl::Message;
+use qkdkem_libssl::Message;
 
 pub(super) const CLIENT_HELLO: u8 = 1;
 pub(super) const SERVER_HELLO: u8 = 2;

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SigSet, Signal};
 use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Site, Spec, Systems};
 
-use crate::{init::cnf, module};
+use qkdkem_harness::{Cnf, module};
 
 /// The groups that the written `openssl.cnf` files allow, unless told otherwise.
 const DEFAULT_GROUPS: &str = "qkd_x25519mlkem768:qkd_mlkem768";
@@ -86,29 +86,20 @@ pub(crate) fn write_openssl_cnf(
 
 fn write_openssl_cnf_in(dir: &Path, module: Option<&Path>, groups: &str) -> Result<PathBuf> {
     let path = dir.join("openssl.cnf");
-    fs::write(&path, cnf::text(groups, module, &dir.join("qkdkem.toml"))?)
+    let settings = dir.join("qkdkem.toml");
+    let cnf = Cnf {
+        module,
+        settings: Some(&settings),
+    };
+    fs::write(&path, cnf.fail_closed(groups)?)
         .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(path)
-}
-
-/// The module that was named, or else the first in the usual places, if there is one.
-pub(crate) fn find_module(named: Option<&Path>) -> Result<Option<PathBuf>> {
-    let usual = || {
-        module::usual_places()
-            .into_iter()
-            .find(|path| path.is_file())
-    };
-    let Some(path) = named.map(Path::to_owned).or_else(usual) else {
-        return Ok(None);
-    };
-    let found = path.canonicalize().map(Some);
-    found.with_context(|| format!("there is no module at {}; check --module", path.display()))
 }
 
 fn serve(dir: &Path, start: &Start) -> Result<()> {
     let file = start.network.as_deref().map(NetworkFile::read);
     let mut file = file.transpose()?.unwrap_or_default();
-    let module = find_module(start.module.as_deref())?;
+    let module = module::find(start.module.as_deref())?;
     if module.is_none() {
         // The KMEs are of use without it, and OpenSSL finds it by name once it is installed.
         eprintln!("warning: found no qkdkem module; the openssl.cnf files expect it installed");

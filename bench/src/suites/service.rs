@@ -1,0 +1,160 @@
+//! What a service feels: requests a second through nginx, with an agent at each end and slow KMEs.
+//!
+//! The clients, nginx, the agents and the KMEs all share this machine's cores.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::unistd::Pid;
+
+use crate::Run;
+use crate::groups::{self, TRIPLE};
+use crate::link::{Link, Tuning};
+use crate::process::{self, Process};
+use crate::programs::{self, Server};
+use crate::results::{Label, Results};
+use crate::schedule::{millis, progress};
+use crate::worker::{Load, Worker};
+
+const RATE: &str = "requests_per_second";
+
+pub(super) fn targets(run: &Run, results: &mut Results) -> Result<()> {
+    let mut service = Service::start(run)?;
+    let baseline = groups::baseline();
+    for (reuse, rounds, millis) in [(false, 9, 1500), (true, 16, 400)] {
+        let load = Load {
+            clients: 32,
+            reuse,
+            duration: Duration::from_millis(run.pick(millis, 50)),
+        };
+        let case = service.measure(load, run.pick(rounds, 1), results)?;
+        let labels = [TRIPLE, baseline].map(|group| Label::new(&case, group));
+        let percent = results.paired(labels.each_ref(), RATE, |a, b| 100.0 * a / b)?;
+        let (goal, met) = match reuse {
+            false => (
+                format!("at least 90% of {baseline}'s rate"),
+                percent.median >= 90.0,
+            ),
+            true => (
+                "no measurable difference: the interval reaches 100%".into(),
+                percent.interval.is_some_and(|[_, high]| high >= 100.0),
+            ),
+        };
+        let subject = format!("{TRIPLE} through nginx with agents, slow KME, {case}");
+        results.target(&subject, &goal, format!("{}%", percent.text()), met);
+    }
+    Ok(())
+}
+
+pub(super) fn sweep(run: &Run, results: &mut Results) -> Result<()> {
+    let mut service = Service::start(run)?;
+    for (reuse, millis) in [(false, 400), (true, 150)] {
+        for &clients in run.pick(&[1, 4, 16, 64, 256][..], &[1]) {
+            let duration = Duration::from_millis(run.pick(millis, 50));
+            let load = Load {
+                clients,
+                reuse,
+                duration,
+            };
+            service.measure(load, run.pick(6, 1), results)?;
+        }
+    }
+    Ok(())
+}
+
+struct Service {
+    /// A group, and the process whose clients use it.
+    arms: Vec<(&'static str, Worker)>,
+    nginx: Server,
+    agents: [Process; 2],
+    link: Link,
+    /// Pools take some twenty KME calls to grow from nothing, so our first turn is this much longer.
+    head_start: Duration,
+}
+
+impl Service {
+    fn start(run: &Run) -> Result<Self> {
+        let link = run.link(run.slow_call())?;
+        let tuning = Tuning {
+            agent: true,
+            ..Tuning::DEFAULT
+        };
+        let ends = link.ends(tuning, &run.scratch)?;
+        let agents = programs::agents(&ends, &run.scratch)?;
+        let groups = groups::ladder();
+        let nginx = Server::nginx(
+            &run.stack(&ends.server)?,
+            &groups,
+            run.certificate(),
+            &run.scratch,
+        )?;
+        let arm = |group| Ok((group, Worker::http(run, group, &ends, nginx.address)?));
+        Ok(Self {
+            arms: groups.into_iter().map(arm).collect::<Result<_>>()?,
+            nginx,
+            agents,
+            link,
+            head_start: Duration::from_secs(run.pick(3, 0)),
+        })
+    }
+
+    /// Runs a round to warm up and `rounds` more. Returns the name of the case.
+    fn measure(&mut self, load: Load, rounds: usize, results: &mut Results) -> Result<String> {
+        let reuse = if load.reuse { "reuse" } else { "no reuse" };
+        let case = format!("{} clients, {reuse}", load.clients);
+        let bar = progress(rounds + 1);
+        for round in 0..=rounds {
+            for turn in 0..self.arms.len() {
+                let index = (round + turn) % self.arms.len();
+                let label = Label::new(&case, self.arms[index].0);
+                let mut load = load;
+                if label.arm == TRIPLE {
+                    load.duration += std::mem::take(&mut self.head_start);
+                }
+                let metrics = self.turn(index, load, &label, results)?;
+                for (name, value) in metrics.into_iter().filter(|_| round > 0) {
+                    results.add(&label, name, Ok(value));
+                }
+            }
+            bar.inc(1);
+        }
+        Ok(case)
+    }
+
+    fn turn(
+        &mut self,
+        arm: usize,
+        load: Load,
+        label: &Label,
+        results: &mut Results,
+    ) -> Result<Vec<(&'static str, f64)>> {
+        let (cpu, keys) = (self.cpu(arm)?, self.link.counts()?.keys().drawn);
+        let served = self.arms[arm].1.load(load)?;
+        let keys = self.link.counts()?.keys().drawn - keys;
+        for error in served.errors {
+            results.add(label, "error", Err(error));
+        }
+        let requests = served.requests.max(1) as f64;
+        let mut metrics = vec![
+            (RATE, served.requests as f64 / served.elapsed.as_secs_f64()),
+            ("handshakes", served.handshakes as f64),
+            ("keys_drawn", keys as f64),
+        ];
+        for ((name, before), (_, after)) in cpu.into_iter().zip(self.cpu(arm)?) {
+            metrics.push((name, millis(after.saturating_sub(before)) / requests));
+        }
+        Ok(metrics)
+    }
+
+    fn cpu(&self, arm: usize) -> Result<[(&'static str, Duration); 4]> {
+        Ok([
+            ("client_cpu_ms", self.arms[arm].1.process.cpu()?),
+            ("nginx_cpu_ms", self.nginx.process.cpu()?),
+            (
+                "agents_cpu_ms",
+                self.agents[0].cpu()? + self.agents[1].cpu()?,
+            ),
+            ("kmes_cpu_ms", process::cpu(Pid::this())?),
+        ])
+    }
+}

@@ -1,0 +1,303 @@
+//! Real traffic on the paper's link, through nginx and two agents, with and without expansion.
+//!
+//! Each arm of each row starts cold, with KMEs, agents and an nginx of its own.
+
+use std::time::{Duration, Instant};
+use std::{iter, thread};
+
+use anyhow::{Context, Result};
+use qkdkem_simulator::{Profile, Spec};
+
+use super::agent::FLAT;
+use super::share;
+use crate::Run;
+use crate::groups::{self, TRIPLE};
+use crate::link::{Ends, Link, Tuning};
+use crate::process::Process;
+use crate::programs::{self, Server};
+use crate::results::{Label, Results, Sample, TIME};
+use crate::schedule::progress;
+use crate::worker::{Traffic, Worker};
+
+/// Arms that run side by side start this far apart, so that their handshakes seldom meet.
+const STAGGER: Duration = Duration::from_millis(1007);
+
+#[derive(Clone, Copy)]
+struct Row {
+    name: &'static str,
+    traffic: Traffic,
+    goal: Goal,
+}
+
+#[derive(Clone, Copy)]
+enum Goal {
+    /// With a key for each handshake, none waits after this many.
+    NoWaitAfter(usize),
+    /// With expansion, a crowd shares a few keys.
+    FewKeys,
+    /// With expansion, QKD costs next to nothing.
+    KeepsUp,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Arm {
+    Baseline,
+    Fresh,
+    Expanded,
+}
+
+impl Row {
+    fn new(name: &'static str, at_once: usize, millis: u64, bursts: usize, goal: Goal) -> Self {
+        let period = Duration::from_millis(millis);
+        let traffic = Traffic {
+            at_once,
+            period,
+            bursts,
+        };
+        Self {
+            name,
+            traffic,
+            goal,
+        }
+    }
+
+    fn label(self, arm: Arm) -> Label {
+        let arm = match arm {
+            Arm::Baseline => groups::baseline(),
+            Arm::Fresh => "a key each",
+            Arm::Expanded => "expansion",
+        };
+        Label::new(self.name, arm)
+    }
+
+    fn duration(self) -> Duration {
+        self.traffic.period * (self.traffic.bursts as u32 - 1)
+    }
+}
+
+/// What runs side by side in each stage.
+fn stages(run: &Run) -> Vec<Vec<(Row, Arm)>> {
+    use {Arm::*, Goal::*};
+    let together = |rows: &[Row]| {
+        let arms = |row: &Row| [Baseline, Fresh, Expanded].map(|arm| (*row, arm));
+        Vec::from_iter(rows.iter().flat_map(arms))
+    };
+    if run.args.quick {
+        return vec![together(&[Row::new("10 a second", 1, 100, 4, KeepsUp)])];
+    }
+    let mut stages = vec![
+        together(&[
+            Row::new("3 a second", 1, 333, 180, NoWaitAfter(30)),
+            Row::new("one every 20 s", 1, 20_000, 14, NoWaitAfter(4)),
+            Row::new("6 at once every 70 s", 6, 70_000, 5, NoWaitAfter(18)),
+        ]),
+        together(&[Row::new("50 a second", 1, 20, 3000, KeepsUp)]),
+    ];
+    // These need the cores to themselves. The baseline runs twice, so that drift cancels. With a key
+    // each, nearly all of 500 a second fail, and that takes less time to show.
+    let crowd = Row::new("200 at once", 200, 0, 1, FewKeys);
+    let heavy = |count| Row::new("500 a second", 1, 2, count, KeepsUp);
+    for (row, short) in [(crowd, crowd), (heavy(12_500), heavy(2500))] {
+        stages.extend([Baseline, Expanded, Baseline].map(|arm| vec![(row, arm)]));
+        stages.push(vec![(short, Fresh)]);
+    }
+    stages
+}
+
+pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
+    let (stages, mut outcomes) = (stages(run), Vec::new());
+    let bar = progress(stages.len());
+    for stage in stages {
+        let services = stage
+            .into_iter()
+            .map(|(row, arm)| Service::start(run, row, arm));
+        let services = services.collect::<Result<Vec<_>>>()?;
+        let stagger = run.pick(STAGGER, Duration::ZERO);
+        thread::scope(|scope| {
+            let play = |(place, service): (u32, Service)| {
+                scope.spawn(move || service.play(stagger * place))
+            };
+            for thread in Vec::from_iter(iter::zip(0.., services).map(play)) {
+                let outcome = thread.join();
+                outcomes.push(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            }
+            anyhow::Ok(())
+        })?;
+        bar.inc(1);
+    }
+    outcomes.iter().for_each(|it| it.record(results));
+    outcomes.iter().try_for_each(|it| it.judge(results))
+}
+
+struct Service {
+    row: Row,
+    arm: Arm,
+    clients: Worker,
+    nginx: Server,
+    agents: [Process; 2],
+    ends: Ends,
+    link: Link,
+}
+
+impl Service {
+    fn start(run: &Run, row: Row, arm: Arm) -> Result<Self> {
+        let link = Link::simulated(Spec::default().profile(Profile::CerberisXgr), run)?;
+        let tuning = Tuning {
+            agent: true,
+            audit: true,
+            expansion: arm == Arm::Expanded,
+            ..Tuning::DEFAULT
+        };
+        let group = match arm {
+            Arm::Baseline => groups::baseline(),
+            Arm::Fresh | Arm::Expanded => TRIPLE,
+        };
+        let ends = link.ends(tuning, &run.scratch)?;
+        let agents = programs::agents(&ends, &run.scratch)?;
+        let stack = run.stack(&ends.server)?;
+        let nginx = Server::nginx(&stack, &[group], run.certificate(), &run.scratch)?;
+        let clients = Worker::http(run, group, &ends, nginx.address)?;
+        Ok(Self {
+            row,
+            arm,
+            clients,
+            nginx,
+            agents,
+            ends,
+            link,
+        })
+    }
+
+    fn play(mut self, delay: Duration) -> Result<Outcome> {
+        thread::sleep(delay);
+        let (row, agents, started) = (self.row, self.agents, Instant::now());
+        let memory = || anyhow::Ok(agents[0].memory()? + agents[1].memory()?);
+        let (times, early) = thread::scope(|scope| {
+            let early = scope.spawn(|| {
+                thread::sleep(row.duration() / 4);
+                memory()
+            });
+            (self.clients.play(row.traffic), early.join())
+        });
+        let elapsed = started.elapsed();
+        let megabytes = [
+            early.ok().context("cannot read the agents' memory")??,
+            memory()?,
+        ];
+        let keys = self.link.counts()?.keys().drawn;
+        // An agent that has ended has written all of its audit log.
+        drop((self.nginx, agents));
+        let waits = self.ends.waits()?.into_iter();
+        Ok(Outcome {
+            row,
+            arm: self.arm,
+            times: times?,
+            waits: waits.map(|it| it.client || it.server).collect(),
+            keys,
+            elapsed,
+            megabytes,
+        })
+    }
+}
+
+struct Outcome {
+    row: Row,
+    arm: Arm,
+    times: Vec<Sample>,
+    /// Whether each handshake that got a key waited for it at either end.
+    waits: Vec<bool>,
+    keys: u64,
+    /// More than the row's duration, if the machine could not keep up.
+    elapsed: Duration,
+    /// Of both agents, after a quarter of the time and at the end.
+    megabytes: [f64; 2],
+}
+
+impl Outcome {
+    fn failed(&self) -> usize {
+        self.times.iter().filter(|it| it.is_err()).count()
+    }
+
+    fn waited_after(&self, count: usize) -> usize {
+        self.waits.iter().skip(count).filter(|it| **it).count()
+    }
+
+    fn record(&self, results: &mut Results) {
+        let label = self.row.label(self.arm);
+        // Where the link has too few keys for one each, failures are the result and no error.
+        let may_fail = self.arm == Arm::Fresh && !matches!(self.row.goal, Goal::NoWaitAfter(_));
+        for time in self.times.iter().filter(|it| it.is_ok() || !may_fail) {
+            results.add(&label, TIME, time.clone());
+        }
+        for (metric, value) in [
+            ("handshakes", self.times.len() as f64),
+            ("failed", self.failed() as f64),
+            ("waited", self.waited_after(0) as f64),
+            ("keys_drawn", self.keys as f64),
+            ("early_megabytes", self.megabytes[0]),
+            ("megabytes", self.megabytes[1]),
+        ] {
+            results.add(&label, metric, Ok(value));
+        }
+    }
+
+    fn judge(&self, results: &mut Results) -> Result<()> {
+        let (label, keys, total) = (self.row.label(self.arm), self.keys, self.times.len());
+        let failed = format!("{} of {total} failed", self.failed());
+        let targets = match (self.row.goal, self.arm) {
+            (Goal::NoWaitAfter(count), Arm::Fresh) => {
+                let waited = self.waited_after(count);
+                let goal = format!("none fails, and none waits after the first {count}");
+                vec![(
+                    goal,
+                    format!("{failed}, and {waited} later ones waited"),
+                    waited == 0,
+                )]
+            }
+            (Goal::FewKeys, Arm::Expanded) => {
+                let goal = "none fails, with at most 10 keys".into();
+                vec![(goal, format!("{failed}, with {keys} keys"), keys <= 10)]
+            }
+            (Goal::KeepsUp, Arm::Expanded) => {
+                let (waited, waits) = share(self.waited_after(0), total);
+                let rate = keys as f64 / self.elapsed.as_secs_f64();
+                let ours = results.summary(&label, TIME)?.median;
+                let theirs = results
+                    .summary(&self.row.label(Arm::Baseline), TIME)?
+                    .median;
+                let [early, late] = self.megabytes;
+                vec![
+                    (
+                        "none fails, and under 1% wait".into(),
+                        format!("{failed}, and {waited} waited"),
+                        waits < 0.01,
+                    ),
+                    (
+                        "about one key a second (at most 1.2)".into(),
+                        format!("{rate:.2} keys a second, over {:.1?}", self.elapsed),
+                        rate <= 1.2,
+                    ),
+                    (
+                        format!("median at most 1.2 times {}", groups::baseline()),
+                        format!(
+                            "{:.2} times ({ours:.3} against {theirs:.3} ms)",
+                            ours / theirs
+                        ),
+                        ours <= 1.2 * theirs,
+                    ),
+                    (
+                        format!("flat memory (under {FLAT} MB more for each agent)"),
+                        format!("both agents have {early:.1} MB, then {late:.1} MB"),
+                        late - early < 2.0 * FLAT,
+                    ),
+                ]
+            }
+            _ => Vec::new(),
+        };
+        let subject = format!("{} on cerberis-xgr, {}", label.case, label.arm);
+        for (goal, measured, met) in targets {
+            results.target(&subject, &goal, measured, met);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! HTTPS clients, a thread each. They send requests flat out, or connect by a timetable.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+use std::{iter, thread};
+
+use anyhow::{Result, anyhow, ensure};
+use openssl::ssl::{Ssl, SslContext, SslMethod, SslStream};
+use serde::{Deserialize, Serialize};
+
+use crate::programs::Certificate;
+use crate::results::Sample;
+use crate::schedule::millis;
+use qkdkem_libssl::Library;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// A client that has failed this often in one turn stops.
+const MAX_ERRORS: usize = 10;
+const MAX_REPLY: usize = 1024;
+/// With this many connections of a timetable open, the next one is late.
+const MAX_OPEN: usize = 256;
+
+#[derive(Deserialize, Serialize)]
+pub(super) struct Target {
+    pub(super) address: SocketAddr,
+    pub(super) group: String,
+    pub(super) settings: PathBuf,
+    pub(super) certificate: Certificate,
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(crate) struct Load {
+    pub(crate) clients: usize,
+    /// Whether a connection is kept, from turn to turn too, until the server closes it.
+    pub(crate) reuse: bool,
+    pub(crate) duration: Duration,
+}
+
+/// Bursts of new connections, each of which begins on time however long the earlier ones take.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(crate) struct Traffic {
+    pub(crate) at_once: usize,
+    pub(crate) period: Duration,
+    pub(crate) bursts: usize,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Served {
+    pub(crate) requests: usize,
+    pub(crate) handshakes: usize,
+    pub(crate) errors: Vec<String>,
+    /// Until the last client had its last reply.
+    pub(crate) elapsed: Duration,
+}
+
+type Connection = Option<SslStream<TcpStream>>;
+
+pub(super) struct Clients {
+    target: Target,
+    context: SslContext,
+    connections: Vec<Connection>,
+}
+
+impl Clients {
+    pub(super) fn new(target: Target) -> Result<Self> {
+        let builder =
+            Library::new(Some(&target.settings))?.tls13(SslMethod::tls(), &target.group)?;
+        Ok(Self {
+            context: super::trusting(builder, &target.certificate)?,
+            target,
+            connections: Vec::new(),
+        })
+    }
+
+    pub(super) fn run(&mut self, load: Load) -> Served {
+        let mut connections = std::mem::take(&mut self.connections);
+        connections.resize_with(load.clients, || None);
+        let (start, mut total) = (OnceLock::new(), Served::default());
+        thread::scope(|scope| {
+            let (clients, start) = (&*self, &start);
+            let spawn =
+                |connection| scope.spawn(move || clients.client(connection, load, *start.wait()));
+            let threads: Vec<_> = connections.iter_mut().map(spawn).collect();
+            start.get_or_init(Instant::now);
+            for thread in threads {
+                let served = thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                total.requests += served.requests;
+                total.handshakes += served.handshakes;
+                total.errors.extend(served.errors);
+                total.elapsed = total.elapsed.max(served.elapsed);
+            }
+        });
+        self.connections = connections;
+        total
+    }
+
+    pub(super) fn play(&self, traffic: Traffic) -> Vec<Sample> {
+        let total = traffic.at_once * traffic.bursts;
+        let (start, turns) = (OnceLock::<Instant>::new(), AtomicUsize::new(0));
+        let client = || {
+            let turns = iter::repeat_with(|| turns.fetch_add(1, Ordering::Relaxed));
+            Vec::from_iter(turns.take_while(|turn| *turn < total).map(|turn| {
+                let due = *start.wait() + traffic.period * (turn / traffic.at_once) as u32;
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                self.visit().map_err(|error| format!("{error:#}"))
+            }))
+        };
+        thread::scope(|scope| {
+            let threads = Vec::from_iter((0..total.min(MAX_OPEN)).map(|_| scope.spawn(client)));
+            start.get_or_init(Instant::now);
+            let samples = threads.into_iter().flat_map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            samples.collect()
+        })
+    }
+
+    /// Times a new connection's handshake, which counts only if a request on it is answered.
+    fn visit(&self) -> Result<f64> {
+        let started = Instant::now();
+        let mut connection = Some(self.connect()?);
+        let time = millis(started.elapsed());
+        self.request(&mut connection, false)?;
+        Ok(time)
+    }
+
+    fn client(&self, connection: &mut Connection, load: Load, start: Instant) -> Served {
+        let mut served = Served::default();
+        while served.elapsed < load.duration && served.errors.len() < MAX_ERRORS {
+            served.handshakes += usize::from(connection.is_none());
+            match self.request(connection, load.reuse) {
+                Ok(()) => served.requests += 1,
+                Err(error) => served.errors.push(format!("{error:#}")),
+            }
+            served.elapsed = start.elapsed();
+        }
+        served
+    }
+
+    fn request(&self, connection: &mut Connection, reuse: bool) -> Result<()> {
+        let mut stream = connection.take().map_or_else(|| self.connect(), Ok)?;
+        stream.write_all(match reuse {
+            true => b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
+            false => b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n",
+        })?;
+        let (mut reply, mut len) = ([0; MAX_REPLY], 0);
+        // The body is the group's name and a semicolon.
+        while !reply[..len].ends_with(b";") {
+            let count = stream.read(&mut reply[len..])?;
+            ensure!(count > 0, "nginx's reply is cut short or is not ours");
+            len += count;
+        }
+        let reply = str::from_utf8(&reply[..len])?;
+        ensure!(
+            reply.starts_with("HTTP/1.1 200 "),
+            "nginx answered {reply:?}"
+        );
+        *connection = reply.contains("Connection: keep-alive").then_some(stream);
+        Ok(())
+    }
+
+    fn connect(&self) -> Result<SslStream<TcpStream>> {
+        let socket = TcpStream::connect(self.target.address)?;
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        let stream = Ssl::new(&self.context)?.connect(socket);
+        let stream = stream.map_err(|error| anyhow!("{error}"))?;
+        super::check(stream.ssl(), &self.target.group)?;
+        Ok(stream)
+    }
+}

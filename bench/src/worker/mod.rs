@@ -1,0 +1,168 @@
+//! Each arm that makes handshakes is a process of its own, so that its CPU time and memory are its
+//! alone, background threads included, and the reference can have its environment.
+//!
+//! A worker reads its job and then its orders as lines of JSON, and answers each with one.
+
+mod http;
+mod pair;
+
+use std::env;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::process::{ChildStdin, ChildStdout, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use openssl::ssl::{SslContext, SslContextBuilder, SslRef, SslVerifyMode};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::http::{Load, Served, Traffic};
+pub(crate) use self::pair::Pair;
+use crate::Run;
+use crate::link::Ends;
+use crate::process::Process;
+use crate::programs::{Certificate, Stack};
+use crate::results::Sample;
+use crate::schedule::{Batch, Subject, millis};
+use qkdkem_libssl as libssl;
+
+/// The metric of a worker's CPU time for each handshake.
+pub(crate) const CPU: &str = "cpu_ms";
+
+#[derive(Deserialize, Serialize)]
+enum Job {
+    Pair(Pair, Certificate),
+    Http(http::Target),
+}
+
+/// What the clients of nginx can be told to do.
+#[derive(Deserialize, Serialize)]
+enum Order {
+    Load(Load),
+    Play(Traffic),
+}
+
+pub(crate) struct Worker {
+    pub(crate) process: Process,
+    orders: ChildStdin,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Worker {
+    /// Clients of the nginx at `address`.
+    pub(crate) fn http(run: &Run, group: &str, ends: &Ends, address: SocketAddr) -> Result<Self> {
+        let target = http::Target {
+            address,
+            group: group.into(),
+            settings: ends.client.clone(),
+            certificate: run.certificate().clone(),
+        };
+        Self::start(run, &Stack::plain(&run.scratch)?, &Job::Http(target))
+    }
+
+    pub(crate) fn load(&mut self, load: Load) -> Result<Served> {
+        self.ask(&Order::Load(load))
+    }
+
+    /// The time of each connection, up to the end of its handshake.
+    pub(crate) fn play(&mut self, traffic: Traffic) -> Result<Vec<Sample>> {
+        self.ask(&Order::Play(traffic))
+    }
+
+    fn start(run: &Run, stack: &Stack, job: &Job) -> Result<Self> {
+        let mut command = stack.command(env::current_exe()?);
+        command.args(["bench", "--worker"]);
+        let mut process = Process::start(
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()),
+            &run.scratch,
+        )?;
+        let pipes = process.child.stdin.take().zip(process.child.stdout.take());
+        let (orders, answers) = pipes.context("a worker has no pipes")?;
+        let mut worker = Self {
+            process,
+            orders,
+            answers: BufReader::new(answers),
+        };
+        worker.ask::<()>(job)?;
+        Ok(worker)
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, order: &impl Serialize) -> Result<T> {
+        // If it has ended, its log says why.
+        let _ = self.orders.write_all(&line(order)?);
+        // The reference prints to standard output.
+        for text in (&mut self.answers).lines() {
+            if let Some((_, answer)) = text?.split_once(ANSWER) {
+                return Ok(serde_json::from_str(answer)?);
+            }
+        }
+        let status = self.process.child.wait()?;
+        anyhow::bail!("an arm ended ({status}): {}", self.process.last_words())
+    }
+}
+
+impl Subject for Worker {
+    fn take(&mut self, count: usize) -> Result<Batch> {
+        let before = self.process.cpu()?;
+        let mut batch: Batch = self.ask(&count)?;
+        let cpu = millis(self.process.cpu()? - before) / count as f64;
+        batch.metrics.push((CPU.into(), cpu));
+        Ok(batch)
+    }
+}
+
+/// What a worker's answers start with.
+const ANSWER: &str = "qkdkem-answer ";
+
+/// The worker's side. It ends with its standard input.
+pub(crate) fn serve() -> Result<()> {
+    let mut job = String::new();
+    io::stdin().read_line(&mut job)?;
+    match serde_json::from_str(&job).context("--worker is for the benchmark's own use")? {
+        Job::Pair(pair, certificate) => {
+            let mut ends = pair::Running::new(pair, certificate)?;
+            obey(|count| ends.take(count))
+        }
+        Job::Http(target) => {
+            let mut clients = http::Clients::new(target)?;
+            obey(|order| {
+                Ok(match order {
+                    Order::Load(load) => serde_json::to_value(clients.run(load))?,
+                    Order::Play(traffic) => serde_json::to_value(clients.play(traffic))?,
+                })
+            })
+        }
+    }
+}
+
+fn obey<O: DeserializeOwned, A: Serialize>(mut act: impl FnMut(O) -> Result<A>) -> Result<()> {
+    let answer = |line: Vec<u8>| io::stdout().write_all(&[ANSWER.as_bytes(), &line].concat());
+    answer(line(&())?)?;
+    for order in io::stdin().lines() {
+        answer(line(&act(serde_json::from_str(&order?)?)?)?)?;
+    }
+    Ok(())
+}
+
+fn line(message: &impl Serialize) -> Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+fn trusting(mut client: SslContextBuilder, certificate: &Certificate) -> Result<SslContext> {
+    client.set_ca_file(&certificate.cert)?;
+    client.set_verify(SslVerifyMode::PEER);
+    Ok(client.build())
+}
+
+/// Fails unless this was a full handshake in `group`.
+fn check(ssl: &SslRef, group: &str) -> Result<()> {
+    let used = libssl::negotiated_group(ssl).unwrap_or_default();
+    ensure!(
+        used.eq_ignore_ascii_case(group),
+        "the group was {used:?}, not {group}"
+    );
+    ensure!(!ssl.session_reused(), "the session was resumed");
+    Ok(())
+}
