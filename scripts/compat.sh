@@ -80,6 +80,8 @@ api() {
   # That code does not use every public name.
   (cd "$source" && describe "$source/old")
   describe "$source/new" --locked
+  # By the version numbers alone, a step such as 0.1 to 0.2 could break anything. --release-type
+  # overrules them, and allows only additions.
   local old
   for old in "$source"/old/doc/*.json; do
     PATH=$PATH:$cache/tools/bin "$cargo" semver-checks --release-type minor \
