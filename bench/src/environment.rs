@@ -28,7 +28,7 @@ pub(crate) fn record(run: &Run) -> Value {
         "build": if cfg!(debug_assertions) { "debug" } else { "release" },
         "mode": if run.args.quick { "quick" } else { "full" },
         "kmes": if run.has_own_kmes() { "the user's" } else { "simulated" },
-        "certificate": run.certificate().name,
+        "certificate": run.certificate.name,
         "libssl": openssl::version::version(),
         "cpu": field("/proc/cpuinfo", "model name", ':'),
         "cpu_features": FEATURES.into_iter().filter(has).collect::<Vec<_>>().join(" "),

@@ -5,15 +5,16 @@
 mod environment;
 mod groups;
 mod link;
-mod process;
 mod programs;
 mod results;
 mod schedule;
 mod stats;
 mod suites;
+mod usage;
 mod worker;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -47,13 +48,9 @@ pub struct Args {
     /// Take just enough samples to show that everything works
     #[arg(long)]
     quick: bool,
-    /// The TLS server's certificate. The suite paper runs each, and the others the first
-    #[arg(
-        long,
-        value_name = "KIND",
-        value_delimiter = ',',
-        default_value = "rsa2048"
-    )]
+    /// The TLS server's certificate. The suite paper runs each, and the others the first [default:
+    /// rsa2048 in paper, ecdsa in the others]
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
     cert: Vec<CertificateKind>,
     /// Use your own KMEs: the TLS client's settings
     #[arg(long, value_name = "FILE", requires = "peer_config")]
@@ -150,7 +147,9 @@ fn agree_to_spend(run: &Run, suites: &[Suite]) -> Result<bool> {
 struct Run {
     args: Args,
     scratch: Scratch,
-    certificates: Vec<Certificate>,
+    certificate: Certificate,
+    /// Those of the suite `paper`.
+    papers_certificates: Vec<Certificate>,
 }
 
 impl Run {
@@ -168,16 +167,20 @@ impl Run {
             root: TempDir::with_prefix("qkdkem-bench-")?,
             count: Cell::new(0),
         };
-        let mut certificates = Vec::new();
-        for (index, kind) in args.cert.iter().enumerate() {
-            if !args.cert[..index].contains(kind) {
-                certificates.push(Certificate::new(*kind, &scratch)?);
-            }
-        }
+        let first = args.cert.first().unwrap_or(&CertificateKind::Ecdsa);
+        let certificate = Certificate::new(*first, &scratch)?;
+        let kinds = match args.cert.is_empty() {
+            true => BTreeSet::from([CertificateKind::Rsa2048]),
+            false => args.cert.iter().copied().collect(),
+        };
+        let papers = kinds
+            .into_iter()
+            .map(|kind| Certificate::new(kind, &scratch));
         Ok(Self {
+            papers_certificates: papers.collect::<Result<_>>()?,
             args,
             scratch,
-            certificates,
+            certificate,
         })
     }
 
@@ -226,10 +229,6 @@ impl Run {
         }
     }
 
-    fn certificate(&self) -> &Certificate {
-        &self.certificates[0]
-    }
-
     /// Our module with these settings.
     fn stack(&self, settings: &Path) -> Result<Stack> {
         let variables = vec![("QKDKEM_CONFIG".into(), settings.into())];
@@ -269,7 +268,7 @@ impl Scratch {
         Ok(dir)
     }
 
-    fn file(&self, name: &str, text: &str) -> Result<PathBuf> {
+    fn file(&self, name: &str, text: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.dir()?.join(name);
         fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(path)

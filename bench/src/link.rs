@@ -6,6 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use qkdkem_harness::audit;
 use qkdkem_simulator::{Counts, Simulator, Spec};
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::{Api, Flow};
@@ -56,6 +57,11 @@ impl Tuning {
         audit: false,
         expansion: false,
         verbose: false,
+    };
+
+    pub(crate) const WITH_AGENTS: Self = Self {
+        agent: true,
+        ..Self::DEFAULT
     };
 
     /// As in the paper: the client draws, and both ends call their KMEs during the handshake.
@@ -150,7 +156,7 @@ impl Link {
             if tuning.audit {
                 set("log", "audit", "audit.jsonl".into());
             }
-            scratch.file("qkdkem.toml", &table.to_string())
+            scratch.file("qkdkem.toml", table.to_string())
         };
         Ok(Ends {
             client: end(0)?,
@@ -255,13 +261,10 @@ fn used_keys(settings: &Path) -> Result<Vec<(KeyUse, bool)>> {
     }
 
     let mut keys = Vec::new();
-    for line in fs::read_to_string(settings.with_file_name("audit.jsonl"))?.lines() {
-        let Line {
-            key_id,
-            key_use,
-            waited_us,
-        } = serde_json::from_str(line)?;
-        keys.extend(waited_us.map(|micros| ((key_id, key_use), micros > 0)));
+    for line in audit::entries::<Line>(&settings.with_file_name("audit.jsonl"))? {
+        let line = line?;
+        let key = (line.key_id, line.key_use);
+        keys.extend(line.waited_us.map(|micros| (key, micros > 0)));
     }
     Ok(keys)
 }

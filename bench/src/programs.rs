@@ -1,7 +1,7 @@
 //! The real programs that suites run: openssl, nginx, curl and the agent.
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,16 +9,16 @@ use std::time::Instant;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use qkdkem_harness::{Cnf, Process, nginx};
 use serde::{Deserialize, Serialize};
 
-use crate::Scratch;
 use crate::groups::code_point;
 use crate::link::Ends;
-use crate::process::{Process, last_lines, not_installed};
 use crate::schedule::{Batch, Subject, millis};
+use crate::{Run, Scratch};
 
 /// The kind of the TLS server's certificate.
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub(crate) enum CertificateKind {
     /// RSA-2048, as in the paper
     Rsa2048,
@@ -44,18 +44,16 @@ impl Certificate {
             CertificateKind::Mldsa65 => ("mldsa65", "ML-DSA-65"),
         };
         let dir = scratch.dir()?;
-        let output = Stack::plain(scratch)?
-            .command("openssl")
+        let mut openssl = Stack::plain().command("openssl");
+        openssl
             .args("req -x509 -noenc -subj /CN=localhost -out cert.pem -keyout key.pem".split(' '))
             .args(["-addext", "subjectAltName=IP:127.0.0.1", "-newkey"])
-            .args(algorithm.split(' '))
-            .current_dir(&dir)
-            .output()
-            .with_context(|| not_installed("openssl"))?;
+            .args(algorithm.split(' '));
+        let mut openssl = Process::spawn(openssl.current_dir(&dir))?;
         ensure!(
-            output.status.success(),
+            openssl.wait()?.success(),
             "openssl cannot make a {name} certificate (ML-DSA needs OpenSSL 3.5): {}",
-            last_lines(&String::from_utf8_lossy(&output.stderr))
+            openssl.last_words()
         );
         Ok(Self {
             name: name.into(),
@@ -68,42 +66,38 @@ impl Certificate {
 /// The providers that a program loads: an `openssl.cnf`, and the variables that go with it.
 #[derive(Clone)]
 pub(crate) struct Stack {
-    pub(crate) cnf: PathBuf,
+    cnf: PathBuf,
     variables: Vec<(String, OsString)>,
 }
 
 impl Stack {
     /// OpenSSL's default provider alone.
-    pub(crate) fn plain(scratch: &Scratch) -> Result<Self> {
-        Self::write("", Vec::new(), scratch)
+    pub(crate) fn plain() -> Self {
+        Self {
+            cnf: "/dev/null".into(),
+            variables: Vec::new(),
+        }
     }
 
     /// Also the provider in `module`.
     pub(crate) fn with_module(
         module: &Path,
-        mut variables: Vec<(String, OsString)>,
+        variables: Vec<(String, OsString)>,
         scratch: &Scratch,
     ) -> Result<Self> {
-        // Through a variable, a path needs no quoting.
-        variables.push(("QKDKEM_BENCH_MODULE".into(), module.into()));
-        let section = "qkd = qkd\n[qkd]\nmodule = ${ENV::QKDKEM_BENCH_MODULE}\nactivate = 1\n";
-        Self::write(section, variables, scratch)
-    }
-
-    fn write(more: &str, variables: Vec<(String, OsString)>, scratch: &Scratch) -> Result<Self> {
-        let text = format!(
-            "openssl_conf = init\n[init]\nproviders = providers\n[builtin]\nactivate = 1\n\
-             [providers]\ndefault = builtin\n{more}"
-        );
+        let cnf = Cnf {
+            module: Some(module),
+            settings: None,
+        };
         Ok(Self {
-            cnf: scratch.file("openssl.cnf", &text)?,
+            cnf: scratch.file("openssl.cnf", cnf.providers_only()?)?,
             variables,
         })
     }
 
     pub(crate) fn command(&self, program: impl Into<OsString>) -> Command {
         let mut command = Command::new(program.into());
-        command.env("OPENSSL_CONF", &self.cnf);
+        command.env("OPENSSL_CONF", &self.cnf).stdin(Stdio::null());
         command.envs(self.variables.iter().cloned());
         // The reference's libcurl would send its KME calls to a proxy.
         command.env("no_proxy", "*");
@@ -112,14 +106,13 @@ impl Stack {
 }
 
 /// Starts an agent for each end.
-pub(crate) fn agents(ends: &Ends, scratch: &Scratch) -> Result<[Process; 2]> {
-    let start = |settings: &Path| {
+pub(crate) fn agents(ends: &Ends) -> Result<[Process; 2]> {
+    let start = |settings: &Path| -> Result<Process> {
         let mut command = Command::new(env::current_exe()?);
-        command.arg("agent").arg("--config").arg(settings);
+        let agent = Process::spawn(command.args(["agent", "--config"]).arg(settings))?;
         let socket = settings.with_file_name("agent.sock");
-        Process::serve(&mut command, scratch, || {
-            UnixStream::connect(&socket).is_ok()
-        })
+        agent.until("start", || UnixStream::connect(&socket).ok())?;
+        Ok(agent)
     };
     Ok([start(&ends.client)?, start(&ends.server)?])
 }
@@ -136,69 +129,39 @@ impl Server {
         stack: &Stack,
         groups: &[&str],
         certificate: &Certificate,
-        scratch: &Scratch,
     ) -> Result<Self> {
-        let address = free_address()?;
         let mut command = stack.command("openssl");
-        command.args(["s_server", "-www", "-tls1_3", "-num_tickets", "0"]);
-        command.args([
-            "-groups",
-            &groups.join(":"),
-            "-accept",
-            &address.to_string(),
-        ]);
+        command.args("s_server -www -tls1_3 -num_tickets 0 -accept 127.0.0.1:0".split(' '));
+        command.args(["-groups", &groups.join(":")]);
         command.arg("-cert").arg(&certificate.cert);
-        command.arg("-key").arg(&certificate.key);
-        Self::start(command, address, certificate, scratch)
-    }
-
-    /// A worker for each core. The reply to every request is the name of its group and a `;`.
-    pub(crate) fn nginx(
-        stack: &Stack,
-        groups: &[&str],
-        certificate: &Certificate,
-        scratch: &Scratch,
-    ) -> Result<Self> {
-        let (address, workers) = (free_address()?, thread::available_parallelism()?);
-        let (groups, cert, key) = (groups.join(":"), &certificate.cert, &certificate.key);
-        // Root's workers would become nobody, who cannot reach the agent's socket.
-        let is_root = nix::unistd::geteuid().is_root();
-        let user = if is_root { "user root;" } else { "" };
-        let text = format!(
-            "{user} daemon off; pid nginx.pid; error_log stderr;
-             worker_processes {workers}; worker_rlimit_nofile 4096;
-             events {{ worker_connections 4000; }}
-             http {{
-                 access_log off; keepalive_requests 1000; keepalive_timeout 1h;
-                 client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
-                 uwsgi_temp_path tmp; scgi_temp_path tmp;
-                 server {{
-                     listen {address} ssl reuseport backlog=1024;
-                     ssl_protocols TLSv1.3; ssl_ecdh_curve {groups}; ssl_session_tickets off;
-                     ssl_certificate {cert:?}; ssl_certificate_key {key:?};
-                     return 200 \"$ssl_curve;\";
-                 }}
-             }}\n"
-        );
-        let conf = scratch.file("nginx.conf", &text)?;
-        let mut command = stack.command("nginx");
-        command.args(["-e", "stderr", "-c"]).arg(&conf);
-        command.arg("-p").arg(conf.with_file_name(""));
-        Self::start(command, address, certificate, scratch)
-    }
-
-    fn start(
-        mut command: Command,
-        address: SocketAddr,
-        certificate: &Certificate,
-        scratch: &Scratch,
-    ) -> Result<Self> {
+        let process = Process::spawn(command.arg("-key").arg(&certificate.key))?;
         Ok(Self {
-            process: Process::serve(&mut command, scratch, || {
-                TcpStream::connect(address).is_ok()
-            })?,
-            address,
+            address: process.wait_for("ACCEPT ")?.parse()?,
+            process,
             certificate: certificate.cert.clone(),
+        })
+    }
+
+    /// With a worker for each core.
+    pub(crate) fn nginx(run: &Run, ends: &Ends, groups: &[&str]) -> Result<Self> {
+        let options = nginx::Options {
+            dir: &run.scratch.dir()?,
+            identity: [&run.certificate.cert, &run.certificate.key],
+            workers: thread::available_parallelism()?.get(),
+            // The usual user, nobody, could not reach the agent's socket.
+            user: "root",
+            directives: &format!(
+                "ssl_ecdh_curve {}; ssl_session_tickets off; error_log stderr error;
+                 keepalive_requests 1000; keepalive_timeout 1h;",
+                groups.join(":")
+            ),
+        };
+        let (process, port) =
+            nginx::start(&mut run.stack(&ends.server)?.command("nginx"), &options)?;
+        Ok(Self {
+            process,
+            address: (Ipv4Addr::LOCALHOST, port).into(),
+            certificate: run.certificate.cert.clone(),
         })
     }
 
@@ -220,16 +183,15 @@ impl Server {
     /// A request to [`nginx`](Self::nginx).
     pub(crate) fn curl(&self, stack: &Stack, group: &str) -> Result<OneShot> {
         let mut command = stack.command("curl");
-        command.args("-q -sS --fail --tlsv1.3 --max-time 30 -w ; --curves".split(' '));
+        command.args("-q -sS --fail --tlsv1.3 --max-time 30 --curves".split(' '));
         command.arg(group).arg("--cacert").arg(&self.certificate);
         command.arg(format!("https://{}/", self.address));
         let signs = [group.to_owned(), format!("{:#06x}", code_point(group)?)];
-        Ok(OneShot::new(command, signs.map(|name| name + ";")))
+        Ok(OneShot::new(
+            command,
+            signs.map(|name| format!(" {name}\n")),
+        ))
     }
-}
-
-fn free_address() -> Result<SocketAddr> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
 }
 
 /// A program that is timed from its start to its exit.
@@ -253,20 +215,17 @@ impl Subject for OneShot {
         let mut batch = Batch::default();
         for _ in 0..count {
             let started = Instant::now();
-            let output = self.command.stdin(Stdio::null()).output();
+            let output = self.command.output();
             let time = millis(started.elapsed());
+            let program = self.command.get_program().display();
             let output = output
-                .with_context(|| not_installed(&self.command.get_program().to_string_lossy()))?;
+                .with_context(|| format!("cannot run {program}; install it or put it on PATH"))?;
             let text = [output.stdout, output.stderr].concat();
             let text = String::from_utf8_lossy(&text);
             batch.times.push(if !output.status.success() {
-                Err(format!("{}: {}", output.status, last_lines(&text)))
+                Err(format!("{}: {text:?}", output.status))
             } else if !self.signs.iter().any(|sign| text.contains(sign)) {
-                Err(format!(
-                    "expected {:?} in: {}",
-                    self.signs[0],
-                    last_lines(&text)
-                ))
+                Err(format!("expected {:?} in {text:?}", self.signs[0]))
             } else {
                 Ok(time)
             });

@@ -113,15 +113,6 @@ impl Results {
         });
     }
 
-    pub(crate) fn unmeasured_target(&mut self, subject: &str, goal: &str, why: &str) {
-        self.targets.push(Target {
-            subject: subject.into(),
-            goal: goal.into(),
-            measured: format!("not measured: {why}"),
-            met: None,
-        });
-    }
-
     pub(crate) fn withhold_verdicts(&mut self) {
         self.targets.iter_mut().for_each(|target| target.met = None);
     }

@@ -43,6 +43,13 @@ impl Summary {
             None => median,
         }
     }
+
+    /// A clause with both 99th percentiles of times, if there are enough samples.
+    pub(crate) fn tail_against(&self, other: &Self) -> String {
+        let both = self.p99.map(rounded).zip(other.p99.map(rounded));
+        let clause = |(ours, theirs)| format!("; 99th percentile {ours} against {theirs} ms");
+        both.map(clause).unwrap_or_default()
+    }
 }
 
 /// The greatest `k` for which at most `k` of the samples lie below the true median with a

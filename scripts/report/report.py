@@ -9,7 +9,7 @@ from pathlib import Path
 import plots
 import tables
 from matplotlib.figure import Figure
-from results import Suite, load
+from results import TRIPLE, Suite, load
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
@@ -24,7 +24,7 @@ CALIBRATION = (
     "(100 ms; 5 ms in a quick run). Its figures are a calibration, not a measurement of hardware."
 )
 TIMED_SUITES = {
-    "steady": "A long-lived client at a steady rate, KME at 100 ms a call",
+    "steady": "A long-lived client with 3 ms between handshakes, KME at 100 ms a call",
     "waits": "The paper's groups with a pool, KME at 100 ms a call",
     "cerberis": "One handshake a second on the cerberis-xgr profile",
     "load": "Loading the module",
@@ -124,7 +124,7 @@ def the_paper(page: Page, suites: dict[str, Suite]) -> None:
             page.figure(f"paper-{certificate}", plots.paper(suite, certificate))
             page.text(f"A whole s_client process, as in the paper; {certificate}:")
             page.table(tables.paper(suite, "process", certificate))
-            page.text(f"The handshake alone, both ends on one thread; {certificate}:")
+            page.text(f"The handshake alone, between two running processes; {certificate}:")
             page.table(tables.paper(suite, "handshake", certificate))
         for case in suite.cases():
             if case.startswith(("handshake local", "handshake own")):
@@ -174,7 +174,8 @@ def beyond_the_paper(page: Page, suites: dict[str, Suite]) -> None:
 def capacity(page: Page, steady: Suite | None) -> None:
     """The table for planning, from the keys that a handshake was seen to take."""
     for series in steady.series if steady else []:
-        if series.metric == "keys_per_handshake" and series.summary:
+        is_alone = series.arm == TRIPLE
+        if series.metric == "keys_per_handshake" and is_alone and series.summary:
             keys = series.summary.mean
             text = f"Calculated for 256-bit keys, at the measured {keys:.3f} keys per handshake."
             page.section("What a link's key rate allows", text)

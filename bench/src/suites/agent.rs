@@ -13,24 +13,19 @@ use qkdkem_supply::{Host, PlainHost};
 
 use crate::groups::{PAPERS, TRIPLE};
 use crate::link::Tuning;
-use crate::programs::{Certificate, CertificateKind};
-use crate::results::{Label, Results, TIME};
+use crate::results::{Label, Results};
 use crate::schedule::{Arm, Batch, Schedule, Subject, millis};
 use crate::worker::Pair;
-use crate::{Run, programs};
+use crate::{Run, programs, usage};
 
-const WITH_AGENTS: Tuning = Tuning {
-    agent: true,
-    ..Tuning::DEFAULT
-};
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Memory counts as flat if it grows by less than this many MB.
 pub(super) const FLAT: f64 = 1.0;
 
 pub(super) fn round_trip(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(Duration::ZERO)?;
-    let ends = link.ends(WITH_AGENTS, &run.scratch)?;
-    let _agents = programs::agents(&ends, &run.scratch)?;
+    let ends = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+    let _agents = programs::agents(&ends)?;
     let socket = UnixStream::connect(ends.server.with_file_name("agent.sock"))?;
     let hello = Hello {
         group: Group::named(PAPERS).context("a group is missing")?,
@@ -56,12 +51,6 @@ pub(super) fn round_trip(run: &Run, results: &mut Results) -> Result<()> {
             rounds: run.pick(rounds, 4),
         };
         schedule.run(&mut arms, results)?;
-
-        let [time, echo] = arms.each_ref().map(|arm| results.summary(&arm.label, TIME));
-        let (time, echo) = (time?.median * 1e3, echo?.median * 1e3);
-        let subject = format!("an agent round trip with a key, {case}");
-        let measured = format!("median {time:.1} µs; a bare echo takes {echo:.1}");
-        results.target(&subject, "under 50 µs", measured, time < 50.0);
     }
     Ok(())
 }
@@ -128,18 +117,12 @@ impl Subject for Trip {
 
 pub(super) fn memory(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(run.slow_call())?;
-    let through_agents = link.ends(WITH_AGENTS, &run.scratch)?;
-    let agents = programs::agents(&through_agents, &run.scratch)?;
+    let through_agents = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+    let agents = programs::agents(&through_agents)?;
     // By then the fixed table of recent keys, whose pages come as they are touched, is all there.
     let block = run.pick(3000, 2);
-    // No time is judged here, so the cheapest signature serves.
-    let certificate = Certificate::new(CertificateKind::Ecdsa, &run.scratch)?;
     let arm = |case, ends| -> Result<_> {
-        let arm = Arm::new(
-            case,
-            TRIPLE,
-            Pair::new(TRIPLE, ends).start_with(run, &certificate)?,
-        );
+        let arm = Arm::new(case, TRIPLE, Pair::new(TRIPLE, ends).start(run)?);
         Ok(Arm {
             block,
             ..arm.warm_up(0)
@@ -149,16 +132,17 @@ pub(super) fn memory(run: &Run, results: &mut Results) -> Result<()> {
     let mut arms = [arm("no agent", &alone)?, arm("agents", &through_agents)?];
 
     let names = [
-        "a program with both ends' providers",
+        "a client without an agent",
+        "a server without an agent",
         "the client's agent",
         "the server's agent",
     ];
-    let mut sizes = [[0.0; 3]; 2];
+    let mut sizes = [[0.0; 4]; 2];
     for (sizes, (rounds, so_far)) in sizes.iter_mut().zip([(1, block), (9, 10 * block)]) {
         run.schedule(rounds).run(&mut arms, results)?;
-        let processes = [&arms[0].subject.process, &agents[0], &agents[1]];
+        let processes = arms[0].subject.processes().into_iter().chain(&agents);
         for ((size, process), name) in sizes.iter_mut().zip(processes).zip(names) {
-            *size = process.memory()?;
+            *size = usage::memory(process)?;
             results.add(
                 &Label::new(&format!("{so_far} handshakes"), name),
                 "megabytes",
@@ -167,7 +151,7 @@ pub(super) fn memory(run: &Run, results: &mut Results) -> Result<()> {
         }
     }
     for (index, name) in names.iter().enumerate() {
-        let (before, after, is_agent) = (sizes[0][index], sizes[1][index], index > 0);
+        let (before, after, is_agent) = (sizes[0][index], sizes[1][index], index > 1);
         let limit = if is_agent { "; under 30 MB" } else { "" };
         results.target(
             &format!(

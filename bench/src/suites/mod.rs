@@ -14,8 +14,12 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::Run;
+use crate::groups;
 use crate::link::Link;
-use crate::results::Results;
+use crate::results::{Label, Results, TIME};
+
+/// The name of the arm that has the recommended group and an agent at each end.
+const THROUGH_AGENTS: &str = "through agents";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Suite {
@@ -25,9 +29,9 @@ pub(crate) enum Suite {
     Paper,
     /// Both flows and APIs, from a cold connection to lookahead, at KME delays of 0 to 200 ms
     Supply,
-    /// Handshakes flat out against a local KME
+    /// Handshakes flat out against a local KME, with agents and without
     Local,
-    /// 10,000 handshakes at a steady rate against a slow KME
+    /// Handshakes 3 ms apart against a slow KME, with agents and without
     Steady,
     /// Who waits for a slow KME in the paper's groups
     Waits,
@@ -126,4 +130,30 @@ fn papers_links(run: &Run) -> Result<Vec<(&'static str, Link)>> {
 fn share(part: usize, whole: usize) -> (String, f64) {
     let share = part as f64 / whole as f64;
     (format!("{part} of {whole} ({:.2}%)", 100.0 * share), share)
+}
+
+/// Holds the first arm's handshakes to `limit` times the second's. Both the ratio of the medians
+/// and the median of the ratios within each round must meet it.
+fn judge_median(
+    conditions: &str,
+    arms: [&Label; 2],
+    limit: f64,
+    results: &mut Results,
+) -> Result<()> {
+    let [ours, theirs] = arms.map(|arm| results.summary(arm, TIME));
+    let (ours, theirs) = (ours?, theirs?);
+    let ratio = ours.median / theirs.median;
+    let by_rounds = results.paired(arms, TIME, |a, b| a / b)?.median;
+    results.target(
+        &format!("{}, {conditions}: median", arms[0].arm),
+        &format!("at most {limit:.1} times {}", groups::baseline()),
+        format!(
+            "{ratio:.2} times ({:.3} against {:.3} ms), {by_rounds:.2} by rounds{}",
+            ours.median,
+            theirs.median,
+            ours.tail_against(&theirs)
+        ),
+        ratio.max(by_rounds) <= limit,
+    );
+    Ok(())
 }

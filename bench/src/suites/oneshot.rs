@@ -21,22 +21,13 @@ pub(super) fn load(run: &Run, results: &mut Results) -> Result<()> {
         command.args(["list", "-providers"]);
         OneShot::new(command, [format!("name: {provider}")])
     };
-    let plain = openssl(&Stack::plain(&run.scratch)?, "OpenSSL Default");
+    let plain = openssl(&Stack::plain(), "OpenSSL Default");
     let mut arms = [
         ("with the module", openssl(&stack, "qkdkem")),
         ("without", plain),
     ]
     .map(|(name, program)| Arm::new("openssl list", name, program).warm_up(run.pick(20, 1)));
-    run.schedule(run.pick(500, 2)).run(&mut arms, results)?;
-
-    let more = results.paired(arms.each_ref().map(|arm| &arm.label), TIME, |a, b| a - b)?;
-    results.target(
-        "loading the module in a program that does not use it",
-        "under 1 ms",
-        format!("{} ms", more.text()),
-        more.median < 1.0,
-    );
-    Ok(())
+    run.schedule(run.pick(500, 2)).run(&mut arms, results)
 }
 
 pub(super) fn curl(run: &Run, results: &mut Results) -> Result<()> {
@@ -64,7 +55,7 @@ pub(super) fn curl(run: &Run, results: &mut Results) -> Result<()> {
         ..Tuning::DEFAULT
     };
     let ends = link.ends(tuning, &run.scratch)?;
-    let _agents = programs::agents(&ends, &run.scratch)?;
+    let _agents = programs::agents(&ends)?;
     let (warm_up, rounds) = run.pick((WARM_UP, 400), (2, 6));
     let [ours, _] = compare(run, "agents, slow KME", &ends, (warm_up, rounds), results)?;
     let (measured, waited) = steady::waited(&ends, warm_up, &ours, results)?;
@@ -81,18 +72,13 @@ fn compare(
     (warm_up, rounds): (usize, usize),
     results: &mut Results,
 ) -> Result<[Label; 2]> {
-    let nginx = Server::nginx(
-        &run.stack(&ends.server)?,
-        &groups::ladder(),
-        run.certificate(),
-        &run.scratch,
-    )?;
+    let nginx = Server::nginx(run, ends, &groups::ladder())?;
     let arm = |stack: Stack, group| -> Result<Arm<_>> {
         Ok(Arm::new(case, group, nginx.curl(&stack, group)?).warm_up(warm_up))
     };
     let mut arms = [
         arm(run.stack(&ends.client)?, TRIPLE)?,
-        arm(Stack::plain(&run.scratch)?, groups::baseline())?,
+        arm(Stack::plain(), groups::baseline())?,
     ];
     run.schedule(rounds).run(&mut arms, results)?;
     Ok(arms.map(|arm| arm.label))

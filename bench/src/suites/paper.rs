@@ -1,7 +1,7 @@
 //! The paper's Table I and Figure 5: a handshake in each group, with nothing fetched ahead.
 //!
 //! The paper timed a whole `openssl s_client` process. That is the timer `process` here; the timer
-//! `handshake` leaves out the program's start and the network. A case is `TIMER KME CERTIFICATE`.
+//! `handshake` leaves out the program's start and exit. A case is `TIMER KME CERTIFICATE`.
 
 use anyhow::Result;
 use qkdkem_hybrid::Group;
@@ -23,7 +23,7 @@ pub(super) fn keys(run: &Run) -> usize {
         .reference(Flow::Client)
         .map_or(0, |_| REFERENCE_GROUPS.len());
     let samples: usize = rounds(run).iter().map(|rounds| 1 + rounds).sum();
-    (Group::built_in().count() + reference) * samples * run.certificates.len()
+    (Group::built_in().count() + reference) * samples * run.papers_certificates.len()
 }
 
 /// For each timer. The paper has 20.
@@ -36,7 +36,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         println!("  This build lacks Frodo, BIKE and HQC; they need `--features research`.");
     }
     let links = super::papers_links(run)?;
-    for certificate in &run.certificates {
+    for certificate in &run.papers_certificates {
         whole_processes(run, &links, certificate, results)?;
         handshakes_alone(run, &links, certificate, results)?;
     }
@@ -51,14 +51,14 @@ fn whole_processes(
 ) -> Result<()> {
     let (mut arms, mut servers) = (Vec::new(), Vec::new());
     let mut add = |kme: &str, [client, server]: [&Stack; 2], groups: &[&str]| -> Result<()> {
-        let server = Server::s_server(server, groups, certificate, &run.scratch)?;
+        let server = Server::s_server(server, groups, certificate)?;
         let case = format!("process {kme} {}", certificate.name);
         let arm = |group: &&str| Arm::new(&case, group, server.s_client(client, group));
         arms.extend(groups.iter().map(arm));
         servers.push(server);
         Ok(())
     };
-    add("plain", [&Stack::plain(&run.scratch)?; 2], &plain_groups())?;
+    add("plain", [&Stack::plain(); 2], &plain_groups())?;
     let ours: Vec<_> = Group::built_in().map(|group| group.name).collect();
     for (kme, link) in links {
         let tuning = Tuning {
@@ -87,7 +87,7 @@ fn handshakes_alone(
     let mut arms = Vec::new();
     let mut add = |kme: &str, group: &str, pair: Pair| -> Result<()> {
         let case = format!("handshake {kme} {}", certificate.name);
-        arms.push(Arm::new(&case, group, pair.start_with(run, certificate)?));
+        arms.push(Arm::new(&case, group, pair.start_with(certificate)?));
         Ok(())
     };
     for group in plain_groups() {

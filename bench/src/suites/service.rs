@@ -7,21 +7,21 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::unistd::Pid;
 
-use crate::Run;
 use crate::groups::{self, TRIPLE};
 use crate::link::{Link, Tuning};
-use crate::process::{self, Process};
 use crate::programs::{self, Server};
-use crate::results::{Label, Results};
+use crate::results::{Label, Results, TIME};
 use crate::schedule::{millis, progress};
 use crate::worker::{Load, Worker};
+use crate::{Run, usage};
+use qkdkem_harness::Process;
 
 const RATE: &str = "requests_per_second";
 
 pub(super) fn targets(run: &Run, results: &mut Results) -> Result<()> {
     let mut service = Service::start(run)?;
     let baseline = groups::baseline();
-    for (reuse, rounds, millis) in [(false, 9, 1500), (true, 16, 400)] {
+    for (reuse, rounds, millis) in [(false, 21, 1000), (true, 16, 400)] {
         let load = Load {
             clients: 32,
             reuse,
@@ -29,19 +29,28 @@ pub(super) fn targets(run: &Run, results: &mut Results) -> Result<()> {
         };
         let case = service.measure(load, run.pick(rounds, 1), results)?;
         let labels = [TRIPLE, baseline].map(|group| Label::new(&case, group));
-        let percent = results.paired(labels.each_ref(), RATE, |a, b| 100.0 * a / b)?;
-        let (goal, met) = match reuse {
-            false => (
-                format!("at least 90% of {baseline}'s rate"),
-                percent.median >= 90.0,
-            ),
-            true => (
-                "no measurable difference: the interval reaches 100%".into(),
-                percent.interval.is_some_and(|[_, high]| high >= 100.0),
-            ),
+        let labels = labels.each_ref();
+        let by_rounds = results.paired(labels, RATE, |a, b| 100.0 * a / b)?;
+        let [ours, theirs] = labels.map(|label| results.summary(label, RATE));
+        let percent = 100.0 * ours?.median / theirs?.median;
+        let mut measured = format!(
+            "{percent:.1}% by the medians, {}% by rounds",
+            by_rounds.text()
+        );
+        let (goal, met) = if reuse {
+            let goal = "no measurable difference: the interval reaches 100%".into();
+            (
+                goal,
+                by_rounds.interval.is_some_and(|[_, high]| high >= 100.0),
+            )
+        } else {
+            let [ours, theirs] = labels.map(|label| results.summary(label, TIME));
+            measured += &ours?.tail_against(&theirs?);
+            let goal = format!("at least 92% of {baseline}'s rate");
+            (goal, percent.min(by_rounds.median) >= 92.0)
         };
         let subject = format!("{TRIPLE} through nginx with agents, slow KME, {case}");
-        results.target(&subject, &goal, format!("{}%", percent.text()), met);
+        results.target(&subject, &goal, measured, met);
     }
     Ok(())
 }
@@ -75,19 +84,10 @@ struct Service {
 impl Service {
     fn start(run: &Run) -> Result<Self> {
         let link = run.link(run.slow_call())?;
-        let tuning = Tuning {
-            agent: true,
-            ..Tuning::DEFAULT
-        };
-        let ends = link.ends(tuning, &run.scratch)?;
-        let agents = programs::agents(&ends, &run.scratch)?;
+        let ends = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+        let agents = programs::agents(&ends)?;
         let groups = groups::ladder();
-        let nginx = Server::nginx(
-            &run.stack(&ends.server)?,
-            &groups,
-            run.certificate(),
-            &run.scratch,
-        )?;
+        let nginx = Server::nginx(run, &ends, &groups)?;
         let arm = |group| Ok((group, Worker::http(run, group, &ends, nginx.address)?));
         Ok(Self {
             arms: groups.into_iter().map(arm).collect::<Result<_>>()?,
@@ -137,9 +137,12 @@ impl Service {
         let requests = served.requests.max(1) as f64;
         let mut metrics = vec![
             (RATE, served.requests as f64 / served.elapsed.as_secs_f64()),
-            ("handshakes", served.handshakes as f64),
+            ("handshakes", served.first_requests.len() as f64),
             ("keys_drawn", keys as f64),
         ];
+        if !load.reuse {
+            metrics.extend(served.first_requests.iter().map(|time| (TIME, *time)));
+        }
         for ((name, before), (_, after)) in cpu.into_iter().zip(self.cpu(arm)?) {
             metrics.push((name, millis(after.saturating_sub(before)) / requests));
         }
@@ -148,13 +151,10 @@ impl Service {
 
     fn cpu(&self, arm: usize) -> Result<[(&'static str, Duration); 4]> {
         Ok([
-            ("client_cpu_ms", self.arms[arm].1.process.cpu()?),
-            ("nginx_cpu_ms", self.nginx.process.cpu()?),
-            (
-                "agents_cpu_ms",
-                self.agents[0].cpu()? + self.agents[1].cpu()?,
-            ),
-            ("kmes_cpu_ms", process::cpu(Pid::this())?),
+            ("client_cpu_ms", usage::cpu([&self.arms[arm].1.process])?),
+            ("nginx_cpu_ms", usage::cpu([&self.nginx.process])?),
+            ("agents_cpu_ms", usage::cpu(&self.agents)?),
+            ("kmes_cpu_ms", usage::cpu_of(Pid::this())?),
         ])
     }
 }

@@ -6,13 +6,13 @@ use anyhow::Result;
 use qkdkem_simulator::{Profile, Spec};
 use qkdkem_supply::settings::Flow;
 
-use super::share;
-use crate::Run;
+use super::{THROUGH_AGENTS, judge_median, share};
 use crate::groups::{self, PAPERS, TRIPLE};
 use crate::link::{Ends, Link, Tuning, Waited};
 use crate::results::{Label, Results, TIME};
 use crate::schedule::{Arm, Schedule};
 use crate::worker::Pair;
+use crate::{Run, programs};
 
 /// The targets hold from the 50th handshake on.
 pub(super) const WARM_UP: usize = 49;
@@ -22,36 +22,39 @@ const AUDITED: Tuning = Tuning {
 };
 
 pub(super) fn lookahead(run: &Run, results: &mut Results) -> Result<()> {
+    with_pauses(run, false, results)?;
+    with_pauses(run, true, results)
+}
+
+/// Our handshakes alternate with the baseline's, and each follows a pause of 3 ms.
+fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
+    let (case, name, limit) = match agent {
+        false => ("no agent", TRIPLE, 1.1),
+        true => ("agents", THROUGH_AGENTS, 1.2),
+    };
     let link = run.link(run.slow_call())?;
-    let ends = link.ends(AUDITED, &run.scratch)?;
-    let [ours, theirs] = [TRIPLE, groups::baseline()].map(|group| -> Result<_> {
-        Ok(Arm::new("250 a second", group, Pair::new(group, &ends).start(run)?).warm_up(WARM_UP))
-    });
-    let mut arms = [ours?, theirs?];
+    let ends = link.ends(Tuning { agent, ..AUDITED }, &run.scratch)?;
+    let _agents = agent.then(|| programs::agents(&ends)).transpose()?;
+    let arm = |name, group| -> Result<_> {
+        Ok(Arm::new(case, name, Pair::new(group, &ends).start(run)?).warm_up(WARM_UP))
+    };
+    let baseline = groups::baseline();
+    let mut arms = [arm(name, TRIPLE)?, arm(baseline, baseline)?];
     let schedule = Schedule {
-        period: Duration::from_millis(4),
-        ..run.schedule(run.pick(10_000, 80) - WARM_UP)
+        rest: Duration::from_millis(3),
+        ..run.schedule(run.pick(5000, 60) - WARM_UP)
     };
     schedule.run(&mut arms, results)?;
 
-    let [ours, theirs] = arms.each_ref().map(|arm| results.summary(&arm.label, TIME));
-    let (ours, theirs) = (ours?.median, theirs?.median);
-    results.target(
-        &format!("{TRIPLE}, steady demand, slow KME: median"),
-        &format!("at most 1.25 times {}", groups::baseline()),
-        format!(
-            "{:.2} times ({ours:.3} against {theirs:.3} ms)",
-            ours / theirs
-        ),
-        ours / theirs <= 1.25,
-    );
-    let label = &arms[0].label;
-    let (measured, waited) = waited(&ends, WARM_UP, label, results)?;
-    let subject = format!("{TRIPLE}, steady demand, slow KME: handshakes that wait");
+    let labels @ [ours, _] = arms.each_ref().map(|arm| &arm.label);
+    let conditions = "3 ms between handshakes, slow KME";
+    judge_median(conditions, labels, limit, results)?;
+    let (measured, unused) = unused(&link, &ends, ours, results)?;
+    let subject = format!("{name}, {conditions}: keys drawn and never used");
+    results.target(&subject, "under 2%", measured, unused < 0.02);
+    let (measured, waited) = waited(&ends, WARM_UP, ours, results)?;
+    let subject = format!("{name}, {conditions}: handshakes that wait");
     results.target(&subject, "under 1%", measured, waited < 0.01);
-    let (measured, unused) = unused(&link, &ends, label, results)?;
-    let subject = "keys drawn and never used, at a steady rate";
-    results.target(subject, "under 2%", measured, unused < 0.02);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use qkdkem_supply::settings::Flow;
 use crate::link::{Ahead, Link, OWN_POOL, Tuning};
 use crate::results::Results;
 use crate::schedule::Arm;
-use crate::worker::{Pair, Worker};
+use crate::worker::Pair;
 use crate::{Run, groups};
 
 /// A pool starts with the fourth handshake, and lookahead needs a few more.
@@ -86,8 +86,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
 
 fn compare(run: &Run, case: &str, links: &[Link], results: &mut Results) -> Result<()> {
     let baseline = groups::baseline();
-    let mut arms: Vec<Arm<Worker>> =
-        vec![Arm::new(case, baseline, Pair::plain(baseline).start(run)?)];
+    let mut arms = vec![Arm::new(case, baseline, Pair::plain(baseline).start(run)?)];
     for link in links {
         let api = if link.is_014() { "014" } else { "004" };
         for mode in Mode::all_for(link) {

@@ -10,14 +10,14 @@ use qkdkem_simulator::{Profile, Spec};
 
 use super::agent::FLAT;
 use super::share;
-use crate::Run;
 use crate::groups::{self, TRIPLE};
 use crate::link::{Ends, Link, Tuning};
-use crate::process::Process;
 use crate::programs::{self, Server};
 use crate::results::{Label, Results, Sample, TIME};
 use crate::schedule::progress;
 use crate::worker::{Traffic, Worker};
+use crate::{Run, usage};
+use qkdkem_harness::Process;
 
 /// Arms that run side by side start this far apart, so that their handshakes seldom meet.
 const STAGGER: Duration = Duration::from_millis(1007);
@@ -153,9 +153,8 @@ impl Service {
             Arm::Fresh | Arm::Expanded => TRIPLE,
         };
         let ends = link.ends(tuning, &run.scratch)?;
-        let agents = programs::agents(&ends, &run.scratch)?;
-        let stack = run.stack(&ends.server)?;
-        let nginx = Server::nginx(&stack, &[group], run.certificate(), &run.scratch)?;
+        let agents = programs::agents(&ends)?;
+        let nginx = Server::nginx(run, &ends, &[group])?;
         let clients = Worker::http(run, group, &ends, nginx.address)?;
         Ok(Self {
             row,
@@ -171,7 +170,7 @@ impl Service {
     fn play(mut self, delay: Duration) -> Result<Outcome> {
         thread::sleep(delay);
         let (row, agents, started) = (self.row, self.agents, Instant::now());
-        let memory = || anyhow::Ok(agents[0].memory()? + agents[1].memory()?);
+        let memory = || anyhow::Ok(usage::memory(&agents[0])? + usage::memory(&agents[1])?);
         let (times, early) = thread::scope(|scope| {
             let early = scope.spawn(|| {
                 thread::sleep(row.duration() / 4);
@@ -261,10 +260,9 @@ impl Outcome {
             (Goal::KeepsUp, Arm::Expanded) => {
                 let (waited, waits) = share(self.waited_after(0), total);
                 let rate = keys as f64 / self.elapsed.as_secs_f64();
-                let ours = results.summary(&label, TIME)?.median;
-                let theirs = results
-                    .summary(&self.row.label(Arm::Baseline), TIME)?
-                    .median;
+                let ours = results.summary(&label, TIME)?;
+                let theirs = results.summary(&self.row.label(Arm::Baseline), TIME)?;
+                let (tail, ours, theirs) = (ours.tail_against(&theirs), ours.median, theirs.median);
                 let [early, late] = self.megabytes;
                 vec![
                     (
@@ -280,7 +278,7 @@ impl Outcome {
                     (
                         format!("median at most 1.2 times {}", groups::baseline()),
                         format!(
-                            "{:.2} times ({ours:.3} against {theirs:.3} ms)",
+                            "{:.2} times ({ours:.3} against {theirs:.3} ms){tail}",
                             ours / theirs
                         ),
                         ours <= 1.2 * theirs,

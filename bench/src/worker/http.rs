@@ -17,7 +17,6 @@ use crate::results::Sample;
 use crate::schedule::millis;
 use qkdkem_libssl::Library;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that has failed this often in one turn stops.
 const MAX_ERRORS: usize = 10;
 const MAX_REPLY: usize = 1024;
@@ -51,7 +50,8 @@ pub(crate) struct Traffic {
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct Served {
     pub(crate) requests: usize,
-    pub(crate) handshakes: usize,
+    /// The time of each request that had to connect first.
+    pub(crate) first_requests: Vec<f64>,
     pub(crate) errors: Vec<String>,
     /// Until the last client had its last reply.
     pub(crate) elapsed: Duration,
@@ -91,7 +91,7 @@ impl Clients {
                     .join()
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 total.requests += served.requests;
-                total.handshakes += served.handshakes;
+                total.first_requests.extend(served.first_requests);
                 total.errors.extend(served.errors);
                 total.elapsed = total.elapsed.max(served.elapsed);
             }
@@ -135,9 +135,14 @@ impl Clients {
     fn client(&self, connection: &mut Connection, load: Load, start: Instant) -> Served {
         let mut served = Served::default();
         while served.elapsed < load.duration && served.errors.len() < MAX_ERRORS {
-            served.handshakes += usize::from(connection.is_none());
+            let (is_first, started) = (connection.is_none(), Instant::now());
             match self.request(connection, load.reuse) {
-                Ok(()) => served.requests += 1,
+                Ok(()) => {
+                    served.requests += 1;
+                    served
+                        .first_requests
+                        .extend(is_first.then(|| millis(started.elapsed())));
+                }
                 Err(error) => served.errors.push(format!("{error:#}")),
             }
             served.elapsed = start.elapsed();
@@ -152,8 +157,8 @@ impl Clients {
             false => b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n",
         })?;
         let (mut reply, mut len) = ([0; MAX_REPLY], 0);
-        // The body is the group's name and a semicolon.
-        while !reply[..len].ends_with(b";") {
+        // The body is one line. Those of the head end with CRLF.
+        while !matches!(reply[..len], [.., last, b'\n'] if last != b'\r') {
             let count = stream.read(&mut reply[len..])?;
             ensure!(count > 0, "nginx's reply is cut short or is not ours");
             len += count;
@@ -168,9 +173,7 @@ impl Clients {
     }
 
     fn connect(&self) -> Result<SslStream<TcpStream>> {
-        let socket = TcpStream::connect(self.target.address)?;
-        socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
+        let socket = super::connect(self.target.address)?;
         let stream = Ssl::new(&self.context)?.connect(socket);
         let stream = stream.map_err(|error| anyhow!("{error}"))?;
         super::check(stream.ssl(), &self.target.group)?;

@@ -1,4 +1,4 @@
-//! Each arm that makes handshakes is a process of its own, so that its CPU time and memory are its
+//! Each arm that makes handshakes has processes of its own, so that its CPU time and memory are its
 //! alone, background threads included, and the reference can have its environment.
 //!
 //! A worker reads its job and then its orders as lines of JSON, and answers each with one.
@@ -8,30 +8,29 @@ mod pair;
 
 use std::env;
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::SocketAddr;
-use std::process::{ChildStdin, ChildStdout, Stdio};
+use std::net::{SocketAddr, TcpStream};
+use std::process::{ChildStdin, ChildStdout};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use openssl::ssl::{SslContext, SslContextBuilder, SslRef, SslVerifyMode};
+use qkdkem_harness::Process;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::http::{Load, Served, Traffic};
-pub(crate) use self::pair::Pair;
+pub(crate) use self::pair::{CPU, Pair};
 use crate::Run;
 use crate::link::Ends;
-use crate::process::Process;
 use crate::programs::{Certificate, Stack};
 use crate::results::Sample;
-use crate::schedule::{Batch, Subject, millis};
-use qkdkem_libssl as libssl;
 
-/// The metric of a worker's CPU time for each handshake.
-pub(crate) const CPU: &str = "cpu_ms";
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize, Serialize)]
 enum Job {
-    Pair(Pair, Certificate),
+    Server(pair::End),
+    Client(pair::End, SocketAddr),
     Http(http::Target),
 }
 
@@ -55,9 +54,10 @@ impl Worker {
             address,
             group: group.into(),
             settings: ends.client.clone(),
-            certificate: run.certificate().clone(),
+            certificate: run.certificate.clone(),
         };
-        Self::start(run, &Stack::plain(&run.scratch)?, &Job::Http(target))
+        let (worker, ()) = Self::start(&Stack::plain(), &Job::Http(target))?;
+        Ok(worker)
     }
 
     pub(crate) fn load(&mut self, load: Load) -> Result<Served> {
@@ -69,22 +69,17 @@ impl Worker {
         self.ask(&Order::Play(traffic))
     }
 
-    fn start(run: &Run, stack: &Stack, job: &Job) -> Result<Self> {
+    /// Returns the worker with its answer to the job.
+    fn start<T: DeserializeOwned>(stack: &Stack, job: &Job) -> Result<(Self, T)> {
         let mut command = stack.command(env::current_exe()?);
-        command.args(["bench", "--worker"]);
-        let mut process = Process::start(
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()),
-            &run.scratch,
-        )?;
-        let pipes = process.child.stdin.take().zip(process.child.stdout.take());
-        let (orders, answers) = pipes.context("a worker has no pipes")?;
+        let (process, orders, answers) = Process::spawn_piped(command.args(["bench", "--worker"]))?;
         let mut worker = Self {
             process,
             orders,
-            answers: BufReader::new(answers),
+            answers,
         };
-        worker.ask::<()>(job)?;
-        Ok(worker)
+        let answer = worker.ask(job)?;
+        Ok((worker, answer))
     }
 
     fn ask<T: DeserializeOwned>(&mut self, order: &impl Serialize) -> Result<T> {
@@ -96,18 +91,8 @@ impl Worker {
                 return Ok(serde_json::from_str(answer)?);
             }
         }
-        let status = self.process.child.wait()?;
+        let status = self.process.wait()?;
         anyhow::bail!("an arm ended ({status}): {}", self.process.last_words())
-    }
-}
-
-impl Subject for Worker {
-    fn take(&mut self, count: usize) -> Result<Batch> {
-        let before = self.process.cpu()?;
-        let mut batch: Batch = self.ask(&count)?;
-        let cpu = millis(self.process.cpu()? - before) / count as f64;
-        batch.metrics.push((CPU.into(), cpu));
-        Ok(batch)
     }
 }
 
@@ -119,13 +104,11 @@ pub(crate) fn serve() -> Result<()> {
     let mut job = String::new();
     io::stdin().read_line(&mut job)?;
     match serde_json::from_str(&job).context("--worker is for the benchmark's own use")? {
-        Job::Pair(pair, certificate) => {
-            let mut ends = pair::Running::new(pair, certificate)?;
-            obey(|count| ends.take(count))
-        }
+        Job::Server(end) => obey(end.listen()?, |(): ()| Ok(())),
+        Job::Client(end, address) => obey((), end.client(address)?),
         Job::Http(target) => {
             let mut clients = http::Clients::new(target)?;
-            obey(|order| {
+            obey((), |order| {
                 Ok(match order {
                     Order::Load(load) => serde_json::to_value(clients.run(load))?,
                     Order::Play(traffic) => serde_json::to_value(clients.play(traffic))?,
@@ -135,9 +118,13 @@ pub(crate) fn serve() -> Result<()> {
     }
 }
 
-fn obey<O: DeserializeOwned, A: Serialize>(mut act: impl FnMut(O) -> Result<A>) -> Result<()> {
+/// Answers the job with `ready`, and each order with what `act` returns.
+fn obey<O: DeserializeOwned, A: Serialize>(
+    ready: impl Serialize,
+    mut act: impl FnMut(O) -> Result<A>,
+) -> Result<()> {
     let answer = |line: Vec<u8>| io::stdout().write_all(&[ANSWER.as_bytes(), &line].concat());
-    answer(line(&())?)?;
+    answer(line(&ready)?)?;
     for order in io::stdin().lines() {
         answer(line(&act(serde_json::from_str(&order?)?)?)?)?;
     }
@@ -150,6 +137,13 @@ fn line(message: &impl Serialize) -> Result<Vec<u8>> {
     Ok(line)
 }
 
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect(address)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    Ok(socket)
+}
+
 fn trusting(mut client: SslContextBuilder, certificate: &Certificate) -> Result<SslContext> {
     client.set_ca_file(&certificate.cert)?;
     client.set_verify(SslVerifyMode::PEER);
@@ -158,7 +152,7 @@ fn trusting(mut client: SslContextBuilder, certificate: &Certificate) -> Result<
 
 /// Fails unless this was a full handshake in `group`.
 fn check(ssl: &SslRef, group: &str) -> Result<()> {
-    let used = libssl::negotiated_group(ssl).unwrap_or_default();
+    let used = qkdkem_libssl::negotiated_group(ssl).unwrap_or_default();
     ensure!(
         used.eq_ignore_ascii_case(group),
         "the group was {used:?}, not {group}"

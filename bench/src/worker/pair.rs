@@ -1,44 +1,42 @@
-//! Full TLS 1.3 handshakes between a client and a server on one thread, through memory.
+//! Full TLS 1.3 handshakes between a client's process and a server's, over TCP on loopback.
+//!
+//! A handshake is timed from the TCP connect until the client has finished. It counts only if the
+//! server then sends a byte to say that it has finished too.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use openssl::ssl::{
-    ErrorCode, Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslStream, SslVersion,
-};
+use anyhow::{Context, Result, anyhow};
+use openssl::ssl::{Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslVersion};
+use qkdkem_harness::Process;
+use qkdkem_libssl::Library;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, Worker};
-use crate::Run;
 use crate::link::Ends;
 use crate::programs::{Certificate, Stack};
 use crate::schedule::{Batch, Subject, millis};
-use qkdkem_libssl::Library;
+use crate::{Run, usage};
+
+/// The metric of both processes' CPU time for each handshake.
+pub(crate) const CPU: &str = "cpu_ms";
 
 /// The description of an arm.
-#[derive(Deserialize, Serialize)]
 pub(crate) struct Pair {
     group: String,
     /// The client's and the server's, for our provider. Without them, `stack` has the group.
     settings: Option<[PathBuf; 2]>,
     cold: bool,
-    #[serde(skip)]
-    stack: Option<Stack>,
+    stack: Stack,
 }
 
 impl Pair {
     /// In one of OpenSSL's own groups.
     pub(crate) fn plain(group: &str) -> Self {
-        Self {
-            group: group.into(),
-            settings: None,
-            cold: false,
-            stack: None,
-        }
+        Self::on(group, &Stack::plain())
     }
 
     /// With an instance of our provider at each end.
@@ -52,8 +50,10 @@ impl Pair {
     /// With the providers of `stack`.
     pub(crate) fn on(group: &str, stack: &Stack) -> Self {
         Self {
-            stack: Some(stack.clone()),
-            ..Self::plain(group)
+            group: group.into(),
+            settings: None,
+            cold: false,
+            stack: stack.clone(),
         }
     }
 
@@ -62,32 +62,140 @@ impl Pair {
         Self { cold, ..self }
     }
 
-    pub(crate) fn start(self, run: &Run) -> Result<Worker> {
-        self.start_with(run, run.certificate())
+    pub(crate) fn start(self, run: &Run) -> Result<Running> {
+        self.start_with(&run.certificate)
     }
 
-    pub(crate) fn start_with(mut self, run: &Run, certificate: &Certificate) -> Result<Worker> {
-        let stack = self
-            .stack
-            .take()
-            .map_or_else(|| Stack::plain(&run.scratch), Ok)?;
-        Worker::start(run, &stack, &Job::Pair(self, certificate.clone()))
+    pub(crate) fn start_with(self, certificate: &Certificate) -> Result<Running> {
+        let [client, server] = [0, 1].map(|end| End {
+            group: self.group.clone(),
+            settings: self.settings.as_ref().map(|both| both[end].clone()),
+            cold: self.cold,
+            certificate: certificate.clone(),
+        });
+        let (server, address) = Worker::start(&self.stack, &Job::Server(server))?;
+        let (client, ()) = Worker::start(&self.stack, &Job::Client(client, address))?;
+        Ok(Running {
+            cpu: usage::cpu([&client.process, &server.process])?,
+            client,
+            server,
+        })
+    }
+}
+
+/// An arm's two processes.
+pub(crate) struct Running {
+    client: Worker,
+    server: Worker,
+    /// Their CPU time after the last batch. What they do between batches counts for the next.
+    cpu: Duration,
+}
+
+impl Running {
+    /// The client's and the server's.
+    pub(crate) fn processes(&self) -> [&Process; 2] {
+        [&self.client.process, &self.server.process]
+    }
+}
+
+impl Subject for Running {
+    fn take(&mut self, count: usize) -> Result<Batch> {
+        let mut batch: Batch = self.client.ask(&count)?;
+        for error in batch.times.iter_mut().filter_map(|it| it.as_mut().err()) {
+            *error += &format!("; the server's log: {}", self.server.process.last_words());
+        }
+        let now = usage::cpu(self.processes())?;
+        let cpu = millis(now - std::mem::replace(&mut self.cpu, now)) / count as f64;
+        batch.metrics.push((CPU.into(), cpu));
+        Ok(batch)
+    }
+}
+
+/// What one of the two processes is told.
+#[derive(Deserialize, Serialize)]
+pub(super) struct End {
+    group: String,
+    settings: Option<PathBuf>,
+    cold: bool,
+    certificate: Certificate,
+}
+
+impl End {
+    /// Starts a thread that serves one connection at a time, and returns its address.
+    pub(super) fn listen(self) -> Result<SocketAddr> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let (address, mut context) = (listener.local_addr()?, self.server_context()?);
+        thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                if let Err(error) = self.accept(socket, &mut context) {
+                    eprintln!("{error:#}");
+                }
+            }
+        });
+        Ok(address)
     }
 
-    fn contexts(&self, certificate: &Certificate) -> Result<[SslContext; 2]> {
-        let mut server = self.builder(1)?;
-        server.set_certificate_chain_file(&certificate.cert)?;
-        server.set_private_key_file(&certificate.key, SslFiletype::PEM)?;
+    fn accept(&self, socket: TcpStream, context: &mut SslContext) -> Result<()> {
+        socket.set_nodelay(true)?;
+        let stream = Ssl::new(context)?.accept(socket);
+        if self.cold {
+            *context = self.server_context()?;
+        }
+        Ok(stream?.get_mut().write_all(&[0])?)
+    }
+
+    /// Returns a function that times so many handshakes with the server at `address`.
+    pub(super) fn client(self, address: SocketAddr) -> Result<impl FnMut(usize) -> Result<Batch>> {
+        let mut context = self.client_context()?;
+        Ok(move |count| {
+            let (mut batch, mut bytes) = (Batch::default(), [0; 2]);
+            for _ in 0..count {
+                let time = self.connect(address, &context, &mut bytes);
+                batch.times.push(time.map_err(|error| format!("{error:#}")));
+                if self.cold {
+                    context = self.client_context()?;
+                }
+            }
+            let names = ["bytes_to_server", "bytes_to_client"].map(String::from);
+            let averages = bytes.map(|total| total as f64 / count as f64);
+            batch.metrics.extend(names.into_iter().zip(averages));
+            Ok(batch)
+        })
+    }
+
+    fn connect(
+        &self,
+        address: SocketAddr,
+        context: &SslContext,
+        bytes: &mut [usize; 2],
+    ) -> Result<f64> {
+        let started = Instant::now();
+        let socket = super::connect(address)?;
+        let stream = Ssl::new(context)?.connect(Counted { socket, bytes });
+        let time = millis(started.elapsed());
+        let mut stream = stream.map_err(|error| anyhow!("{error}"))?;
+        super::check(stream.ssl(), &self.group)?;
+        let mut rest = Vec::new();
+        stream.get_mut().socket.read_to_end(&mut rest)?;
+        anyhow::ensure!(rest == [0], "the server did not finish");
+        Ok(time)
+    }
+
+    fn client_context(&self) -> Result<SslContext> {
+        super::trusting(self.builder()?, &self.certificate)
+    }
+
+    fn server_context(&self) -> Result<SslContext> {
+        let mut server = self.builder()?;
+        server.set_certificate_chain_file(&self.certificate.cert)?;
+        server.set_private_key_file(&self.certificate.key, SslFiletype::PEM)?;
         server.set_num_tickets(0)?;
-        Ok([
-            super::trusting(self.builder(0)?, certificate)?,
-            server.build(),
-        ])
+        Ok(server.build())
     }
 
-    fn builder(&self, end: usize) -> Result<SslContextBuilder> {
+    fn builder(&self) -> Result<SslContextBuilder> {
         if let Some(settings) = &self.settings {
-            return Library::new(Some(&settings[end]))?.tls13(SslMethod::tls(), &self.group);
+            return Library::new(Some(settings))?.tls13(SslMethod::tls(), &self.group);
         }
         let mut builder = SslContext::builder(SslMethod::tls())?;
         builder.set_min_proto_version(Some(SslVersion::TLS1_3))?;
@@ -102,93 +210,25 @@ impl Pair {
     }
 }
 
-pub(super) struct Running {
-    pair: Pair,
-    certificate: Certificate,
-    contexts: [SslContext; 2],
+/// A socket that adds up the bytes that it sends and those that it receives.
+#[derive(Debug)]
+struct Counted<'a> {
+    socket: TcpStream,
+    bytes: &'a mut [usize; 2],
 }
 
-impl Running {
-    pub(super) fn new(pair: Pair, certificate: Certificate) -> Result<Self> {
-        Ok(Self {
-            contexts: pair.contexts(&certificate)?,
-            pair,
-            certificate,
-        })
-    }
-
-    fn handshake(&self, [up, down]: &[Wire; 2]) -> Result<()> {
-        let (mut client, mut server) = (Ssl::new(&self.contexts[0])?, Ssl::new(&self.contexts[1])?);
-        client.set_connect_state();
-        server.set_accept_state();
-        let mut client = SslStream::new(client, Socket { from: down, to: up })?;
-        let mut server = SslStream::new(server, Socket { from: up, to: down })?;
-        // Three flights, the last of which the server must read. A fourth would be a retry.
-        for (step, is_last) in [(0, false), (1, false), (0, true), (1, true)] {
-            match [&mut client, &mut server][step].do_handshake() {
-                Err(error) if is_last || error.code() != ErrorCode::WANT_READ => {
-                    bail!("{}: {error}", ["client", "server"][step])
-                }
-                _ => {}
-            }
-        }
-        super::check(client.ssl(), &self.pair.group)
-    }
-}
-
-impl Subject for Running {
-    fn take(&mut self, count: usize) -> Result<Batch> {
-        let (mut batch, wires) = (Batch::default(), [Wire::default(), Wire::default()]);
-        for _ in 0..count {
-            let started = Instant::now();
-            let time = self.handshake(&wires).map(|()| millis(started.elapsed()));
-            batch.times.push(time.map_err(|error| format!("{error:#}")));
-            wires
-                .iter()
-                .for_each(|wire| wire.borrow_mut().unread.clear());
-            if self.pair.cold {
-                self.contexts = self.pair.contexts(&self.certificate)?;
-            }
-        }
-        for (name, wire) in ["bytes_to_server", "bytes_to_client"].iter().zip(wires) {
-            batch
-                .metrics
-                .push((name.to_string(), wire.borrow().total as f64 / count as f64));
-        }
-        Ok(batch)
-    }
-}
-
-type Wire = RefCell<Bytes>;
-
-#[derive(Default)]
-struct Bytes {
-    unread: VecDeque<u8>,
-    total: usize,
-}
-
-struct Socket<'a> {
-    from: &'a Wire,
-    to: &'a Wire,
-}
-
-impl Read for Socket<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.from.borrow_mut().unread.read(buffer)? {
-            0 => Err(io::ErrorKind::WouldBlock.into()),
-            count => Ok(count),
-        }
-    }
-}
-
-impl Write for Socket<'_> {
+impl Write for Counted<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let mut wire = self.to.borrow_mut();
-        wire.total += bytes.len();
-        wire.unread.write(bytes)
+        self.socket.write(bytes).inspect(|len| self.bytes[0] += len)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        self.socket.flush()
+    }
+}
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.socket.read(buffer).inspect(|len| self.bytes[1] += len)
     }
 }
