@@ -4,6 +4,9 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+/// The size of a reply under [`Fault::Oversized`].
+pub(crate) const OVERSIZED_BYTES: usize = 16 << 20;
+
 macro_rules! faults {
     ($(#[doc = $doc:literal] $variant:ident = $name:literal,)*) => {
         /// Something that one KME does wrong, or unusually.

@@ -11,35 +11,16 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
 use crate::{
-    Api, Error, Site, control,
+    Api, Error, Site,
     pki::{Authority, Identity},
 };
 
 /// Lists the sites for other programs, and marks a directory as ours to overwrite.
-const INDEX: &str = "network.json";
+pub(crate) const INDEX: &str = "network.json";
 /// The directory in which each of several systems has its own.
 pub(crate) const SYSTEMS: &str = "systems";
 const PUBLIC: u32 = 0o644;
 const PRIVATE: u32 = 0o600;
-
-/// Creates `dir` if need be, and makes sure that nothing of value in it would be overwritten.
-pub(crate) fn claim(dir: &Path) -> Result<PathBuf, Error> {
-    let name = dir.display();
-    let (absolute, mut entries) = fs::create_dir_all(dir)
-        .and_then(|()| Ok((dir.canonicalize()?, dir.read_dir()?)))
-        .map_err(Error::io(format!("use the directory {name}")))?;
-    if entries.next().is_some() && !dir.join(INDEX).exists() {
-        let why =
-            format!("{name} holds files that are not the simulator's; name an empty directory");
-        return Err(Error::Invalid(why));
-    }
-    if control::is_served(dir) || !control::systems(dir).is_empty() {
-        let why = format!("a simulator is running in {name}; stop it or name another directory");
-        return Err(Error::Invalid(why));
-    }
-    write_index(&absolute, &[])?;
-    Ok(absolute)
-}
 
 /// A directory named after an SAE, whatever characters its ID has.
 pub(crate) fn site_dir(dir: &Path, sae_id: &str) -> PathBuf {

@@ -250,6 +250,11 @@ impl Link {
     }
 }
 
+/// The ID of the KME that serves an SAE.
+pub(crate) fn kme_id(sae_id: &str) -> String {
+    format!("kme-{sae_id}")
+}
+
 pub(crate) fn fill_random(bytes: &mut [u8]) {
     aws_lc_rs::rand::fill(bytes).expect("AWS-LC aborts rather than return without random bytes");
 }

@@ -33,6 +33,7 @@ mod network_file;
 mod pki;
 mod port;
 mod profile;
+mod server;
 mod simulator;
 mod site;
 mod spec;
@@ -52,11 +53,3 @@ pub use crate::{
     spec::{Api, SiteSpec, Spec},
     systems::Systems,
 };
-
-/// The size of a reply under [`Fault::Oversized`].
-const OVERSIZED_BYTES: usize = 16 << 20;
-
-/// The ID of the KME that serves an SAE.
-fn kme_id(sae_id: &str) -> String {
-    format!("kme-{sae_id}")
-}

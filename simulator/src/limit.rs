@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::{Condition, ledger::SiteIndex, network::Network};
+use crate::Condition;
 
 /// A way in which a KME is limited to some number, N.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -147,51 +147,8 @@ impl Gate {
         Err(refusal)
     }
 
-    fn reached(&self, limit: Limit, count: u64) -> bool {
+    pub(crate) fn reached(&self, limit: Limit, count: u64) -> bool {
         let most = self.traffic.limits.get(&limit);
         most.is_some_and(|&most| count >= most.into())
-    }
-}
-
-/// A call or a connection that counts as open until this is dropped, which locks the state.
-pub(crate) struct InUse {
-    network: Arc<Network>,
-    site: SiteIndex,
-    count: fn(&mut Traffic) -> &mut u64,
-}
-
-impl InUse {
-    pub(crate) fn call(network: &Arc<Network>, site: SiteIndex) -> Self {
-        let traffic = &mut network.state().ledger.kmes[site].gate.traffic;
-        traffic.open_calls += 1;
-        traffic.peak_calls = traffic.peak_calls.max(traffic.open_calls);
-        Self {
-            network: network.clone(),
-            site,
-            count: |traffic| &mut traffic.open_calls,
-        }
-    }
-
-    /// Returns `None` if the KME has all the connections that it takes.
-    pub(crate) fn connection(network: &Arc<Network>, site: SiteIndex) -> Option<Self> {
-        let gate = &mut network.state().ledger.kmes[site].gate;
-        if gate.reached(Limit::Connections, gate.traffic.open_connections) {
-            gate.traffic.connections_turned_away += 1;
-            return None;
-        }
-        let traffic = &mut gate.traffic;
-        traffic.open_connections += 1;
-        traffic.peak_connections = traffic.peak_connections.max(traffic.open_connections);
-        Some(Self {
-            network: network.clone(),
-            site,
-            count: |traffic| &mut traffic.open_connections,
-        })
-    }
-}
-
-impl Drop for InUse {
-    fn drop(&mut self) {
-        *(self.count)(&mut self.network.state().ledger.kmes[self.site].gate.traffic) -= 1;
     }
 }

@@ -1,16 +1,16 @@
 //! The state that all listeners and handles share.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use tokio::sync::Notify;
 
 use crate::{
-    Condition, Fault, Spec,
-    etsi004::Streams,
-    etsi014::Keys,
+    Condition, Fault, Limit, Spec, Traffic,
+    etsi004::streams::Streams,
+    etsi014::keys::Keys,
     ledger::{Ledger, SiteIndex},
 };
 
@@ -102,6 +102,49 @@ impl Network {
         }
         let delay = self.state().ledger.kmes[site].request_delay;
         pause(delay).await;
+    }
+}
+
+/// A call or a connection that counts as open until this is dropped, which locks the state.
+pub(crate) struct InUse {
+    network: Arc<Network>,
+    site: SiteIndex,
+    count: fn(&mut Traffic) -> &mut u64,
+}
+
+impl InUse {
+    pub(crate) fn call(network: &Arc<Network>, site: SiteIndex) -> Self {
+        let traffic = &mut network.state().ledger.kmes[site].gate.traffic;
+        traffic.open_calls += 1;
+        traffic.peak_calls = traffic.peak_calls.max(traffic.open_calls);
+        Self {
+            network: network.clone(),
+            site,
+            count: |traffic| &mut traffic.open_calls,
+        }
+    }
+
+    /// Returns `None` if the KME has all the connections that it takes.
+    pub(crate) fn connection(network: &Arc<Network>, site: SiteIndex) -> Option<Self> {
+        let gate = &mut network.state().ledger.kmes[site].gate;
+        if gate.reached(Limit::Connections, gate.traffic.open_connections) {
+            gate.traffic.connections_turned_away += 1;
+            return None;
+        }
+        let traffic = &mut gate.traffic;
+        traffic.open_connections += 1;
+        traffic.peak_connections = traffic.peak_connections.max(traffic.open_connections);
+        Some(Self {
+            network: network.clone(),
+            site,
+            count: |traffic| &mut traffic.open_connections,
+        })
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        *(self.count)(&mut self.network.state().ledger.kmes[self.site].gate.traffic) -= 1;
     }
 }
 

@@ -1,7 +1,7 @@
 //! Starting and stopping a network.
 
 use std::{
-    iter,
+    fs, iter,
     path::{Path, PathBuf},
     sync::Arc,
     thread::{self, JoinHandle},
@@ -10,8 +10,12 @@ use std::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Api, Counts, Error, NetworkFile, Site, Spec, control, files, kme_id, ledger::SiteIndex,
-    network::Network, pki::Authority, port::Port, tls::Tls,
+    Api, Counts, Error, NetworkFile, Site, Spec, control, files,
+    ledger::{SiteIndex, kme_id},
+    network::Network,
+    pki::Authority,
+    port::Port,
+    tls::Tls,
 };
 
 /// A running network of KMEs. It has a thread of its own, and stops when dropped.
@@ -37,7 +41,7 @@ impl Simulator {
     pub fn start_file(file: NetworkFile, dir: &Path) -> Result<Self, Error> {
         let homes = file.check().and_then(|()| file.homes());
         let homes = homes.map_err(Error::Invalid)?;
-        let dir = files::claim(dir)?;
+        let dir = claim_dir(dir)?;
         let ca = Authority::new()?;
         files::write_authority(&dir, &ca)?;
         let network = Arc::new(Network::new(file.spec, homes));
@@ -161,6 +165,25 @@ impl Drop for Simulator {
         }
         let _ = files::remove(&self.dir.join(control::SOCKET));
     }
+}
+
+/// Creates `dir` if need be, and makes sure that nothing of value in it would be overwritten.
+pub(crate) fn claim_dir(dir: &Path) -> Result<PathBuf, Error> {
+    let name = dir.display();
+    let (absolute, mut entries) = fs::create_dir_all(dir)
+        .and_then(|()| Ok((dir.canonicalize()?, dir.read_dir()?)))
+        .map_err(Error::io(format!("use the directory {name}")))?;
+    if entries.next().is_some() && !dir.join(files::INDEX).exists() {
+        let why =
+            format!("{name} holds files that are not the simulator's; name an empty directory");
+        return Err(Error::Invalid(why));
+    }
+    if control::is_served(dir) || !control::systems(dir).is_empty() {
+        let why = format!("a simulator is running in {name}; stop it or name another directory");
+        return Err(Error::Invalid(why));
+    }
+    files::write_index(&absolute, &[])?;
+    Ok(absolute)
 }
 
 /// Makes a site with a KME of its own.

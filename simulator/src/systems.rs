@@ -10,6 +10,7 @@ use crate::{
     Error, Simulator, Site, SystemSpec, files,
     network_file::check_systems,
     pki::Authority,
+    simulator::claim_dir,
     site::{SETTINGS_HEADER, quote},
 };
 
@@ -26,7 +27,7 @@ impl Systems {
     /// Starts the systems and writes all files under `dir`, as [`Simulator::start`] does.
     pub fn start(specs: Vec<SystemSpec>, dir: &Path) -> Result<Self, Error> {
         check_systems(&specs).map_err(Error::Invalid)?;
-        let dir = files::claim(dir)?;
+        let dir = claim_dir(dir)?;
         let hosts = specs.iter().flat_map(|spec| &spec.hosts);
         let hosts = hosts.map(|host| (host.clone(), files::site_dir(&dir, host)));
         let start = |spec: &SystemSpec| {

@@ -22,6 +22,17 @@ use crate::{
     pki::{Authority, Identity},
 };
 
+/// Who is at the other end of a connection.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Caller {
+    /// The SAE of this KME.
+    Local,
+    /// Someone else with a certificate from our CA.
+    Foreign,
+    /// Someone whose certificate is not trusted.
+    Untrusted,
+}
+
 /// One KME's TLS settings.
 pub(crate) struct Tls {
     pub(crate) acceptor: TlsAcceptor,

@@ -2,18 +2,18 @@
 
 use uuid::Uuid;
 
-pub(super) const HEADER_BYTES: usize = 8;
-pub(super) const MAX_PAYLOAD_BYTES: usize = 4096;
+pub(crate) const HEADER_BYTES: usize = 8;
+pub(crate) const MAX_PAYLOAD_BYTES: usize = 4096;
 
-pub(super) const OPEN_CONNECT: u8 = 2;
-pub(super) const GET_KEY: u8 = 4;
-pub(super) const CLOSE: u8 = 8;
+pub(crate) const OPEN_CONNECT: u8 = 2;
+pub(crate) const GET_KEY: u8 = 4;
+pub(crate) const CLOSE: u8 = 8;
 
 const VERSION: [u8; 3] = [1, 0, 1];
 const MIMETYPE_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Status {
+pub(crate) enum Status {
     Success = 0,
     PeerNotYetConnected = 1,
     NotEnoughKey = 2,
@@ -26,25 +26,25 @@ pub(super) enum Status {
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Qos {
-    pub(super) chunk_bytes: u32,
-    pub(super) max_bps: u32,
-    pub(super) min_bps: u32,
-    pub(super) jitter: u32,
-    pub(super) priority: u32,
-    pub(super) timeout_ms: u32,
-    pub(super) ttl_s: u32,
-    pub(super) mimetype: Vec<u8>,
+pub(crate) struct Qos {
+    pub(crate) chunk_bytes: u32,
+    pub(crate) max_bps: u32,
+    pub(crate) min_bps: u32,
+    pub(crate) jitter: u32,
+    pub(crate) priority: u32,
+    pub(crate) timeout_ms: u32,
+    pub(crate) ttl_s: u32,
+    pub(crate) mimetype: Vec<u8>,
 }
 
-pub(super) struct Open {
-    pub(super) source: String,
-    pub(super) destination: String,
-    pub(super) qos: Qos,
-    pub(super) ksid: Uuid,
+pub(crate) struct Open {
+    pub(crate) source: String,
+    pub(crate) destination: String,
+    pub(crate) qos: Qos,
+    pub(crate) ksid: Uuid,
 }
 
-pub(super) enum Request {
+pub(crate) enum Request {
     Open(Open),
     GetKey {
         ksid: Uuid,
@@ -54,7 +54,7 @@ pub(super) enum Request {
     Close(Uuid),
 }
 
-pub(super) enum Response {
+pub(crate) enum Response {
     Status(Status),
     Stream {
         status: Status,
@@ -71,7 +71,7 @@ pub(super) enum Response {
 
 impl Request {
     /// `None` unless the payload is exactly one request of a known kind.
-    pub(super) fn parse(kind: u8, payload: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(kind: u8, payload: &[u8]) -> Option<Self> {
         let mut rest = Reader(payload);
         let request = match kind {
             OPEN_CONNECT => Self::Open(Open {
@@ -93,7 +93,7 @@ impl Request {
 }
 
 impl Response {
-    pub(super) fn payload(&self) -> Vec<u8> {
+    pub(crate) fn payload(&self) -> Vec<u8> {
         let words = |words: &[u32]| {
             words
                 .iter()
@@ -131,12 +131,12 @@ impl Response {
 }
 
 /// The kind and payload length in a header. The version is ignored, as QUBIP's server ignores it.
-pub(super) fn parse_header([_, _, _, kind, len @ ..]: [u8; HEADER_BYTES]) -> (u8, usize) {
+pub(crate) fn parse_header([_, _, _, kind, len @ ..]: [u8; HEADER_BYTES]) -> (u8, usize) {
     (kind, u32::from_be_bytes(len) as usize)
 }
 
 /// The whole reply to a request of `kind`.
-pub(super) fn reply(kind: u8, payload: &[u8]) -> Vec<u8> {
+pub(crate) fn reply(kind: u8, payload: &[u8]) -> Vec<u8> {
     [
         &VERSION[..],
         &[kind + 1],

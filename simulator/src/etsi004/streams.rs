@@ -51,7 +51,7 @@ struct Key {
 }
 
 impl Streams {
-    pub(super) fn open(&mut self, ledger: &mut Ledger, site: SiteIndex, open: Open) -> Response {
+    pub(crate) fn open(&mut self, ledger: &mut Ledger, site: SiteIndex, open: Open) -> Response {
         let Some(peer) = find_peer(ledger, site, &open) else {
             return Response::Status(Status::NoQkdConnection);
         };
@@ -93,7 +93,7 @@ impl Streams {
         Response::Stream { status, qos, ksid }
     }
 
-    pub(super) fn get_key(
+    pub(crate) fn get_key(
         &mut self,
         ledger: &mut Ledger,
         site: SiteIndex,
@@ -138,7 +138,7 @@ impl Streams {
         }
     }
 
-    pub(super) fn close(&mut self, ledger: &mut Ledger, site: SiteIndex, ksid: Uuid) -> Status {
+    pub(crate) fn close(&mut self, ledger: &mut Ledger, site: SiteIndex, ksid: Uuid) -> Status {
         let Some((stream, end)) = self.open_end(site, ksid) else {
             return Status::PeerNotConnected;
         };
@@ -150,7 +150,7 @@ impl Streams {
         Status::Success
     }
 
-    pub(super) fn is_joined(&self, ksid: Uuid) -> bool {
+    pub(crate) fn is_joined(&self, ksid: Uuid) -> bool {
         self.by_ksid
             .get(&ksid)
             .is_some_and(|stream| stream.ends[1] != End::Absent)

@@ -3,13 +3,13 @@
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Reply, reply};
+use super::reply::{Reply, reply};
 use crate::{Profile, limit::TurnedAway};
 
 const CERTIFICATE_PAGE: &str = "<html><head><title>400 The SSL certificate error</title></head>\
                                 <body><h1>400 Bad Request</h1></body></html>";
 
-pub(super) enum Refusal {
+pub(crate) enum Refusal {
     TurnedAway(TurnedAway),
     Certificate,
     Unauthorized,
@@ -33,7 +33,7 @@ pub(super) enum Refusal {
 }
 
 impl Refusal {
-    pub(super) fn bad_request(message: &str) -> Self {
+    pub(crate) fn bad_request(message: &str) -> Self {
         Self::BadRequest(message.to_owned())
     }
 
@@ -45,7 +45,7 @@ impl Refusal {
         }
     }
 
-    pub(super) fn into_reply(self, profile: Profile) -> Reply {
+    pub(crate) fn into_reply(self, profile: Profile) -> Reply {
         let qukaydee = profile == Profile::Qukaydee;
         let (status, message, detail) = match &self {
             Self::TurnedAway(TurnedAway::Kme) => (429, "too many requests", None),

@@ -10,20 +10,20 @@ use super::refusal::Refusal;
 type Object = Map<String, Value>;
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(super) enum Route {
+pub(crate) enum Route {
     Status,
     EncKeys,
     DecKeys,
 }
 
 /// A request's path: the route, and the SAE at the other end.
-pub(super) struct Target {
-    pub(super) route: Route,
-    pub(super) peer: String,
+pub(crate) struct Target {
+    pub(crate) route: Route,
+    pub(crate) peer: String,
 }
 
 impl Target {
-    pub(super) fn parse(path: &str, prefix: &str) -> Option<Self> {
+    pub(crate) fn parse(path: &str, prefix: &str) -> Option<Self> {
         let rest = path.strip_prefix(prefix)?.strip_prefix("/api/v1/keys/")?;
         let (peer, route) = rest.split_once('/')?;
         let route = match route {

@@ -6,13 +6,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
+    keys::Keys,
     refusal::Refusal,
     request::{self, KeyRequest, Route, Target},
 };
 use crate::{
-    Condition, Fault, Profile, kme_id,
-    ledger::{Ledger, SiteIndex, random_uuid},
-    network::State,
+    Condition, Fault, Profile,
+    ledger::{Ledger, SiteIndex, kme_id, random_uuid},
 };
 
 /// The one extension that we know: the most relays that a key may have passed. Links are direct,
@@ -20,14 +20,14 @@ use crate::{
 const MAX_HOPS: &str = "qkdkem_max_hops";
 
 /// The body of a successful reply.
-pub(super) fn answer(
-    state: &mut State,
+pub(crate) fn answer(
+    ledger: &mut Ledger,
+    keys: &mut Keys,
     site: SiteIndex,
     target: &Target,
     head: &Parts,
     body: &[u8],
 ) -> Result<Vec<u8>, Refusal> {
-    let ledger = &mut state.ledger;
     let allowed = match (target.route, &head.method) {
         (Route::Status, _) if ledger.strikes(site, Fault::NoStatus) => {
             return Err(Refusal::NoSuchRoute);
@@ -41,7 +41,7 @@ pub(super) fn answer(
         return Err(Refusal::MethodNotAllowed);
     }
     let peer = find_peer(ledger, site, &target.peer)?;
-    let keys = match target.route {
+    let delivered = match target.route {
         Route::Status => {
             return Ok(status(ledger, site, peer, &target.peer)
                 .to_string()
@@ -50,12 +50,12 @@ pub(super) fn answer(
         Route::EncKeys
             if head.method == Method::GET && ledger.strikes(site, Fault::IgnoresQuery) =>
         {
-            enc_keys(state, site, peer, KeyRequest::default())?
+            enc_keys(ledger, keys, site, peer, KeyRequest::default())?
         }
-        Route::EncKeys => enc_keys(state, site, peer, KeyRequest::parse(head, body)?)?,
-        Route::DecKeys => dec_keys(state, site, peer, &request::key_ids(head, body)?)?,
+        Route::EncKeys => enc_keys(ledger, keys, site, peer, KeyRequest::parse(head, body)?)?,
+        Route::DecKeys => dec_keys(ledger, keys, site, peer, &request::key_ids(head, body)?)?,
     };
-    Ok(container(&mut state.ledger, site, keys))
+    Ok(container(ledger, site, delivered))
 }
 
 fn status(ledger: &mut Ledger, site: SiteIndex, peer: SiteIndex, other: &str) -> Value {
@@ -91,7 +91,8 @@ fn status(ledger: &mut Ledger, site: SiteIndex, peer: SiteIndex, other: &str) ->
 }
 
 fn enc_keys(
-    State { ledger, keys, .. }: &mut State,
+    ledger: &mut Ledger,
+    keys: &mut Keys,
     site: SiteIndex,
     peer: SiteIndex,
     request: KeyRequest,
@@ -144,7 +145,8 @@ fn enc_keys(
 }
 
 fn dec_keys(
-    State { ledger, keys, .. }: &mut State,
+    ledger: &mut Ledger,
+    keys: &mut Keys,
     site: SiteIndex,
     peer: SiteIndex,
     ids: &[String],
