@@ -7,7 +7,7 @@ use etsi_client::v004::StreamId;
 use etsi_client::{Error, ErrorKind, LinkInfo, v004, v014};
 use qkdkem_supply::settings::KmeSettings;
 
-use super::kme::{Access, deadline};
+use super::access::{Access, deadline};
 use super::obstacle;
 use super::report::{Problem, Report, Verdict, millis};
 

@@ -7,11 +7,11 @@ use qkdkem_supply::Settings;
 use qkdkem_supply::backend::{Answer, Cause, Delivery, Failure, KeyId, Request};
 use qkdkem_supply::settings::{KmeSettings, PeerSettings};
 
-use super::kme::{Kme, deadline};
+use super::access::{KEY_BITS, deadline};
+use super::kme::Kme;
 use super::report::{Problem, Report, Verdict, millis};
 use super::site::{Site, api};
 
-pub(super) const KEY_BITS: u32 = 8 * qkdkem_hybrid::QKD_KEY_LEN as u32;
 /// How long a server waits for a key to reach the far KME.
 const TOLERATED_DELAY: Duration = Duration::from_millis(300);
 /// How long we wait, to tell a late key from a missing one.

@@ -1,6 +1,6 @@
 //! One KME of a site: its credentials, and the back end for the addresses that work.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use etsi_client::tls::Credentials;
 use etsi_client::{v004, v014};
@@ -8,32 +8,14 @@ use qkdkem_supply::backend::{Backend, Etsi004, Etsi014};
 use qkdkem_supply::settings::{Api, KmeSettings};
 use qkdkem_supply::{Origin, Settings};
 
+use super::access::Access;
 use super::report::{Problem, Report, Verdict, date};
 use super::{address, peers};
-
-/// We wait at least this long, to tell a slow KME from a dead one.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A KME that answers.
 pub(super) struct Kme {
     pub(super) settings: KmeSettings,
     pub(super) backend: Box<dyn Backend>,
-}
-
-/// What it takes to call a KME.
-pub(super) struct Access<'a> {
-    pub(super) site: &'a Settings,
-    pub(super) settings: &'a KmeSettings,
-    /// This host's SAE ID there. The reference's variables name roles, and so do not say.
-    pub(super) sae_id: Option<&'a str>,
-    /// The SAE IDs to ask it about. Never empty.
-    pub(super) peers: Vec<&'a str>,
-    pub(super) credentials: Option<&'a Credentials>,
-    pub(super) token: Option<&'a str>,
-}
-
-pub(super) fn deadline(settings: &KmeSettings) -> Instant {
-    Instant::now() + settings.timeout.max(PATIENCE)
 }
 
 pub(super) async fn connect(

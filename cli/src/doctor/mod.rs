@@ -1,5 +1,6 @@
 //! `qkdkem doctor`: walks the chain from the settings to the keys, and says what to fix.
 
+mod access;
 mod address;
 mod capacity;
 mod keys;

@@ -38,17 +38,19 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     match others {
         None => report.ok(CHECK, format!("{gives}, and nothing without QKD")),
         Some(other) if means_qkd_alone(&path) => {
- let cause = format!("{gives}, but also allows {other}, which its own `Groups` line does not");
- report.require::<()>(CHECK, Err(Problem::new(cause, LOOK_FURTHER_DOWN)));
-}
-// The policy "prefer" asks for this.
-        Some(other) => report.warn(
-            CHECK,
-            Problem::new(
-                format!("{gives}, but also allows {other}"),
-                format!("unless you chose the policy \"prefer\", list QKD groups alone in `Groups`, and {LOOK_FURTHER_DOWN}"),
-            ),
-        ),
+            let cause =
+                format!("{gives}, but also allows {other}, which its own `Groups` line does not");
+            report.fail(CHECK, Problem::new(cause, LOOK_FURTHER_DOWN));
+        }
+        // The policy "prefer" allows classical groups on purpose.
+        Some(other) => {
+            let cause = format!("{gives}, but also allows {other}");
+            let fix = format!(
+                "unless you chose the policy \"prefer\", list QKD groups alone in `Groups`, and \
+                 {LOOK_FURTHER_DOWN}"
+            );
+            report.warn(CHECK, Problem::new(cause, fix));
+        }
     }
 }
 

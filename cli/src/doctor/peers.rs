@@ -4,9 +4,8 @@ use etsi_client::v014::{Kme, MAX_MIN_KEY_SIZE, Status};
 use etsi_client::{Error, ErrorKind, KeyId};
 use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings};
 
+use super::access::{Access, KEY_BITS, deadline};
 use super::capacity::compare_with_store;
-use super::keys::KEY_BITS;
-use super::kme::{Access, deadline};
 use super::report::{Problem, Report, counted};
 
 /// Well formed, and the ID of no key.
