@@ -80,7 +80,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     report.ok = report.error.is_none();
     let format = if args.json { Format::Json } else { args.format };
-    io::stdout().write_all(report.render(format).as_bytes())?;
+    io::stdout().write_all(report.render(format)?.as_bytes())?;
     Ok(match report.ok {
         true => ExitCode::SUCCESS,
         false => ExitCode::FAILURE,

@@ -1,5 +1,7 @@
 //! What a probe found, for people, for scripts and for Prometheus.
 
+use prometheus::TextEncoder;
+use prometheus::proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use qkdkem_hybrid::expansion::Grant;
 use serde::Serialize;
 
@@ -113,12 +115,12 @@ impl Report {
         }
     }
 
-    pub(super) fn render(&self, format: Format) -> String {
-        match format {
+    pub(super) fn render(&self, format: Format) -> anyhow::Result<String> {
+        Ok(match format {
             Format::Text => self.text(),
             Format::Json => format!("{:#}\n", serde_json::json!(self)),
-            Format::Prometheus => self.prometheus(),
-        }
+            Format::Prometheus => TextEncoder::new().encode_to_string(&self.gauges())?,
+        })
     }
 
     fn text(&self) -> String {
@@ -168,89 +170,96 @@ impl Report {
         text
     }
 
-    fn prometheus(&self) -> String {
-        let escaped = |text: &str| {
-            text.replace('\\', "\\\\")
-                .replace('"', "\\\"")
-                .replace('\n', "\\n")
+    /// Builds the gauges directly, since a `Registry` would sort them and their labels.
+    fn gauges(&self) -> Vec<MetricFamily> {
+        let flag = |value: bool| vec![self.sample(None, value.into())];
+        let key = self.handshake.as_ref().and_then(|it| it.key);
+        let of_key = |value: fn(KeyKind) -> f64| {
+            Vec::from_iter(key.map(|key| self.sample(None, value(key))))
         };
-        let labels = format!(
-            r#"target="{}",group="{}""#,
-            self.target,
-            escaped(&self.offered)
-        );
-        let mut text = String::new();
-        let mut gauge = |name: &str, help: &str, samples: Vec<(String, f64)>| {
-            if !samples.is_empty() {
-                text += &format!(
-                    "# HELP qkdkem_probe_{name} {help}\n# TYPE qkdkem_probe_{name} gauge\n"
-                );
-            }
-            for (more, value) in samples {
-                text += &format!("qkdkem_probe_{name}{{{labels}{more}}} {value}\n");
-            }
-        };
-        let flag = |value: bool| vec![(String::new(), value.into())];
-        gauge(
-            "success",
-            "Whether QKD was used and every requested check passed.",
-            flag(self.ok),
-        );
-        gauge(
-            "qkd",
-            "Whether the handshake used a QKD key.",
-            flag(self.qkd),
-        );
-        if let Some(key) = self.handshake.as_ref().and_then(|it| it.key) {
-            gauge(
-                "key_expanded",
-                "Whether that key may serve other handshakes too.",
-                flag(key != KeyKind::Fresh),
-            );
-            gauge(
-                "key_age_seconds",
-                "The time since its first use.",
-                vec![(String::new(), key.age_seconds())],
-            );
-        }
-
         let classical = match &self.classical {
             Some(Comparison::Made(handshake)) => Some(handshake),
             _ => None,
         };
-        let each = |value: fn(&Handshake) -> f64| {
-            let handshakes =
-                [("probe", self.handshake.as_ref()), ("classical", classical)].into_iter();
-            Vec::from_iter(
-                handshakes
-                    .filter_map(|(kind, it)| Some((format!(r#",handshake="{kind}""#), value(it?)))),
-            )
+        let of_handshakes = |value: fn(&Handshake) -> f64| {
+            [("probe", self.handshake.as_ref()), ("classical", classical)]
+                .into_iter()
+                .filter_map(|(kind, it)| Some(self.sample(Some(("handshake", kind)), value(it?))))
+                .collect()
         };
-        gauge(
-            "duration_seconds",
-            "How long the handshake took.",
-            each(|it| it.seconds),
-        );
-        gauge(
-            "sent_bytes",
-            "What the probe sent in the handshake.",
-            each(|it| it.bytes_sent as f64),
-        );
-        gauge(
-            "received_bytes",
-            "What it received.",
-            each(|it| it.bytes_received as f64),
-        );
-        let refusals = self
-            .downgrades
-            .iter()
-            .map(|it| (format!(r#",downgrade="{}""#, it.name), it.refused.into()));
-        gauge(
-            "refused",
-            "Whether the server refused this way around QKD.",
-            refusals.collect(),
-        );
-        text
+        let refusals = self.downgrades.iter();
+        let refusals =
+            refusals.map(|it| self.sample(Some(("downgrade", it.name)), it.refused.into()));
+        let gauges = [
+            (
+                "success",
+                "Whether QKD was used and every requested check passed.",
+                flag(self.ok),
+            ),
+            (
+                "qkd",
+                "Whether the handshake used a QKD key.",
+                flag(self.qkd),
+            ),
+            (
+                "key_expanded",
+                "Whether that key may serve other handshakes too.",
+                of_key(|key| (key != KeyKind::Fresh).into()),
+            ),
+            (
+                "key_age_seconds",
+                "The time since its first use.",
+                of_key(KeyKind::age_seconds),
+            ),
+            (
+                "duration_seconds",
+                "How long the handshake took.",
+                of_handshakes(|it| it.seconds),
+            ),
+            (
+                "sent_bytes",
+                "What the probe sent in the handshake.",
+                of_handshakes(|it| it.bytes_sent as f64),
+            ),
+            (
+                "received_bytes",
+                "What it received.",
+                of_handshakes(|it| it.bytes_received as f64),
+            ),
+            (
+                "refused",
+                "Whether the server refused this way around QKD.",
+                refusals.collect(),
+            ),
+        ];
+        // The encoder refuses a gauge without samples.
+        let gauges = gauges
+            .into_iter()
+            .filter(|(_, _, samples)| !samples.is_empty());
+        Vec::from_iter(gauges.map(|(name, help, samples)| {
+            let mut family = MetricFamily::default();
+            family.set_name(format!("qkdkem_probe_{name}"));
+            family.set_help(help.into());
+            family.set_field_type(MetricType::GAUGE);
+            family.set_metric(samples);
+            family
+        }))
+    }
+
+    /// A value with the labels `target` and `group`, and perhaps one `extra`.
+    fn sample(&self, extra: Option<(&str, &str)>, value: f64) -> Metric {
+        let labels = [("target", &*self.target), ("group", &*self.offered)];
+        let labels = labels.into_iter().chain(extra).map(|(name, value)| {
+            let mut label = LabelPair::default();
+            label.set_name(name.into());
+            label.set_value(value.into());
+            label
+        });
+        let mut gauge = Gauge::default();
+        gauge.set_value(value);
+        let mut sample = Metric::from_gauge(gauge);
+        sample.set_label(labels.collect());
+        sample
     }
 }
 
