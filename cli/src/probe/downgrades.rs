@@ -14,8 +14,11 @@ use super::handshake::Client;
 use super::report::Downgrade;
 use super::socket::{Socket, unless_closed};
 use super::target::Target;
-use super::{CLASSICAL_GROUPS, wire};
+use super::wire;
 use crate::libssl::Ticket;
+
+/// The groups to offer when libssl is to make a handshake without QKD.
+pub(super) const CLASSICAL_GROUPS: &str = "X25519:P-256:P-384";
 
 type Codes = &'static [RangeInclusive<u16>];
 

@@ -12,11 +12,12 @@ use openssl::x509::{X509, X509VerifyResult};
 use qkdkem_hybrid::Group;
 use qkdkem_supply::settings::read_bytes;
 
+use super::args::Args;
 use super::report::{Handshake, KeyKind};
 use super::socket::Socket;
 use super::starttls::StartTls;
 use super::target::Target;
-use super::{Args, wire};
+use super::wire;
 use crate::libssl::{self, Library, Recorder, Ticket};
 
 /// `SSL_OP_ALLOW_NO_DHE_KEX`

@@ -7,12 +7,13 @@ use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 
+use super::args::Args;
 use super::downgrades::{ALERT, HANDSHAKE};
 use super::offer::Offer;
 use super::report::{Downgrade, Format};
@@ -23,21 +24,6 @@ use super::starttls::{Next, StartTls};
 const REFUSAL: [u8; 7] = [ALERT, 3, 3, 0, 2, 2, 40];
 /// The most connections that are looked at.
 const MAX_CONNECTIONS: usize = 16;
-
-#[derive(clap::Args)]
-#[group(id = "listening")]
-#[command(next_help_heading = "Probing a client")]
-pub(super) struct Args {
-    /// Listen on HOST:PORT for a client, and exit with 0 only if it accepts nothing but QKD
-    #[arg(long, conflicts_with_all = ["config", "group", "cafile", "servername", "compare"])]
-    pub(super) listen: bool,
-    /// How long to wait for the client
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = super::timeout, requires = "listen")]
-    wait: Duration,
-    /// How long to wait for it to try again, once it has been refused
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = super::timeout, requires = "listen")]
-    retry_wait: Duration,
-}
 
 #[derive(Default, Serialize)]
 struct Report {
@@ -59,7 +45,7 @@ struct Seen {
     left_without_tls: bool,
 }
 
-pub(super) fn run(args: &super::Args) -> anyhow::Result<ExitCode> {
+pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     ensure!(
         !matches!(args.format, Format::Prometheus),
         "--listen has no metrics; choose --format text or json"
@@ -82,7 +68,7 @@ pub(super) fn run(args: &super::Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn watch(args: &super::Args) -> anyhow::Result<Seen> {
+fn watch(args: &Args) -> anyhow::Result<Seen> {
     let target = &args.target;
     let listener = TcpListener::bind((target.host.as_str(), target.port))
         .with_context(|| format!("cannot listen on {target}"))?;

@@ -1,5 +1,6 @@
 //! `qkdkem probe`: one handshake that must use QKD, and on request the ways around it.
 
+mod args;
 pub(crate) mod downgrades;
 mod handshake;
 mod listen;
@@ -11,63 +12,12 @@ pub(crate) mod target;
 mod wire;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
+pub(crate) use self::args::Args;
+use self::downgrades::CLASSICAL_GROUPS;
 use self::handshake::Client;
 use self::report::{Comparison, Format, KeyKind, Report};
-use self::starttls::StartTls;
-use self::target::Target;
-
-const CLASSICAL_GROUPS: &str = "X25519:P-256:P-384";
-const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
-
-/// Make one handshake with a server, and exit with 0 only if it used QKD.
-///
-/// Offers one group alone and verifies the server's certificate. Each run spends one QKD key, or
-/// shares one under expansion.
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// The server; an https:// URL will do, and the port defaults to 443
-    #[arg(value_name = "HOST:PORT")]
-    target: Target,
-    /// This site's settings [default: as the provider finds them]
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The group to offer
-    #[arg(long, value_name = "NAME", default_value = "qkd_x25519mlkem768")]
-    group: String,
-    /// The CAs that may sign the server's certificate [default: the system's]
-    #[arg(long, value_name = "FILE")]
-    cafile: Option<PathBuf>,
-    /// The name to ask for and to verify [default: HOST]
-    #[arg(long, value_name = "NAME", value_parser = target::host)]
-    servername: Option<String>,
-    /// Also fail unless the server refuses classical clients, TLS 1.2 and resumption without a key
-    #[arg(long)]
-    strict: bool,
-    /// Also fail if the key was expanded, and so may serve other handshakes too
-    #[arg(long, conflicts_with = "listen")]
-    fresh: bool,
-    /// Also time a classical handshake, with this server or with another
-    #[arg(long, value_name = "HOST:PORT", require_equals = true)]
-    compare: Option<Option<Target>>,
-    /// The longest that each connection may take
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = timeout)]
-    timeout: Duration,
-    /// How to print the result
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
-    /// The same as --format json
-    #[arg(long, conflicts_with = "format")]
-    json: bool,
-    /// Ask for TLS in this protocol first; --strict then also tries to go on in plaintext
-    #[arg(long, value_name = "PROTOCOL", value_enum)]
-    starttls: Option<StartTls>,
-    #[command(flatten)]
-    listen: listen::Args,
-}
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.listen.listen {
@@ -124,13 +74,4 @@ fn examine(args: &Args, report: &mut Report) -> anyhow::Result<()> {
         );
     }
     Ok(())
-}
-
-fn timeout(text: &str) -> Result<Duration, &'static str> {
-    let duration =
-        humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
-    duration
-        .ok()
-        .filter(|duration| !duration.is_zero() && *duration <= MAX_TIMEOUT)
-        .ok_or("write a time of up to an hour, like 500ms or 10s")
 }
