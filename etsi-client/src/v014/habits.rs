@@ -2,8 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{MAX_BATCH, MAX_MIN_KEY_SIZE, Method, Status};
+use super::{Method, Status};
 use crate::{Error, ErrorKind};
+
+/// The most keys that [`Kme`](super::Kme) names in one request.
+pub const MAX_BATCH: usize = 128;
+
+/// The largest `min_key_size` that [`Kme`](super::Kme) meets, in bits. A full batch then still fits in a reply.
+pub const MAX_MIN_KEY_SIZE: u32 = 32_768;
 
 /// How long a batch limit found by trial is believed. A passing fault can look like a limit.
 pub(super) const LIMIT_LIFETIME: Duration = Duration::from_secs(600);

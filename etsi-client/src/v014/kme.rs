@@ -6,18 +6,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::client::check_size;
 use super::habits::{
-    Habits, LIMIT_LIFETIME, Route, has_stock, is_about_method, may_be_batch_limit, may_want_get,
+    Habits, LIMIT_LIFETIME, MAX_BATCH, Route, has_stock, is_about_method, may_be_batch_limit,
+    may_want_get,
 };
 use super::refusal::{settled, shows_fault};
 use super::{Address, Client, KeyContainer, KeyRequest, Method, Status};
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind, Key, KeyBytes, KeyId};
-
-/// The most keys that [`Kme`] names in one request.
-pub const MAX_BATCH: usize = 128;
-
-/// The largest `min_key_size` that [`Kme`] meets, in bits. A full batch then still fits in a reply.
-pub const MAX_MIN_KEY_SIZE: u32 = 32_768;
 
 /// How long IDs go singly after a batch was "not found" although each of its keys was there.
 /// Short, because keys that arrive late look the same.

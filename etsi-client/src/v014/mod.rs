@@ -15,8 +15,9 @@ mod types;
 
 pub use address::Address;
 pub use client::Client;
+pub use habits::{MAX_BATCH, MAX_MIN_KEY_SIZE};
 pub use http::MAX_REPLY_LEN;
-pub use kme::{Kme, MAX_BATCH, MAX_MIN_KEY_SIZE};
+pub use kme::Kme;
 pub use transport::MAX_BUFFER_AGE;
 pub use types::{
     DeliveredKey, Extension, KeyContainer, KeyIds, KeyRequest, Method, Status, WantedKey,
