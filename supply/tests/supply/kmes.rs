@@ -1,10 +1,10 @@
 //! Settings with several KMEs.
 
-use std::path::Path;
 use std::time::Duration;
 
 use qkdkem_supply::settings::Flow;
-use qkdkem_supply::{Error, Settings};
+
+use crate::parsing::{assert_refused, parse};
 
 const HUB: &str = r#"sae_id = "hub"
 
@@ -31,10 +31,6 @@ kme = "south"
 kme_sae_id = "2"
 "#;
 
-fn parse(text: &str) -> Result<Settings, Error> {
-    Settings::parse(text, Path::new("/site/qkdkem.toml"))
-}
-
 #[test]
 fn each_peer_has_its_kme_and_the_longest_timeout_holds_for_the_host() {
     let settings = parse(HUB).unwrap();
@@ -53,7 +49,7 @@ fn each_peer_has_its_kme_and_the_longest_timeout_holds_for_the_host() {
 fn a_mistake_is_named_with_its_line_and_section() {
     let many = (0..255).map(|n| format!("[kmes.k{n}]\napi = '004'\nurl = 'tcp://k:1'\n"));
     let too_many = format!("{}[[peer]]", String::from_iter(many));
-    for (from, to, expected) in [
+    let mistakes = [
         (
             "kme = \"south\"",
             "kme = \"sout\"",
@@ -123,10 +119,8 @@ fn a_mistake_is_named_with_its_line_and_section() {
             &too_many,
             ":777: there are more KMEs than the limit of 256",
         ),
-    ] {
-        let error = parse(&HUB.replacen(from, to, 1)).unwrap_err();
-        assert!(error.detail().contains(expected), "{expected}: {error}");
-    }
+    ];
+    assert_refused(HUB, &mistakes);
 }
 
 #[test]

@@ -5,4 +5,5 @@ mod environment;
 mod flows;
 mod kmes;
 mod lab;
+mod parsing;
 mod settings;

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use qkdkem_supply::settings::{Flow, Rate};
-use qkdkem_supply::{Error, Reason, Settings};
+use qkdkem_supply::{Error, Settings};
+
+use crate::parsing::{assert_refused, parse};
 
 const CLEAN: &str = r#"sae_id = "alice"
 flow = "client"
@@ -29,10 +31,6 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<String, Error> {
     fs::write(&path, bytes).unwrap();
     Settings::load(&path)
         .map(|settings| format!("{settings:?}").replace(dir.path().to_str().unwrap(), ""))
-}
-
-fn parse(text: &str) -> Result<Settings, Error> {
-    Settings::parse(text, Path::new("/site/qkdkem.toml"))
 }
 
 #[test]
@@ -111,7 +109,7 @@ fn a_file_as_people_save_or_type_it_means_the_same() {
 
 #[test]
 fn a_mistake_is_named_with_its_line_and_fix() {
-    for (from, to, expected) in [
+    let mistakes = [
         ("ca =", "crl =", ":6: a CRL is checked against its CA"),
         (
             "timeout",
@@ -212,14 +210,8 @@ fn a_mistake_is_named_with_its_line_and_fix() {
         ),
         ("[[peer]]\nsae_id = \"bob\"", "", "there is no [[peer]]"),
         ("sae_id = \"alice\"", "", "there is no `sae_id`"),
-    ] {
-        let error = parse(&CLEAN.replacen(from, to, 1)).unwrap_err();
-        assert_eq!(error.reason(), Reason::Settings);
-        assert!(
-            error.detail().starts_with("/site/qkdkem.toml") && error.detail().contains(expected),
-            "{to}: {error}"
-        );
-    }
+    ];
+    assert_refused(CLEAN, &mistakes);
 }
 
 #[test]
