@@ -10,16 +10,17 @@ use crate::shared::{Block, Until, Word};
 use crate::{Cause, Error, Failure, Time};
 
 pub(crate) const FAILURES_TO_OPEN: u64 = 3;
-/// How long another worker's failures count. Its probes renew them, unless it has ended.
+/// How long another worker's failures count. While that worker runs, each failed probe extends
+/// this.
 const SHARED_FAILURE_LIFETIME: Duration = Duration::from_secs(4);
-/// Probes go out every second. This keeps one from closely following a probe sent on a failure.
+/// The shortest time between probes. A failure sends one at once, and the upkeep one every second.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) struct Breaker {
     failures: Word,
     failed_lately: Until,
     state: State,
-    /// When the last outage ended. Calls made before then go on timing out for a while.
+    /// When the last outage ended. Failures of calls that were sent before then are ignored.
     recovered: Time,
     next_probe: Time,
 }
@@ -115,14 +116,14 @@ impl Breaker {
         let before = self.failures.update(count);
         self.failed_lately.set(now + SHARED_FAILURE_LIFETIME);
         let is_open = count(before) >= FAILURES_TO_OPEN;
-        // One late reply is no outage, but one broken connection may be a restart.
+        // One timeout is no outage. One broken connection is, since the KME may be restarting.
         let may_restart = evidence == Evidence::Conclusive && failure.cause != Cause::Timeout;
         self.state = State::Failing {
             last: failure.clone(),
             is_outage: self.in_outage() || is_open || may_restart,
             probe: match self.state {
                 State::Failing { probe, .. } => probe,
-                // It gives its status and still fails on keys, so a status proves nothing.
+                // The KME answers a status but fails calls for keys, so probe with those.
                 State::HalfOpen if is_open => kind,
                 _ => Probe::Status,
             },

@@ -20,7 +20,7 @@ impl Bucket {
         Self { full_at, rate }
     }
 
-    /// The word means something only at the rate that wrote it, so a new rate starts full.
+    /// The stored time depends on the rate, so a change of rate refills the bucket.
     pub(crate) fn set_rate(&mut self, rate: Option<Rate>) {
         if std::mem::replace(&mut self.rate, rate) != rate {
             self.full_at.update(|_| 0);
@@ -37,7 +37,7 @@ impl Bucket {
         self.available(now).saturating_sub(reserve)
     }
 
-    /// A quarter of the bucket, but never all of it.
+    /// The tokens kept for sessions of expansion: about a quarter of the bucket, and never all.
     pub(crate) fn reserve(&self) -> usize {
         self.rate.map_or(0, |rate| (rate.burst as usize + 2) / 4)
     }
@@ -108,7 +108,7 @@ impl UnknownIds {
         }
         let allowed = self.suspects.has_time(now);
         if !allowed {
-            // A flood that is refused has not ended.
+            // The flood is still going on, so the name stays suspect.
             name.suspect.set(now + Reputation::SUSPECT);
         }
         allowed
@@ -151,7 +151,7 @@ impl Reputation {
     }
 }
 
-/// Lets an activity take one part in `one_in` of each worker's time, after a first `allowance`.
+/// Limits an activity to 1/`one_in` of each worker's time, once it has used up `allowance`.
 struct TimeShare {
     repaid_at: Word,
     one_in: u32,
@@ -163,8 +163,8 @@ impl TimeShare {
         Time(self.repaid_at.get()) - now < self.allowance * self.one_in
     }
 
-    /// Beyond the allowance, waits that overlapped are repaid together, since they held up
-    /// different workers. That also keeps one bad moment from closing the host for minutes.
+    /// Charges `time`. Once the allowance is used up, waits that overlap count only once, since
+    /// they held up different workers. A short flood thus cannot block lookups for minutes.
     fn spend(&self, time: Duration, now: Time) {
         let most = now + self.allowance * self.one_in;
         self.repaid_at.update(|before| {

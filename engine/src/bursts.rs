@@ -36,8 +36,10 @@ impl Bursts {
         }
     }
 
-    /// The largest burst that is over. A key waits through one pause at each end, so only pauses of
-    /// up to half its `lifetime` count. A single handshake is no reason to expect another.
+    /// The size of the largest recent burst that has ended.
+    ///
+    /// A key waits through one pause at the server and one at the client, so a burst counts only
+    /// for half of the key's `lifetime`. If there has been only one handshake, the size is 0.
     pub(crate) fn size(&self, lifetime: Duration, now: Time) -> usize {
         let counts = |burst: &&Burst| {
             (QUIET..lifetime / 2).contains(&(now - burst.end)) && burst.end - burst.start <= LONGEST

@@ -36,7 +36,7 @@ pub struct Config {
     pub kmes: BTreeMap<Name, KmeConfig>,
     /// The peers. Each names one of `kmes`.
     pub peers: BTreeMap<Name, PeerConfig>,
-    /// The peer that is meant where a share cannot say.
+    /// The peer to assume when a share does not name one.
     pub first_peer: Name,
 }
 
@@ -47,7 +47,8 @@ impl Config {
         found.ok_or_else(|| Error::UnknownPeer(sae_id.into()))
     }
 
-    /// The KME that has a link to this peer. A peer that is not listed gets one that allows nothing.
+    /// The KME that has a link to this peer. An unlisted peer gets a placeholder whose limits are
+    /// zero.
     pub(crate) fn kme_of(&self, peer: &str) -> &KmeConfig {
         static NONE: LazyLock<KmeConfig> = LazyLock::new(KmeConfig::default);
         let kme = self.peers.get(peer).and_then(|it| self.kmes.get(&it.kme));
@@ -81,7 +82,7 @@ pub struct KmeConfig {
     pub timeout: Duration,
     /// How long a key may wait for the other end to collect it.
     pub max_key_age: Duration,
-    /// How long a key is kept if no handshake depends on the KME's still having it.
+    /// How long a key is kept if no handshake would fail because the KME has dropped it.
     pub max_held_age: Duration,
     /// Whether a key or an ID that was seen before is used all the same.
     pub allows_repeats: bool,

@@ -23,7 +23,7 @@ pub(crate) struct Context<K> {
     pub(crate) lookahead: lookahead::Client<K>,
     pub(crate) expansion: expansion::Client<K>,
     pub(crate) reports: loss::Reports,
-    /// Those whose wait is over.
+    /// The waiters that are to be resumed, each with its result.
     pub(crate) resolved: VecDeque<(Waiter, Result<Supplied<K>, Error>)>,
     /// Calls for the driver to make.
     pub(crate) calls: VecDeque<Call>,
@@ -60,12 +60,12 @@ pub(crate) enum Supplied<K> {
     Stream(Stream),
     /// A key, and the stream that it is the first of.
     FirstKey(Held<K>, Stream),
-    /// A key that serves many has come, so the step can be tried again.
+    /// The key for expansion has arrived, so the step can run again.
     Retry,
 }
 
 impl<K> Supplied<K> {
-    /// Only a reload to another API can bring a stream to one that needs a key.
+    /// The key. Anything else means that a reload changed the KME's API during the wait.
     pub(crate) fn into_key(self, peer: &Name) -> Result<Held<K>, Error> {
         match self {
             Self::Key(key) => Ok(key),
@@ -115,7 +115,8 @@ impl<K: Key> Context<K> {
         std::array::from_fn(|i| hash.as_ref()[i])
     }
 
-    /// The words for a peer's link. Only an agent reloads, and it has no workers to share with.
+    /// The shared memory for a peer's link. After a reload it is private, which loses nothing: only
+    /// an agent reloads, and an agent has no workers.
     pub(crate) fn block_for(&self, peer: &str) -> Block {
         match self.config.peers.get(peer) {
             Some(peer) if self.has_first_config => self.shared.peer(peer.position),

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use crate::Time;
 
-/// Takes are counted over one KME call, but no less than this, so a fast KME is asked in batches.
+/// Demand is measured over the length of one KME call (the horizon), but at least this long, so
+/// that a fast KME is still asked in batches.
 const MIN_HORIZON: Duration = Duration::from_millis(100);
 /// How long a peak is remembered.
 const PEAK_MEMORY: Duration = Duration::from_secs(3);
@@ -16,21 +17,21 @@ const PEAK_MEMORY: Duration = Duration::from_secs(3);
 const MARGIN: f64 = 1.5;
 /// The stock at which more is ordered, as a multiple of the keys taken during one call.
 const REORDER: f64 = 1.35;
-/// A thrifty stock is at most one part in this many of the keys taken lately.
+/// If [`Conditions::is_thrifty`], the stock is at most the keys taken lately divided by this.
 const THRIFT: f64 = 16.0;
 
 #[derive(Default)]
 pub(crate) struct Demand {
-    /// Takes within the horizon, and their sum.
+    /// When keys were taken within the horizon and how many, and their sum.
     takes: VecDeque<(Time, usize)>,
     taken: usize,
     /// The most taken within one horizon.
     peak: Fading,
-    /// All takes, fading over half a key's life.
+    /// All keys taken, decaying with a time constant of half a key's lifetime.
     total: Fading,
 }
 
-/// What the estimate depends on, beside the takes.
+/// What the estimate depends on, apart from the keys taken.
 #[derive(Clone, Copy)]
 pub(crate) struct Conditions {
     pub(crate) now: Time,
@@ -54,7 +55,7 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// The same with a target of at least `least`, for whose sake even one key is worth a request.
+    /// Raises the target to `least` if it is lower. Even one missing key is then worth a request.
     pub(crate) fn at_least(self, least: usize) -> Self {
         match least > self.target {
             true => Self {
@@ -76,7 +77,7 @@ impl Demand {
         }
         self.takes.push_back((at.now, count));
         self.taken += count;
-        // A client that waits shows less demand than it has.
+        // Clients that wait for keys make fewer handshakes than they would like, so count double.
         let seen = (self.taken * if ran_dry { 2 } else { 1 }) as f64;
         self.peak = Fading(self.peak.at(at.now, PEAK_MEMORY).max(seen), at.now);
         self.total = Fading(self.total.at(at.now, at.max_age / 2) + count as f64, at.now);
@@ -90,7 +91,8 @@ impl Demand {
         let bulk = (during_a_call - 2.0).clamp(0.0, (at.batch_limit - 1) as f64);
         let earned = match at.is_thrifty {
             true => total / THRIFT,
-            // Nothing before the fourth take; then half of what was taken, and later nearly all.
+            // No stock until four keys have been taken; then half as many, and later nearly as
+            // many.
             false => ((total - 1.5) / 2.0).max(total - 12.0),
         };
         let target = ((MARGIN * peak).ceil() + 1.0 + bulk).min(earned) as usize;
@@ -110,7 +112,7 @@ struct Fading(f64, Time);
 
 impl Fading {
     fn at(self, now: Time, lifetime: Duration) -> f64 {
-        // `f64::exp` would have every host load the C library's libm with us.
+        // `f64::exp` would make every program that loads the module load the system's libm too.
         self.0 * libm::exp(-(now - self.1).div_duration_f64(lifetime))
     }
 }

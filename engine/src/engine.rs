@@ -1,4 +1,4 @@
-//! The engine's inputs and outputs, and the handshakes that are between the two.
+//! The engine's inputs and outputs, and the handshakes that wait for a key.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -19,7 +19,8 @@ use crate::{
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 /// How often the KME is asked for its stock, when that is watched.
 const STOCK_PERIOD: Duration = Duration::from_secs(15);
-/// It is asked for this many peers at the top of the settings, and for as many others in turn.
+/// Each reading covers this many peers from the top of the settings, and up to as many of the peers
+/// that have been served, which take turns.
 const WATCHED_PEERS: usize = 32;
 
 /// The key supply of one process.
@@ -268,7 +269,7 @@ impl<K: Key> Engine<K> {
         self.waiting.len() + self.reservations.len() + at_kmes
     }
 
-    /// Threads may read the clock in one order and get here in another.
+    /// Never moves time backwards: a thread may read the clock first and yet get here second.
     fn set_time(&mut self, now: Time) -> Time {
         self.site.cx.now = self.site.cx.now.max(now);
         self.site.cx.now
@@ -357,7 +358,7 @@ impl<K: Key> Engine<K> {
         self.site.cx.ledger.record(Record::Exchange(exchange));
     }
 
-    /// Follows up all that an input has set in motion.
+    /// Resumes waiters and schedules calls, until neither has anything left to do.
     fn settle(&mut self) {
         loop {
             self.resume_resolved();

@@ -8,10 +8,10 @@ use crate::{Failure, Flow, KeyId, Name};
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Error {
-    // The KME's doing.
+    // Caused by the KME.
     #[error("{0}")]
     Kme(Failure),
-    /// It has the last failure, unless another process saw that.
+    /// The breaker is open. This holds the last failure, unless only another process saw it.
     #[error("calls in a row have failed, and it is probed every second")]
     Down(Option<Failure>),
     #[error(
@@ -40,7 +40,7 @@ pub enum Error {
     )]
     StreamGone(Name),
 
-    // The doing of the peer, or of someone who uses its name.
+    // Caused by the peer, or by someone who uses its name.
     #[error(transparent)]
     Trailer(#[from] TrailerError),
     #[error("{0:?} is not a stream ID; check that both sites use ETSI 004 in the same way")]
@@ -91,7 +91,7 @@ pub enum Error {
     )]
     RepeatedId { peer: Name, id: KeyId },
 
-    // A limit of ours.
+    // Caused by one of our limits.
     #[error(
         "no more keys may be drawn for {0:?} just now; if this is real demand and the link can \
          bear it, raise budget.keys_per_second"
@@ -108,7 +108,7 @@ pub enum Error {
     )]
     LookupsPaused(Name),
 
-    // Our own doing.
+    // Caused by this host.
     #[error(
         "this share's QKD key is gone: it was used already, the process forked, or the agent \
          restarted; start a new exchange"

@@ -74,7 +74,8 @@ impl Ledger {
         let is_new = |kind, value: &[u8]| kme.allows_repeats || self.seen.insert(kind, value);
         // Only an ID that the KME has honoured is remembered, so invented ones push nothing out.
         let (kind, id_is_new) = match origin {
-            // A KME may give the streams of both directions the same bytes.
+            // A KME may give the streams of both directions the same bytes, so check them against
+            // each other.
             Origin::Drawn if kme.keeps_streams() => (Kind::CollectedKey, true),
             Origin::Drawn => (Kind::DrawnKey, true),
             Origin::Collected => (
@@ -122,8 +123,10 @@ impl Ledger {
     }
 }
 
-/// IDs need be unique only within a link. An SAE ID has no NUL. A KME may ignore letter case, and
-/// then one replayed ID would have thousands of spellings.
+/// The form in which an ID is remembered: the peer, a NUL (which no SAE ID has), and the ID.
+///
+/// IDs are unique only within a link. Letter case is dropped, since a KME may ignore it and a
+/// replayed ID would then have thousands of spellings.
 fn scoped(peer: &str, id: &str) -> Vec<u8> {
     [peer, "\0", &id.to_ascii_lowercase()].concat().into_bytes()
 }

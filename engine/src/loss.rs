@@ -1,7 +1,7 @@
 //! How the end that draws learns that the other end's KME has lost the keys in its pool.
 //!
-//! A pool is dropped only on the word of someone who has shown a key. `docs/protocol.md` has the
-//! messages, under "Lost keys".
+//! A report drops the pool only once its sender has proved that it holds a QKD key.
+//! `docs/protocol.md` has the messages, under "Lost keys".
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -17,7 +17,8 @@ use crate::{Error, HandshakeId, Key, KeyId, Request, Time};
 
 /// The bytes of a trailer that announcements may fill.
 const ANNOUNCEMENT_ROOM: usize = 6 << 10;
-/// The other end must read its way past the pooled keys of a stream that are never used.
+/// The largest pool from a kept stream. It is small, since the other end must read and discard each
+/// pooled key that is never used.
 const MAX_POOL_FROM_STREAM: usize = 8;
 /// The longest that an announced key is looked for.
 const MAX_AHEAD_TIME: Duration = Duration::from_secs(5);
@@ -39,8 +40,8 @@ pub(crate) enum Work {
 }
 
 impl<K: Key> Peer<'_, K> {
-    /// A new key from the pool, or `None` if the handshake must wait for one. It waits although
-    /// the pool has keys if it `wants_fresh`, and the KME can be asked.
+    /// A new key from the pool, or `None` if the handshake must wait for one. With `wants_fresh` it
+    /// waits for a new draw even if the pool has keys, unless no draw can be made.
     pub(crate) fn draw(
         &mut self,
         waiter: impl Into<Waiter>,
@@ -94,7 +95,7 @@ impl<K: Key> Peer<'_, K> {
         }
     }
 
-    /// Takes keys from the budget that are read from a stream without a draw.
+    /// Charges the key budget for keys that are read from a stream without a draw.
     pub(crate) fn pay(&mut self, count: usize) -> Result<(), Error> {
         self.check_up()?;
         match self.link.pool.pay_all(count, self.cx.now) {
@@ -178,7 +179,8 @@ impl<K: Key> Peer<'_, K> {
         }
         let (limit, is_proven, now) = (self.link.limit(self.cx), redeemed.is_some(), self.cx.now);
         let (announced, pool) = (&mut self.link.announced, &mut self.link.pool);
-        // A client uses its oldest key first, so none that is much older than that is its own.
+        // A client uses its oldest key first, so a much older key was announced to one that has
+        // gone.
         let abandoned = redeemed.unwrap_or_default() * 2 + self.device.config.max_key_age;
         let needed = if is_proven { wanted } else { 1 };
         while announced.allowance(limit, is_proven) < needed
@@ -204,7 +206,8 @@ impl<K: Key> Peer<'_, K> {
         ids
     }
 
-    /// The most urgent call that this link could make now. First it fails those who wait in vain.
+    /// The most urgent call that this link could make now. First it fails the waiters that cannot
+    /// be served.
     pub(crate) fn next_work(&mut self) -> Option<((Rank, Time), Work)> {
         let (now, under_way) = (self.cx.now, self.under_way);
         if let Err(down) = self.check_up() {

@@ -26,7 +26,8 @@ pub(crate) enum Kind {
 #[derive(Clone)]
 pub(crate) struct ReplayFilter {
     words: Arc<Words>,
-    /// Keeps a stranger from aiming at one ring, and a fingerprint from confirming a guessed key.
+    /// Keeps a stranger from choosing values that fill one ring, and from testing a guessed key
+    /// against an entry.
     salt: [u8; 16],
 }
 
@@ -55,8 +56,9 @@ impl ReplayFilter {
         ring.insert(fingerprint)
     }
 
-    /// Adds a value that carries its own time, and says whether it is new for certain: one no
-    /// later than an entry that had to be dropped counts as old. Needs a table of its own.
+    /// Adds a value that carries its own time, and says whether it is certainly new. If its ring
+    /// has dropped an entry as recent as this one, it counts as a repeat. Do not mix this with
+    /// `insert` in one table.
     pub(crate) fn insert_timed(&self, seconds: u64, value: &[u8]) -> bool {
         let (ring, fingerprint) = self.locate(Kind::Hello, value);
         let entry = seconds << 30 | fingerprint >> 34;

@@ -70,7 +70,7 @@ impl Error {
         Self::new(ErrorKind::Config, cause, fix)
     }
 
-    /// `flaw` continues "the KME's reply".
+    /// `flaw` completes the sentence "the KME's reply ...".
     pub(crate) fn bad_reply(flaw: impl fmt::Display) -> Self {
         Self::new(
             ErrorKind::BadReply,
@@ -81,7 +81,7 @@ impl Error {
         .spent(true)
     }
 
-    /// The same failure, understood differently.
+    /// The same failure, with another kind and message.
     pub(crate) fn reworded(
         &self,
         kind: ErrorKind,

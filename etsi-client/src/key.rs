@@ -23,7 +23,7 @@ impl KeyBytes {
         &self.0
     }
 
-    /// Refuses what a KME sends from a store that was never filled.
+    /// Refuses an all-zero key, as a KME may send from a store that was never filled.
     pub(crate) fn check_not_blank(&self) -> Result<(), Error> {
         match self.0.iter().fold(0, |bits, byte| bits | byte) {
             0 => Err(Error::new(

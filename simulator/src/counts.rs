@@ -36,7 +36,7 @@ pub struct KeyCounts {
 /// One KME's counts.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub struct KmeCounts {
-    /// Keys collected here; and keys drawn here, with those of them that were not collected.
+    /// `collected` counts the keys collected here. The other fields count keys drawn here.
     #[serde(flatten)]
     pub keys: KeyCounts,
     /// TCP connections accepted.

@@ -1,4 +1,4 @@
-//! The KMEs and the links between them: stock, key material and the books.
+//! The KMEs and the links between them: their stock, their key material and their counts.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -47,7 +47,7 @@ impl IndexMut<SiteIndex> for Kmes {
     }
 }
 
-/// A store is only a level: key bytes are made when they are drawn.
+/// A link's store is only a count of bits. Key bytes are made when they are drawn.
 struct Link {
     bits: f64,
     filled_at: Instant,
@@ -173,7 +173,7 @@ impl Ledger {
         self.history.push_back((id.to_owned(), key.to_vec()));
     }
 
-    /// Counts a delivery, which is the `first` unless the KME keeps keys.
+    /// Counts a delivery. `first` is false if a KME that keeps keys has delivered this one before.
     pub(crate) fn record_collected(&mut self, from: SiteIndex, to: SiteIndex, first: bool) {
         self.kmes[from].counts.keys.waiting -= u64::from(first);
         self.kmes[to].counts.keys.collected += 1;

@@ -103,7 +103,7 @@ pub(crate) enum TurnedAway {
 #[derive(Default)]
 pub(crate) struct Gate {
     pub(crate) traffic: Traffic,
-    /// The places of [`Limit::Calls`].
+    /// Has one permit for each call that [`Limit::Calls`] allows at a time.
     pub(crate) queue: Option<Arc<Semaphore>>,
     /// When the ETSI 014 calls of the last second were accepted.
     accepted: VecDeque<Instant>,

@@ -16,7 +16,7 @@ use crate::{
 
 pub(crate) struct Network {
     pub(crate) spec: Spec,
-    /// For each site, the first site at its KME.
+    /// For each site, its home: the first site at its KME, whose index stands for that KME.
     pub(crate) homes: Vec<SiteIndex>,
     state: Mutex<State>,
     /// Per home: wakes the requests that [`Fault::Hang`] holds.
@@ -105,7 +105,7 @@ impl Network {
     }
 }
 
-/// A call or a connection that counts as open until this is dropped, which locks the state.
+/// Counts a call or a connection as open. Dropping it locks the state, so do not hold that lock.
 pub(crate) struct InUse {
     network: Arc<Network>,
     site: SiteIndex,
@@ -148,7 +148,7 @@ impl Drop for InUse {
     }
 }
 
-/// Sleeps, but not for a timer's tick when there is nothing to wait for.
+/// Sleeps. A zero delay returns at once, where Tokio would wait for its timer's next tick.
 pub(crate) async fn pause(delay: Duration) {
     if !delay.is_zero() {
         tokio::time::sleep(delay).await;

@@ -85,7 +85,8 @@ impl Port {
             tokio::select! {
                 biased;
                 _ = changes.changed() => {}
-                // Out of descriptors, or shut down a moment before we were told.
+                // `accept` fails if we are out of descriptors, or the socket has just been shut
+                // down.
                 _ = self.accept(&network, site, &tls) => pause(ACCEPT_RETRY).await,
             }
         }

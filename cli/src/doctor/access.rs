@@ -14,7 +14,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Access<'a> {
     pub(super) site: &'a Settings,
     pub(super) settings: &'a KmeSettings,
-    /// This host's SAE ID there. The reference's variables name roles, and so do not say.
+    /// This host's SAE ID at the KME. `None` with the reference's environment variables, which name
+    /// only roles.
     pub(super) sae_id: Option<&'a str>,
     /// The SAE IDs to ask it about. Never empty.
     pub(super) peers: Vec<&'a str>,

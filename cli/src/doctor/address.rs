@@ -11,7 +11,7 @@ use super::access::{Access, deadline};
 use super::obstacle;
 use super::report::{Problem, Report, Verdict, millis};
 
-/// A round trip beyond this does not stay in one building.
+/// A longer round trip suggests that the KME is not in this building.
 const FAR_ROUND_TRIP: Duration = Duration::from_millis(5);
 /// Behind a local proxy or tunnel, only the TLS handshake shows the distance.
 const FAR_CONNECTION: Duration = Duration::from_millis(200);
@@ -50,7 +50,7 @@ impl Address for v014::Address {
             .status(access.peers[0], deadline(access.settings))
             .await
         {
-            // What it says of the route or the peer is reported with the peers.
+            // Any other HTTP error shows that the KME accepts us, and `peers` reports it.
             Err(error) if error.kind() == ErrorKind::Refused || error.status().is_none() => {
                 Err(error)
             }
@@ -122,7 +122,7 @@ impl From<Error> for Failure {
 }
 
 impl Failure {
-    /// A KME does not say why it has nothing in common with us, so `find` asks what it would choose.
+    /// A failed TLS handshake does not say what the KME lacks, so `find` looks for the cause.
     fn diagnosed(error: Error, find: impl FnOnce() -> Option<Problem>) -> Self {
         let is_unexplained = match error.kind() {
             ErrorKind::Unreachable | ErrorKind::BadReply => true,
@@ -218,7 +218,7 @@ fn describe_tls(link: &LinkInfo, report: &mut Report) {
             certificate.subject, certificate.pin
         ),
     );
-    // It passed, so if it has expired, it is known by a pin alone.
+    // The certificate was accepted. If it has expired, only a pin is checked, so that is a warning.
     report.expiry(
         "the KME's certificate",
         certificate.not_after,

@@ -6,7 +6,8 @@ use qkdkem_supply::settings::Flow;
 
 use super::report::{Problem, Report, counted};
 
-/// A KME does not tell its key rate. A store of no more than this is the sign of a poor link.
+/// A KME does not report its key rate, so a store of at most this many keys is taken to mean a slow
+/// link.
 const SMALL_STORE: u64 = 1000;
 
 /// Says what `[expansion]` allows, if the settings have it.
@@ -33,7 +34,7 @@ pub(crate) fn idle_expansion(settings: &Settings) -> Option<String> {
     (settings.expansion.is_some() && settings.flow == Flow::Client).then(|| line.to_owned())
 }
 
-/// Holds the settings against the most keys that the KME stores for `peer`.
+/// Compares the budget with the most keys that the KME can store for `peer`.
 pub(super) fn compare_with_store(settings: &Settings, peer: &str, store: u64, report: &mut Report) {
     // The last quarter is left for the other direction and the link's other users.
     let advised = store - store / 4;

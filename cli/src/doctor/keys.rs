@@ -22,7 +22,7 @@ struct Exchange {
     id: KeyId,
     drawn: KeyBytes,
     collected: KeyBytes,
-    /// When the far KME last denied having it.
+    /// How long after the first request the far KME still lacked it.
     delay: Duration,
     /// Whether the far KME granted it a second time.
     again: Result<bool, Failure>,
@@ -306,7 +306,8 @@ async fn by_stream(
     exchange
 }
 
-/// Repeats `call` while it finds nothing. Also returns when the last fruitless one was made.
+/// Repeats `call` while the key is not found. Also returns the time from the first try to the last
+/// that failed.
 async fn patiently<T>(
     call: impl AsyncFn() -> Result<T, Failure>,
 ) -> Result<(T, Duration), Failure> {

@@ -47,7 +47,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    // `OPENSSL_CONF` names a file to examine, and not one to obey.
+    // `OPENSSL_CONF` names the file to examine, so this process must not load it.
     crate::libssl::start_without_cnf();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -15,7 +15,8 @@ use super::report::Problem;
 use crate::probe::socket::Socket;
 use crate::probe::target::Target;
 
-/// Ours come first, so that the KME chooses another only if it must. No QKD group is among them.
+/// The groups that our KME client supports come first, so that the KME chooses another only if it
+/// must. No QKD group is among them.
 const GROUPS: &str = "X25519:P-256:P-384:P-521:X448:secp256k1:brainpoolP256r1:brainpoolP384r1:\
                       brainpoolP512r1:ffdhe2048:ffdhe3072:ffdhe4096:ffdhe6144:ffdhe8192";
 const CIPHERS: &str = "ECDHE+AESGCM:ECDHE+CHACHA20:ALL:!aNULL:@SECLEVEL=0";
@@ -88,7 +89,7 @@ fn greet(
     Some((stream, key.get().cloned().flatten()))
 }
 
-/// Each choice that we could not have followed, with its fix.
+/// Each of the KME's choices that our client does not support, with its fix.
 fn obstacles(ssl: &SslRef, certificate_key: Option<PKey<Public>>) -> Vec<(String, &'static str)> {
     let Some(cipher) = ssl.current_cipher().and_then(|it| it.standard_name()) else {
         return Vec::new();

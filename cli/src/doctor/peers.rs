@@ -8,7 +8,7 @@ use super::access::{Access, KEY_BITS, deadline};
 use super::capacity::compare_with_store;
 use super::report::{Problem, Report, counted};
 
-/// Well formed, and the ID of no key.
+/// A well-formed ID that no key has.
 const NO_KEY: &str = "00000000-0000-4000-8000-000000000000";
 
 /// Returns whether any peer can be served.
@@ -39,7 +39,8 @@ pub(super) async fn examine(kme: &Kme, access: &Access<'_>, report: &mut Report)
     any
 }
 
-/// Tells a KME without a status route from a wrong address, by a lookup that costs no key.
+/// After a refused status, looks up an unknown key, which costs none. That shows whether the KME
+/// only lacks the status route, or the address is wrong.
 async fn do_without(
     kme: &Kme,
     refusal: Error,

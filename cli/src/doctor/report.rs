@@ -69,7 +69,7 @@ pub(super) struct Report {
     json: bool,
     section: String,
     findings: Vec<Finding>,
-    /// Counts keys that may have been lost with a reply, too.
+    /// The keys spent, including those that may have been lost with a reply.
     pub(super) keys_spent: usize,
 }
 

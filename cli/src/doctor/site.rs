@@ -22,7 +22,7 @@ pub(super) struct Site {
     pub(super) kmes: BTreeMap<String, Kme>,
 }
 
-/// Stops at the first link of the chain that is broken, and goes on with the next KME.
+/// Checks the settings, the agent and each KME. A KME's checks stop at the first that fails.
 pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Report) -> Option<Site> {
     report.section(title);
     let settings = report.require("settings", Settings::find(path))?;
@@ -197,7 +197,7 @@ fn check_policy(settings: &Settings, report: &mut Report) {
     for line in settings.exposed_secrets() {
         report.warn("permissions", Problem::from_line(&line));
     }
-    // With an agent the key is the agent's to read.
+    // With an agent, only the agent needs to be able to read the key.
     if let Some(path) = settings
         .admission_key
         .as_ref()
@@ -215,7 +215,7 @@ fn check_flows(settings: &Settings, report: &mut Report) {
     for line in settings.flow_conflicts() {
         report.warn("flows", Problem::from_line(&line));
     }
-    // In the client flow a server waits for the KME on the word of whoever sent the hello.
+    // In the client flow, anyone who sends a hello can make the server wait for its KME.
     let accepts = |flow| settings.accept_flows.contains(&flow);
     let is_open = settings.peers.iter().any(|peer| peer.admission.is_empty());
     let is_optional = settings

@@ -13,7 +13,8 @@ use crate::probe::socket::Socket;
 use crate::probe::target::Target;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// The key is RSA, since with an ECDSA key TLS 1.2 would fail for want of a curve.
+/// The key is RSA. With ECDSA, TLS 1.2 would fail whenever `Groups` lacks the key's curve, and so
+/// seem to be turned off.
 const MAKE_CERTIFICATE: &str = "req -x509 -newkey rsa:2048 -noenc -subj /CN=localhost -keyout -";
 
 /// What `openssl` prints on its standard output, whether or not it succeeds.

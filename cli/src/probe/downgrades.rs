@@ -100,7 +100,7 @@ fn resumption(client: &Client, target: &Target, ticket: &Ticket) -> anyhow::Resu
     }
 }
 
-/// The server's hello, or `None` if it refuses ours. Silence is no refusal.
+/// The server's hello, or `None` if it refuses ours. A timeout is an error, and not a refusal.
 pub(crate) fn answer(
     socket: &mut Socket,
     offer: Hello,
@@ -123,7 +123,8 @@ pub(crate) fn answer(
     }
 }
 
-/// It has no key share, so a TLS 1.3 server names a group that it takes, and spends no key.
+/// Builds a hello without a key share. A TLS 1.3 server then only names a group that it accepts,
+/// and spends no key.
 fn hello(offer: Hello, name: &str) -> anyhow::Result<Vec<u8>> {
     let groups = match offer {
         Hello::Qkd => Vec::from_iter(Group::built_in().map(|it| it.code_point..=it.code_point)),

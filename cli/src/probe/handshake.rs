@@ -85,7 +85,7 @@ impl Client {
     }
 
     fn ssl(&self, name: &str, groups: &str, ticket: Option<&Ticket>) -> anyhow::Result<Ssl> {
-        // OpenSSL 3.0 minds the case of a group's name.
+        // In OpenSSL 3.0 a group's name is case-sensitive.
         let groups = Group::named(groups).map_or(groups, |group| group.name);
         let mut builder = self.library.tls13(SslMethod::tls_client(), groups)?;
         builder.set_verify(SslVerifyMode::PEER);
@@ -155,7 +155,8 @@ impl Connection {
 
     /// Closes the connection, and returns the last ticket that the server sent, if any.
     pub(super) fn ticket(&mut self) -> Option<Ticket> {
-        // Tickets come before the server's answer to this. How it then ends does not matter.
+        // The server sends its tickets before it answers our close_notify. Errors after that do not
+        // matter.
         let _ = self.stream.shutdown();
         let _ = io::copy(&mut (&mut self.stream).take(MAX_SKIPPED), &mut io::sink());
         let has_ticket = self

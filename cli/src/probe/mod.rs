@@ -24,7 +24,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         return listen::run(&args);
     }
     let mut report = Report::new(&args.target, &args.group);
-    // A monitor wants its document whatever has gone wrong.
+    // Print the report even after an error, since a monitor needs one from every run.
     if let Err(error) = examine(&args, &mut report) {
         report.error = Some(format!("{error:#}"));
     }

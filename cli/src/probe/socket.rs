@@ -34,7 +34,7 @@ impl Socket {
             .map_err(|error| anyhow!("cannot look up {}: {error}; check the name", target.host))?;
         let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
         for (tried, address) in addresses.iter().enumerate() {
-            // A silent address must leave time for the others.
+            // Each address gets a share of the time, so that a silent one cannot use it all.
             let share = left(deadline).map(|left| left / (addresses.len() - tried) as u32);
             match share.and_then(|share| TcpStream::connect_timeout(address, share)) {
                 Ok(stream) => return Ok(Self::new(stream, deadline)?),

@@ -1,4 +1,4 @@
-//! What the two hellos say about the QKD key. OpenSSL has no call that tells.
+//! Reads what the two hellos say about the QKD key, since OpenSSL has no call for that.
 
 use anyhow::Context;
 use qkdkem_hybrid::expansion::Grant;

@@ -1,7 +1,7 @@
 //! Expansion at the client: the keys that servers name, and a session with each server.
 //!
-//! Anyone can send a reply. One whose tag does not verify can have a key collected, and can have a
-//! key that has never served reported to its server, which then tries to draw another.
+//! Anyone can send a reply. A forged one can make us collect a key, and make us report a key that
+//! we have not used yet as failed. Its server then tries to draw another.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -77,7 +77,7 @@ impl<K> Default for Client<K> {
 }
 
 impl<K: Key> Context<K> {
-    /// Adds our consent to a hello, and a claim to each session, as any server may answer.
+    /// Adds our agreement to a hello, and a claim for each session, since any server may answer.
     pub(crate) fn agree(&mut self, hello: &mut Extensions<'_>, digest: &ShareDigest) {
         let Some(limits) = self.config.expansion else {
             return;
@@ -106,7 +106,7 @@ impl<K: Key> Context<K> {
         }
     }
 
-    /// The collect of a key for expansion has ended.
+    /// Takes in the result of collecting a key for expansion, and resumes those who waited for it.
     pub(crate) fn expanded_key_collected(&mut self, name: KeyName, key: Result<Held<K>, Error>) {
         let client = &mut self.expansion;
         let Some(Collecting {
@@ -175,7 +175,7 @@ pub(crate) fn accept<K: Key>(
             id: name.1,
         });
     };
-    // A reply that is brought again, with its hello, must not get the same input.
+    // A hello and reply that are replayed together must not get the same input twice.
     if !serving.grants.insert(grant.number.into()) {
         return Err(Error::RepeatedId {
             peer: server,
@@ -186,7 +186,7 @@ pub(crate) fn accept<K: Key>(
     if let Some(next) = reply.announced.clone().map(|id| (server, id))
         && client.key(&next).is_none()
     {
-        // The server announces it again while this fails.
+        // A failure can be ignored: the server announces the key until we say that we have it.
         let _ = collect_once(
             peer,
             &next,
@@ -226,7 +226,8 @@ fn collect_once<K: Key>(
 }
 
 impl<K: Key> Client<K> {
-    /// Passes on why no key can be collected, unless some server's next reply may need none.
+    /// Fails with `error`, the reason why the KME is down, unless some session still has a usable
+    /// key.
     pub(crate) fn excuse(&self, error: Error, now: Time) -> Result<(), Error> {
         let has_key = |it: &Session<K>| {
             self.current(it).is_some_and(|key| key.may_serve(now)) || self.ready(it).is_some()
@@ -242,7 +243,7 @@ impl<K: Key> Client<K> {
     pub(crate) fn expire(&mut self, config: &Config, now: Time) {
         let max_held_age = |peer: &str| config.kme_of(peer).max_held_age;
         self.forget(|peer| config.expansion_with(peer).is_none());
-        // A reload may have taken a link away with its lookups.
+        // If a reload removed the link, its lookups never end, so their entries are dropped here.
         self.collecting.retain(|_, it| now < it.deadline + LINGER);
         let sessions = &self.sessions;
         let of = |peer: &Name| {
@@ -301,7 +302,8 @@ impl<K: Key> Client<K> {
         session.next.as_ref().filter(is_held)
     }
 
-    /// Notes a verified reply in its session. The first one names the key that gives the secret.
+    /// Updates a session from a verified reply. The first reply creates the session, whose secret
+    /// is derived from the key that it names.
     fn meet(&mut self, name: &KeyName, reply: &Granted, now: Time) -> Result<(), Error> {
         let (peer, id) = (name.0.clone(), reply.grant.session);
         let known = self
@@ -324,7 +326,7 @@ impl<K: Key> Client<K> {
                 last_used: now,
             },
         };
-        // A reply that was overtaken names a key which has served already.
+        // A reply that arrives out of order names an older key, and must not move the session back.
         if session.current == name.1 || self.unused.contains_key(name) {
             session.current = name.1.clone();
             session.next = reply.announced.clone().or(session.next);
@@ -354,7 +356,7 @@ impl<K: Key> Client<K> {
         key.may_serve(now).then_some(key)
     }
 
-    /// Reports a key that could not be collected, unless an outage may be all that is in the way.
+    /// Reports a key that could not be collected to its server, unless an outage may explain that.
     fn could_not_get(&mut self, name: &KeyName, session: SessionId, error: Error) -> Error {
         let is_outage = match &error {
             Error::Kme(failure) => !matches!(
@@ -372,7 +374,8 @@ impl<K: Key> Client<K> {
         error
     }
 
-    /// Makes the server move on from a key: by a claim, or by a new name if there is no session yet.
+    /// Makes the server stop using a key: by marking it as failed in the session's claims, or, if
+    /// there is no session yet, by changing the name in our hellos.
     fn report(&mut self, (peer, key): &KeyName, id: SessionId) {
         match self
             .sessions

@@ -42,8 +42,8 @@ pub struct Service {
     pub keys: usize,
     /// The age of the oldest that the next handshake could get.
     pub age: Duration,
-    /// How much of the time from its renewal to its end such a key had used up when it last served,
-    /// from 0 to 1.
+    /// How far that key was past its renewal when it last served: 0 at `renew_after`, and 1 at
+    /// `max_age`.
     pub overdue: f64,
 }
 
@@ -99,7 +99,7 @@ impl Service {
     }
 }
 
-/// The QKD input of the handshake between these two, which both derive alike.
+/// Derives one handshake's QKD input from `key`. Client and server get the same.
 fn derive<K: Key>(
     key: &Held<K>,
     (client, server): (&str, &str),

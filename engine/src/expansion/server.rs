@@ -18,10 +18,10 @@ use crate::ledger::{Held, expire_old};
 use crate::peer::Peer;
 use crate::{Cause, Error, HandshakeId, Key, Record, Time};
 
-/// The most sessions with one peer that have been proved, and that have not.
+/// The most sessions with one peer: those for which a hello has made a valid claim, and the rest.
 const MAX_PROVEN: usize = 1024;
 const MAX_UNPROVEN: usize = 256;
-/// The pause after a next key could not be had.
+/// How long a session waits before it draws again, after it failed to get its next key.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Sessions<K>(BTreeMap<SessionId, Session<K>>);
@@ -165,7 +165,7 @@ fn draw<K: Key>(
 
 fn rest<K: Key>(peer: &Peer<'_, K>, session: &mut Session<K>, error: Error) {
     session.next_draw = peer.cx.now + PAUSE;
-    // A link that has no key to spare is what expansion is for.
+    // An empty KME is not logged, since expansion is meant for links that run out of keys.
     if matches!(&error, Error::Kme(failure) if failure.cause != Cause::Empty) {
         peer.cx
             .ledger
@@ -209,7 +209,8 @@ impl<K: Key> Sessions<K> {
         })
     }
 
-    /// A handshake waits no longer. Returns the session that only it had waited for, which has ended.
+    /// Removes a handshake from the waiters. If that leaves a new session with none, ends the
+    /// session and returns its ID.
     pub(crate) fn stop_waiting(&mut self, handshake: HandshakeId) -> Option<SessionId> {
         let ended = self.0.extract_if(.., |_, session| {
             let Some(waiting) = &mut session.waiting else {

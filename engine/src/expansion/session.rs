@@ -16,7 +16,8 @@ use super::{InService, Input, derive};
 use crate::ledger::Held;
 use crate::{Error, HandshakeId, Key, KeyId, KmeConfig, Time};
 
-/// A key leaves service this much before its end, at most, so that no reply brings it too late.
+/// A key is retired up to this long before its `max_age`, so that it is still valid when the reply
+/// arrives.
 const MARGIN: Duration = Duration::from_secs(1);
 
 pub(super) struct Session<K> {
@@ -27,8 +28,8 @@ pub(super) struct Session<K> {
     pub(super) is_proven: bool,
     hellos: Window,
     pub(super) current: Option<InService<K>>,
-    /// Whether the client has said that it cannot use the current key. A false server can make it
-    /// say so, and the key therefore goes on unless there is another.
+    /// Whether the client has said that it cannot use the current key. A forged reply can make it
+    /// say so, so the key stays in service if no other can be had.
     pub(super) is_in_doubt: bool,
     /// The keys that are to follow. The first is announced.
     pub(super) ahead: VecDeque<Held<K>>,
@@ -37,7 +38,8 @@ pub(super) struct Session<K> {
     /// When it may draw ahead.
     pub(super) next_draw: Time,
     pub(super) last_hello: Time,
-    /// The longest recent pause between hellos, and the longest through which keys ahead last.
+    /// The longest recent pause between hellos, and the longest at which keys are still drawn
+    /// ahead.
     pause: Duration,
     max_pause: Duration,
 }
@@ -86,7 +88,7 @@ impl<K: Key> Session<K> {
             && (!self.has_served() || self.current.as_ref().is_some_and(is_new))
     }
 
-    /// Acts on a claim if it is right and its hello is no copy, and says whether it has.
+    /// Applies a claim if its MAC is right and its hello is not a replay, and says whether it did.
     pub(super) fn honour(
         &mut self,
         claim: &Claim,
@@ -119,8 +121,9 @@ impl<K: Key> Session<K> {
         true
     }
 
-    /// Moves to the next key if the client has it `ready` and its time has come. If a key is needed,
-    /// one that is no older than `fresh` will do, since the KME surely has that.
+    /// Moves to the next key if renewal is due and the client has it `ready`. If no key can serve,
+    /// takes one no older than `fresh` even if the client lacks it, since its KME will still have
+    /// it.
     pub(super) fn renew(&mut self, ready: Option<Mark>, fresh: Duration, now: Time) {
         self.retire(now);
         let is_needed = self.needs_key();

@@ -18,7 +18,7 @@ use crate::{Error, Flow, Key, KeyId, admission};
 #[derive(Default)]
 pub(crate) struct Reply {
     is_signed: bool,
-    /// Whether it offers a spare stream, and whether keys can be drawn for it without that.
+    /// Whether the hello offers a spare stream, and whether a key can be drawn without using that.
     has_spare: bool,
     may_draw: bool,
     /// Whether it comes from the proven client of the stream that we draw from.
@@ -186,7 +186,8 @@ impl Reply {
         if !self.may_draw {
             return self.take_spare(peer, handshake);
         }
-        // A key that is announced saves the next handshake two calls, and this one only one.
+        // A pooled key saves the next handshake two KME calls if it is announced, and this
+        // handshake only one. So a small pool is left for announcing.
         let leaves_pool = self.wanted > 0 && peer.link.pool.is_for_announcing(peer.cx.now);
         match peer.draw(handshake.id, leaves_pool || self.reported.is_some())? {
             Some(key) => self.write(peer, handshake, key, None),
@@ -204,7 +205,7 @@ impl Reply {
         let (purpose, deadline) = (self.purpose(handshake, false), handshake.deadline());
         match named {
             Some(named) if !self.has_spare => peer.collect(named, purpose, deadline)?,
-            // Anyone can guess the next index, so it is paid for like a draw.
+            // Anyone can guess a stream's next index, so reading it counts against the key budget.
             Some(Named::Spelled(id))
                 if peer
                     .link
@@ -288,7 +289,7 @@ impl Reply {
             return Ok(Progress::Keyed(paper_suffix(key.id())?, key));
         }
         let announced = match self.reported {
-            // The pool is in doubt until the client confirms or withdraws its report.
+            // No pooled key is announced until the client confirms or withdraws its report.
             Some(age) => {
                 let proof = key.key.loss_proof(&handshake.digest);
                 peer.link.pool.issued.expect(proof, age);

@@ -92,7 +92,7 @@ pub(crate) fn finish<K: Key>(
     if grant.is_some() && we_said.agreement.is_none() {
         return Err(Error::ExpansionRefused(peer));
     }
-    // A reply gets no more KME calls than the hello asked for.
+    // Announced keys beyond those that the hello asked for are ignored, since each costs a lookup.
     let offered = sent
         .offers
         .iter()

@@ -1,4 +1,4 @@
-//! The steps of a handshake: from the suffixes of shares to what is needed, and back.
+//! The steps of a handshake: each reads a share's suffix, gets a key, or writes a suffix.
 
 mod answer;
 mod finish;
@@ -63,7 +63,7 @@ pub(crate) struct Handshake {
     pub(crate) began: Time,
     /// What a client's first step has used of the timeout.
     pub(crate) waited_before: Duration,
-    /// That of the peer's KME.
+    /// The timeout of the peer's KME.
     pub(crate) timeout: Duration,
 }
 

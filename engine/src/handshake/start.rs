@@ -64,7 +64,7 @@ pub(crate) fn start<K: Key>(
     if has_trailer && config.looks_ahead() {
         reserved.offers = site.offer(handshake.id);
     }
-    // A server would spend a key on a hello whose reply cannot be finished.
+    // Fail now if we could not collect the key, or the server would spend one for nothing.
     if let (true, Err(down)) = (reserved.offers.is_empty(), site.check_any_up()) {
         match has_trailer {
             true => site.cx.expansion.excuse(down, site.cx.now)?,
@@ -105,7 +105,7 @@ pub(crate) fn name_key<K: Key>(
     let mut reserved = Reserved::nothing(handshake);
     match drawn {
         Err(Error::StreamGone(_)) if keeps_streams => site.peer(&name)?.pay(1)?,
-        // A KME says the same of a stream that the server has closed.
+        // A KME also reports "empty" for a stream that the server has closed, so try the spare.
         Err(Error::Kme(failure)) if keeps_streams && failure.cause == Cause::Empty => {
             site.peer(&name)?.pay(1)?;
         }

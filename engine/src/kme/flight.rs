@@ -13,7 +13,7 @@ pub(crate) struct Flight {
     pub(crate) peer: Name,
     pub(crate) job: Job,
     pub(crate) sent: Sent,
-    /// Until when requests like it gather for the next batch.
+    /// Until this time, new requests of the same kind wait, to be sent together as the next batch.
     pub(crate) merges_until: Time,
     pub(crate) overdue_at: Time,
     /// How the settings have changed since it was sent.
@@ -25,17 +25,17 @@ pub(crate) enum Job {
     Status,
     /// This many new keys, or one new stream.
     Draw(usize),
-    /// The keys that these wait for. A probe has none.
+    /// The keys for these lookups. The list is empty for a probe.
     Lookups(Vec<Lookup>),
     /// The next key of the kept stream that this end draws from.
     DrawFrom(Uuid),
-    /// Any other call on a kept or spare stream, and how its key would come.
+    /// Any other call on a kept or spare stream, and whether its key counts as drawn or collected.
     Stream(Uuid, Origin),
     Close(Closing),
 }
 
 impl Job {
-    /// Whether the other end may never have heard of what it names.
+    /// Whether it names a key or a stream that the peer may never have drawn or opened.
     pub(crate) fn may_be_one_sided(&self) -> bool {
         match self {
             Self::Lookups(batch) => batch.iter().any(Lookup::is_from_hello),
@@ -95,7 +95,8 @@ impl UnderWay {
         for flight in flights {
             let (is_overdue, merges) = (flight.overdue_at <= now, now < flight.merges_until);
             sum.asks_status |= matches!(flight.job, Job::Status) && !is_overdue;
-            // One that is stuck at an address of before a reload holds nobody back.
+            // An overdue call from before a reload may be stuck at an old address, so it is not
+            // counted.
             if flight.peer != *peer || is_overdue && flight.reload.is_some() {
                 continue;
             }

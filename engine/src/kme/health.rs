@@ -16,8 +16,8 @@ use crate::{Cause, Delivery, Error, Failure, Key, Name, Record, Request};
 
 /// The most links that are probed in one second.
 const MAX_PROBES: usize = 4;
-/// For how long refusals on a link, with no key in between, are taken for overload and not for an
-/// outage: those that speak of a rate, and those that give no reason.
+/// How long a link's calls may keep being refused before that counts as an outage and not as
+/// overload: for refusals that name a rate limit, and for those that give no reason.
 const RATE_LIMIT_PATIENCE: Duration = Duration::from_secs(3);
 const UNAVAILABLE_PATIENCE: Duration = Duration::from_millis(600);
 
@@ -53,7 +53,7 @@ impl<K: Key> Kme<K> {
         let is_repeatable = failure.delivery != Delivery::PerhapsServed || flight.job.draws() == 0;
         let in_outage = link.breaker.in_outage() || device.breaker.in_outage();
         let is_overload = match failure.cause {
-            // It was made with settings that are gone, and the new ones get their chance.
+            // The call used the old settings, so its failure says nothing about the new ones.
             _ if flight.reload.is_some() => return is_repeatable,
             Cause::Local => return false,
             Cause::Empty | Cause::NotFound | Cause::Rejected
@@ -69,7 +69,7 @@ impl<K: Key> Kme<K> {
             }
             Cause::RateLimited => link.is_briefly_refused(RATE_LIMIT_PATIENCE, now),
             Cause::Unavailable => link.is_briefly_refused(UNAVAILABLE_PATIENCE, now),
-            // Some close the connections beyond their limit.
+            // Some KMEs close the connections that exceed their limit.
             Cause::Unreachable => flight.sent.others > 0,
             _ => false,
         };
@@ -78,7 +78,8 @@ impl<K: Key> Kme<K> {
             return is_repeatable;
         }
         self.failed(cx, flight, request, failure);
-        // A handshake that failed for this would be tried again, and draw the same extra key.
+        // Even a draw is repeated after a stale connection. That may cost a key, but so would the
+        // client's retry of a failed handshake.
         failure.cause == Cause::StaleConnection && !in_outage
     }
 
@@ -147,7 +148,7 @@ impl<K: Key> Kme<K> {
         {
             cx.ledger.record(Record::Down(None, failure.clone()));
         }
-        // What is in doubt is settled at once.
+        // If it is unclear whether the link or the KME has failed, probe at once to find out.
         let is_due = |breaker: &Breaker| breaker.due_probe(now).is_some();
         if of_link == Some(Evidence::Inconclusive) && is_due(&link.breaker) {
             self.probe_link(cx, &flight.peer, Probe::Status);
@@ -178,7 +179,8 @@ impl<K: Key> Kme<K> {
             self.probe_link(cx, &name, probe);
         }
 
-        // A restart that no call happened to meet would leave a pool of forgotten keys.
+        // Check on an idle KME, or a restart could go unnoticed and leave forgotten keys in the
+        // pool.
         if self.flights.is_empty()
             && cx.now - self.device.last_answer >= SECOND
             && let Some((name, _)) = self.links.iter().find(|(_, link)| link.pool.len() > 0)
@@ -187,8 +189,9 @@ impl<K: Key> Kme<K> {
         }
     }
 
-    /// Asks for a status on a link that has not failed, which tells one link's trouble from the
-    /// whole KME's. If there is none, the links' own probes will do while the breaker is closed.
+    /// Asks for a status on a link that has not failed, to learn whether the whole KME is down or
+    /// only one link. If all links are failing and the KME's breaker is closed, their own probes
+    /// suffice.
     fn probe_device(&mut self, cx: &mut Context<K>) {
         if let Some(name) = self.witness(cx).filter(|_| self.flights.len() < MAX_CALLS) {
             let peer = self.peer(cx, &name);
@@ -197,7 +200,8 @@ impl<K: Key> Kme<K> {
         }
     }
 
-    /// Witnesses take turns until one answers, since a link may hang without our knowing yet.
+    /// The link on which to probe the KME. Links take turns until one answers, since any of them
+    /// may hang without our knowing yet.
     fn witness(&self, cx: &Context<K>) -> Option<Name> {
         let is_down = self.device.breaker.check(cx.now).is_err();
         let is_failing = |name| {

@@ -22,9 +22,10 @@ use crate::{
     Record, Request, Time,
 };
 
-/// The most calls under way, with those that are overdue.
+/// The most calls under way, overdue ones included.
 const MAX_CALLS: usize = 64;
-/// Probes overlap, one a second, so this bounds how many are under way.
+/// The longest timeout of a status call. One may be sent every second, so this limits how many
+/// overlap.
 const MAX_PROBE_TIME: Duration = Duration::from_secs(10);
 /// After this many tries to close a stream, a second apart, it is left to its time to live.
 const CLOSE_TRIES: u32 = 5;
@@ -89,7 +90,8 @@ impl<K: Key> Kme<K> {
             {
                 return;
             }
-            // Closing takes its turn with handshakes, or open streams would pile up under load.
+            // A close is as urgent as a waiting handshake, or open streams would pile up under
+            // load.
             let goes_first = |closing: &mut Closing| {
                 let place = (Rank::Waiting, closing.due);
                 closing.due <= cx.now && next.as_ref().is_none_or(|next| place <= next.0)
@@ -161,7 +163,8 @@ impl<K: Key> Kme<K> {
             reload: None,
         });
         self.device.pace.call_sent(now);
-        // It ends a little before its handshake would, which so gets the call's own error.
+        // The call times out just before its handshake, so that the handshake reports the call's
+        // error.
         let margin = (timeout / 20).min(Duration::from_millis(25));
         cx.calls.push_back(Call {
             id: self.calls_made,
@@ -201,7 +204,8 @@ impl<K: Key> Kme<K> {
         }
     }
 
-    /// Accounts for all that a call has brought or may have cost, whoever still wants it.
+    /// Records the keys and streams that a call has brought or may have spent, even if nobody still
+    /// waits for them.
     fn enter_in_ledger(
         &self,
         cx: &Context<K>,
@@ -225,7 +229,7 @@ impl<K: Key> Kme<K> {
         };
         let answer = result.inspect_err(|failure| match &call.request {
             _ if failure.delivery != Delivery::PerhapsServed || count == 0 => {}
-            // It may be open, with only the reply lost.
+            // The stream may be open although the reply was lost. Dropping it has it closed.
             Request::Join(id) => drop(stream(id.clone())),
             _ => cx
                 .ledger
@@ -276,9 +280,9 @@ impl<K: Key> Kme<K> {
             || self.device.config.opens_streams && self.flights.iter().any(concerns_stream)
     }
 
-    /// Takes on `cx`'s new settings, and says whether they still name the same KME. A KME that they
-    /// no longer have only sees its calls to their end, and closes its streams. A peer `stays` if
-    /// it keeps its KME and its name there.
+    /// Applies `cx`'s new settings, and says whether they still name the same KME. If they no
+    /// longer list it, it only finishes its calls and closes its streams. A peer `stays` if it
+    /// keeps its KME and its name there.
     pub(crate) fn reconfigure(
         &mut self,
         cx: &mut Context<K>,
@@ -336,7 +340,7 @@ impl<K: Key> Kme<K> {
         self.busy.clear();
     }
 
-    /// When something that is held back may go.
+    /// The next time at which a call that is being held back may be sent.
     pub(crate) fn wake_at(&self, now: Time) -> Option<Time> {
         if self.busy.is_empty() && self.closing.is_empty() {
             return None;

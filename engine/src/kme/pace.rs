@@ -23,12 +23,12 @@ pub(crate) struct Pace {
     /// The pause after a refusal. It doubles until a call is answered.
     back_off: Duration,
     next_send: Time,
-    /// When overload last showed. Calls sent before then say nothing new.
+    /// When overload was last seen. A refusal of a call sent before then is not counted again.
     overloaded: Option<Time>,
     widened: Time,
     /// How long a call takes lately.
     latency: Duration,
-    /// How long a draw, and any other call for keys, takes when it is the only one.
+    /// How long a call for keys takes when no other is under way: at 1 a draw, at 0 any other.
     unloaded: [Duration; 2],
 }
 
@@ -79,8 +79,8 @@ impl Pace {
         usual.min((timeout / 2).max(self.latency * 3 / 2))
     }
 
-    /// How long requests gather behind a call, to go as one batch when it ends. They must be left
-    /// enough time for that.
+    /// How long new requests wait for a call under way, so that they can follow it as one batch. It
+    /// leaves them enough of their timeout for their own call.
     pub(crate) fn merge_for(&self, timeout: Duration) -> Duration {
         let spare = timeout.saturating_sub(self.latency) / 3;
         spare.min(self.overdue_after(timeout))
@@ -119,7 +119,8 @@ impl Pace {
 
         let usual = *unloaded;
 
-        // Where a call takes much of the timeout, requests cannot wait for the window to widen.
+        // If a call takes much of the timeout, widen the window at once: by steps it would be too
+        // late.
         if !self.is_cautious(now) {
             let batches = self.latency.div_duration_f64(self.merge_for(timeout)) as usize;
             self.window = self.window.max(batches.saturating_add(2).min(MAX_WINDOW));
@@ -151,7 +152,7 @@ impl Pace {
         }
         self.back_off = (self.back_off * 2).clamp(self.gap, MAX_GAP);
         self.next_send = now + self.back_off;
-        // A call that was alone met a limit on the rate, which the gap deals with.
+        // If no other call was under way, the limit is on the rate, and the gap deals with that.
         let window = if sent.others > 0 {
             sent.others
         } else {

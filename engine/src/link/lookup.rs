@@ -12,7 +12,8 @@ use crate::ledger::{Held, Stream};
 use crate::lookahead::Store;
 use crate::{Error, HandshakeId, Key, KeyId, Name, Record, Time};
 
-/// When a missing key is asked for again, counted from the lookup's start. A server stops there.
+/// When a missing key is asked for again, counted from the lookup's start. A server then gives up,
+/// unless the ID is that of a spare stream.
 pub(super) const RETRIES: [Duration; 3] = [
     Duration::from_millis(30),
     Duration::from_millis(120),
@@ -32,7 +33,7 @@ pub(crate) struct Lookup {
     /// How many calls have not found it, and how many of those named no other ID.
     pub(super) misses: u32,
     pub(super) lone_misses: u32,
-    /// The time between its tries.
+    /// The total time spent in pauses between its tries.
     pub(super) paused: Duration,
     /// The tokens that it has taken from the budget, which it gets back if the key is found.
     pub(super) paid: usize,
@@ -163,8 +164,9 @@ impl Lookup {
         }
     }
 
-    /// A client's lookups for its own handshakes are free. It makes no more of them than hellos,
-    /// and a false server must not be able to spend what a real one's keys need.
+    /// Whether a miss counts against the lookup budget. A client's lookups for its own handshakes
+    /// do not: there is at most one for each hello, and forged replies must not use up the budget
+    /// that real ones need.
     pub(super) fn is_charged(&self) -> bool {
         self.is_from_hello() || self.rank() == Rank::Spare
     }
@@ -173,7 +175,7 @@ impl Lookup {
         matches!(self.purpose, Purpose::Hello { is_signed, .. } if !is_signed)
     }
 
-    /// When to ask again for an ID that was missing on its own.
+    /// When to ask again for an ID that was not found in a call that named no other.
     pub(super) fn next_try(&mut self, device: &Device, now: Time) -> Option<Time> {
         self.lone_misses += 1;
         if let Some(other) = &mut self.other_case {
@@ -194,7 +196,7 @@ impl Lookup {
             }
         );
         let due = due.or(goes_on.then_some(now + pause))?;
-        // A try that ran into the deadline would hide the cause behind a timeout.
+        // Leave time for the last try to end, so that the error is "not found" and not a timeout.
         let spare =
             (self.deadline - now).checked_sub(device.pace.latency() * 2 + RETRIES[0] * 2)?;
         (spare >= RETRIES[0]).then_some(due.min(now + spare))

@@ -97,8 +97,8 @@ impl Lookups {
         }
     }
 
-    /// The most urgent call that could be made now, and which batch of `later` it is. While
-    /// another call `merges` lookups, new ones wait unless they fill a batch.
+    /// The most urgent call that could be made now, with its index in `later` if it is from there.
+    /// If `merges`, new lookups wait for the call under way unless they fill a batch.
     pub(crate) fn next(
         &self,
         limit: usize,
@@ -241,7 +241,7 @@ impl Lookups {
             if is_missing && let Some(first) = batch.first_mut() {
                 self.report(cx, first);
             }
-            // The token for this call is also the permission to make another.
+            // A miss costs a token. If none was left, the lookups that are charged give up.
             if let Some(payer) = batch.iter_mut().find(|it| it.is_charged()) {
                 payer.paid += 1;
                 if self.budget.take(1, cx.now) == 0 {

@@ -19,9 +19,10 @@ use crate::ledger::{Held, Stream};
 use crate::shared::Block;
 use crate::{Error, Failure, Key, KeyId, Name, Stock, Time, expansion, lookahead};
 
-/// Others use the KME too, so we hold at most one part in this many of its store.
+/// Others use the KME too, so we hold at most its store's capacity divided by this.
 const STORE_SHARE: u64 = 5;
-/// The most keys held until the KME has been asked for the size of its store, and if it does not say.
+/// The most keys held while the size of the KME's store is unknown: before the KME has been asked,
+/// and after it has failed to say.
 const LIMIT_UNASKED: usize = 2;
 const LIMIT_UNSTATED: usize = 32;
 /// The longest pause between tries to learn that size.
@@ -57,7 +58,7 @@ pub(crate) struct Status {
 /// How urgent a call is. Within a rank, the oldest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
-    /// No pool can grow without it.
+    /// It asks for the size of the store, which a pool must know before it can grow.
     StoreSize,
     /// A handshake waits for it.
     Waiting,
@@ -122,7 +123,8 @@ impl<K: Key> Link<K> {
         self.streams.expire(cx);
     }
 
-    /// Says whether one more stream can be kept in this role. The pool goes with the one that is drawn from.
+    /// Says whether one more stream can be kept in this role. If it replaces the stream that this
+    /// end draws from, the pool is dropped, since its keys came from the old one.
     pub(crate) fn make_room_for_stream(&mut self, role: &Role, insists: bool, now: Time) -> bool {
         let draws = matches!(role, Role::Drawing { .. });
         let has_room =

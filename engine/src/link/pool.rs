@@ -19,13 +19,13 @@ use crate::{Cause, Config, Delivery, Error, Failure, Key, KmeConfig, Name, Rate,
 const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
 /// How long nothing is drawn ahead after a failed or short reply.
 const PAUSE: Duration = Duration::from_secs(1);
-/// A pool is refilled only for this long after a key was taken, so it does not outlive its demand.
+/// A pool is refilled only for this long after a key was taken, so an idle one draws nothing.
 const REFILL_TIME: Duration = Duration::from_secs(3);
-/// A key that was lost sooner than this is not thought to have expired.
+/// If the peer's KME loses a key younger than this, we do not take that for its expiry time.
 const MIN_KME_EXPIRY: Duration = Duration::from_secs(1);
-/// How long, at least, keys are pooled for less time after a peer has lost one.
+/// After the peer's KME has lost a key, the shorter age limit holds for at least this long.
 const CAUTION_AFTER_LOSS: Duration = Duration::from_secs(3600);
-/// How often an unanswered hello makes the next one go past the pool.
+/// How often an unanswered hello may make the next one draw a new key in place of a pooled one.
 const DOUBTS: Rate = Rate {
     per_second: 0.1,
     burst: 8,
@@ -33,19 +33,20 @@ const DOUBTS: Rate = Rate {
 
 pub(crate) struct Pool<K> {
     ready: VecDeque<Held<K>>,
-    /// Keys for the next burst that are too old to stake a handshake on. They can still be announced.
+    /// Keys kept for the next burst that the peer's KME may have dropped by now. Using one directly
+    /// could fail a handshake, so they are only announced.
     aged: VecDeque<Held<K>>,
     /// Those who may use the reserve come first.
     waiters: VecDeque<Queued>,
     budget: Bucket,
-    /// Whether a part of the budget is for sessions of expansion alone, and how fast those may use it
-    /// for renewals that could wait.
+    /// Whether a part of the budget is reserved for sessions of expansion, and the rate limit on
+    /// their renewals that are not urgent.
     pub(crate) keeps_reserve: bool,
     renewals: Bucket,
     max_age: Duration,
     max_held_age: Duration,
     demand: Demand,
-    /// The hellos that look ahead.
+    /// The bursts of hellos that use lookahead.
     pub(crate) bursts: Bursts,
     workers: Workers,
     /// When it last drew, so that pools take turns.
@@ -55,7 +56,7 @@ pub(crate) struct Pool<K> {
     refills_until: Time,
     empty_until: Option<(Time, Failure)>,
     pub(crate) issued: Issued,
-    /// A limit on the keys' age that a loss has taught, and until when it holds.
+    /// A shorter age limit, set after the peer's KME lost a key, and until when it holds.
     learned_age: (Duration, Time),
     /// Whether the last hello that named one of these keys got no reply.
     pub(crate) is_in_doubt: bool,
@@ -125,7 +126,7 @@ impl<K: Key> Pool<K> {
         self.workers.are_many()
     }
 
-    /// Of the keys that have grown old, only those that were drawn for the next burst are kept.
+    /// Drops old keys, except that those drawn for the next burst move to `aged`.
     pub(crate) fn expire(&mut self, now: Time) {
         let (max_age, burst) = (self.max_age(now), self.bursts.size(self.max_held_age, now));
 
@@ -139,12 +140,13 @@ impl<K: Key> Pool<K> {
         expire_old(&mut self.aged, lifetime, now);
     }
 
-    /// Whether it has no more keys than a burst like the last ones would have announced.
+    /// Whether the pool is so small that the next burst is expected to need all of it for
+    /// announcing.
     pub(crate) fn is_for_announcing(&self, now: Time) -> bool {
         self.ready.len() + self.aged.len() <= self.bursts.size(self.max_held_age, now)
     }
 
-    /// The oldest key that a handshake can be staked on.
+    /// Takes the oldest key that is still young enough for a handshake to use directly.
     pub(crate) fn pop(&mut self, now: Time) -> Option<Held<K>> {
         self.ready
             .pop_front()
@@ -194,7 +196,7 @@ impl<K: Key> Pool<K> {
             true => self.privileged(),
             false => self.waiters.len(),
         };
-        // The queue stays in the order of its times.
+        // A waiter that jumps the queue takes the next one's time, so that the queue stays sorted.
         let since = self.waiters.get(place).map_or(now, |next| next.since);
         self.waiters.insert(
             place,
@@ -218,8 +220,8 @@ impl<K: Key> Pool<K> {
         self.waiters.partition_point(|it| it.may_use_reserve)
     }
 
-    /// Says whether a renewal that could wait may have a key now, and counts it. Such ones get what the budget can spare,
-    /// and half of its rate in any case.
+    /// Says whether a renewal that is not urgent may draw a key now, and counts it. Such renewals
+    /// may use the upper half of the budget's bucket, and otherwise half of its rate.
     pub(crate) fn take_renewal(&self, now: Time) -> bool {
         self.budget.spare(now) > 0 || self.renewals.take(1, now) == 1
     }
@@ -228,8 +230,8 @@ impl<K: Key> Pool<K> {
         self.waiters.retain(|it| it.waiter != *waiter);
     }
 
-    /// How many waiters the draws under way can serve. An overdue one is left to those who were
-    /// waiting when it was sent.
+    /// How many waiters the draws under way can serve. An overdue draw counts only for those who
+    /// were already waiting when it was sent.
     fn covered(&self, under_way: UnderWay) -> usize {
         let (overdue, sent) = under_way.overdue_keys;
         under_way.ordered + overdue.min(self.waiters.partition_point(|it| it.since <= sent))
@@ -244,7 +246,7 @@ impl<K: Key> Pool<K> {
         Some(self.waiters.get(self.covered(under_way))?.since)
     }
 
-    /// Fails the latest waiters that have no draw, and spares the first `keep` of them.
+    /// Fails the waiters for whom no draw is under way, except the first `keep` of them.
     pub(crate) fn fail_unserved(
         &mut self,
         cx: &mut Context<K>,
@@ -258,7 +260,8 @@ impl<K: Key> Pool<K> {
         }
     }
 
-    /// `min_keys` is what the settings ask for whatever the demand, if that can be drawn.
+    /// How many keys to keep: enough for the demand and the next burst, and at least `min_keys`.
+    /// During a pause it is none.
     pub(crate) fn plan(&self, at: Conditions, min_keys: usize) -> Plan {
         let limit = if at.now < self.refills_until {
             at.limit
@@ -309,7 +312,8 @@ impl<K: Key> Pool<K> {
         self.budget.take(count, now)
     }
 
-    /// How many of those who have no draw yet the budget has a key for.
+    /// How many more waiters the budget can pay for, beyond those that the draws under way will
+    /// serve.
     pub(crate) fn affordable(&self, under_way: UnderWay, now: Time) -> usize {
         let available = self.budget.available(now);
         let reserve = if self.keeps_reserve {
@@ -320,7 +324,8 @@ impl<K: Key> Pool<K> {
         available - reserve + reserve.min(self.privileged().saturating_sub(self.covered(under_way)))
     }
 
-    /// Takes `count` keys from the budget that no waiter is drawn for, and says whether it had them.
+    /// Charges the budget for `count` keys that are read without a draw, and says whether it had
+    /// them.
     pub(crate) fn pay_all(&mut self, count: usize, now: Time) -> bool {
         self.affordable(UnderWay::default(), now) >= count && self.pay(count, now) == count
     }
@@ -397,8 +402,8 @@ impl<K: Key> Pool<K> {
         self.is_in_doubt = self.is_in_doubt || self.doubts.take(1, now) == 1;
     }
 
-    /// The peer's KME has lost a key that was pooled for `age`, and so probably these too. It may
-    /// keep keys for less time than we do.
+    /// The peer's KME has lost a key that was pooled for `age`. Drops the pool, which it has
+    /// probably lost too, and pools keys for less time in case it expires them sooner than we do.
     pub(crate) fn keys_lost_at_peer(&mut self, cx: &Context<K>, peer: &Name, age: Duration) {
         self.clear();
         self.issued = Issued::default();

@@ -18,18 +18,18 @@ use crate::{Cause, Delivery, Error, Key, KeyId, KmeConfig, Name, Origin, Request
 
 /// The most streams that the peer draws from.
 const MAX_COLLECTING: usize = 8;
-/// How far ahead of the next index a key is read for.
+/// How far beyond a stream's next index a wanted key may be.
 const MAX_AHEAD: u32 = 24;
-/// The end that draws stays this close to the other, so that no read waits behind many.
+/// How far the drawing end may get ahead of the other, which must read every index in between.
 const MAX_LEAD: u32 = MAX_AHEAD / 2;
-/// A server gives a stream's place to another once it has gone unused for this long.
+/// A stream that has gone unused for this long may be closed to make room for another.
 const IDLE: Duration = Duration::from_secs(2);
 /// The pause before an index that the KME did not have yet is read again.
 const PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Streams<K> {
     peer: Name,
-    /// How long one is drawn from. That is well within the time that the KME lets it live.
+    /// How long a stream is drawn from: half of the time that the KME lets it live.
     lifetime: Duration,
     cursors: BTreeMap<Uuid, Cursor<K>>,
 }
@@ -71,7 +71,7 @@ impl Spare {
     }
 }
 
-/// A key's ID: that of its stream for the first, and with the index for all others.
+/// A key's ID: `STREAM` for index 0, and `STREAM/INDEX` for all others.
 pub(crate) fn key_id(stream: Uuid, index: u32) -> KeyId {
     match index {
         0 => stream.to_string().into(),
@@ -180,8 +180,9 @@ impl<K: Key> Streams<K> {
         cursors.any(|it| matches!(it.role, Role::Drawing { is_shared: true }))
     }
 
-    /// Marks the stream as in use if a key can be drawn behind those that are `waiting`, and says
-    /// whether it can. A server knows from the hello where its client has got to.
+    /// Says whether a key can be drawn from the stream after the `waiting` ones, and if so marks it
+    /// as in use. A server passes the `client`'s positions from the hello, so as not to get too far
+    /// ahead.
     pub(crate) fn use_for_draw(
         &mut self,
         client: Option<&[Position]>,
@@ -207,7 +208,8 @@ impl<K: Key> Streams<K> {
         may_draw
     }
 
-    /// How many more keys a server would read for the sake of this one, if that is not too many.
+    /// How many more keys a server must read to reach this one. `None` if it cannot, or if they are
+    /// too many.
     pub(crate) fn price(&self, id: &str) -> Option<usize> {
         self.cost(id).filter(|cost| *cost <= MAX_LEAD as usize)
     }
@@ -256,7 +258,8 @@ impl<K: Key> Streams<K> {
         Ok(())
     }
 
-    /// Ends the stream of a key that failed its tag. Whoever named that key can then use up no more.
+    /// Ends the stream of a key whose tag was wrong, so that a forger cannot use up more of its
+    /// keys.
     pub(crate) fn distrust(&mut self, cx: &mut Context<K>, id: &str) {
         let stream = position_of(id).map(|it| Uuid::from_bytes(it.stream));
         let error = Error::StreamGone(self.peer.clone());
@@ -287,7 +290,8 @@ impl<K: Key> Streams<K> {
         found.map(|(id, _)| *id)
     }
 
-    /// Commits to the next call on a stream, and says how its key would come.
+    /// Marks a stream's next call as under way. Returns it, and whether its key is drawn or
+    /// collected.
     pub(crate) fn take(&mut self, id: Uuid) -> Option<(Request, Origin)> {
         let cursor = self.cursors.get_mut(&id)?;
         cursor.due = None;
@@ -311,7 +315,8 @@ impl<K: Key> Streams<K> {
         match &ended.result {
             Ok(_) => cursor.next += 1,
             Err(failure) if failure.delivery == Delivery::NotSent => {}
-            // A KME also says so of a stream that the peer has closed, which no hello then uses.
+            // A KME also reports "empty" once the peer has closed the stream. Hellos then stop
+            // using it, so it is kept only while it is in use.
             Err(failure) if failure.cause == Cause::Empty && now - cursor.last_used < IDLE => {}
             Err(failure) => {
                 // The peer may still be opening its end.

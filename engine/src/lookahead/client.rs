@@ -13,7 +13,7 @@ use crate::demand::{Conditions, Demand};
 use crate::ledger::{Held, expire_old};
 use crate::{HandshakeId, Key, Name, Time};
 
-/// A hello that has gone unanswered for this long no longer counts as bringing keys.
+/// After this long without a reply, the keys that a hello asked for are no longer expected.
 const ASK_LIFETIME: Duration = Duration::from_secs(1);
 /// How many stores are remembered.
 const MAX_STORES: usize = 64;
@@ -116,8 +116,9 @@ impl<K: Key> Client<K> {
         }
     }
 
-    /// Notes a verified handshake with `store`, whose announcements are now `collecting`. Returns
-    /// the key that was offered to it, which is of no further use if the store did not take it.
+    /// Notes a verified handshake with `store`, and that `collecting` of the keys it announced are
+    /// being collected. Returns the key that was offered to it, which is of no further use if the
+    /// store did not take it.
     pub(crate) fn answered(
         &mut self,
         store: &Store,

@@ -127,7 +127,7 @@ impl Connection {
         state.is_ok_and(|state| state.plaintext_bytes_to_read() == 0 && !state.peer_has_closed())
     }
 
-    /// rustls decrypts in place, in the buffer that it offers to the next read.
+    /// Wipes the last plaintext, which rustls decrypted in place in the buffer that it reads into.
     pub(crate) fn wipe(&mut self) {
         struct Wiper;
 

@@ -9,7 +9,7 @@ use tokio::time::timeout_at;
 use super::{Request, Transport};
 use crate::{Error, ErrorKind};
 
-/// How long a KME is remembered to close its connections without notice.
+/// How long we remember that a KME closes its connections without notice.
 pub(crate) const WARY_TIME: Duration = Duration::from_secs(600);
 /// How often an address that failed is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -60,7 +60,8 @@ impl<T: Transport> Endpoint<T> {
         self.state().peer_not_after
     }
 
-    /// Whether it is down and due another try, which is then the caller's to make within `limit`.
+    /// Whether the address is down and due another try. If so, the caller must make it, and nobody
+    /// else is asked to for `limit`.
     pub(super) fn claim_retry(&self, limit: Duration) -> bool {
         let now = Instant::now();
         match &mut self.state().health {
@@ -78,7 +79,8 @@ impl<T: Transport> Endpoint<T> {
         connect_by: Instant,
         reply_by: Instant,
     ) -> Result<T::Reply, Error> {
-        // Some servers close after each reply without saying so. Do not stake a key on those.
+        // Some servers close after each reply without saying so. A request that cannot be repeated
+        // then gets a new connection, so that no key is lost.
         let dropped_second = self.state().dropped_second;
         let is_wary = dropped_second.is_some_and(|at| at.elapsed() < WARY_TIME);
         let reuse = request.is_repeatable() || !is_wary;

@@ -137,11 +137,11 @@ impl<T: Transport> Link<T> {
 
         let mut failure: Option<Error> = None;
         for (at, endpoint) in order.iter().enumerate() {
-            // A request sent now would only lose its keys.
+            // The reply to a request sent now would come too late, and its keys would be lost.
             if Instant::now() >= deadline {
                 break;
             }
-            // No time is kept back from a live address for the sake of one that is down.
+            // The live addresses share all the time. Those that are down get only what remains.
             let left = if at < live { live } else { order.len() } - at;
             let error = match attempt(endpoint, request, deadline, left).await {
                 Ok(reply) => return Ok(reply),
@@ -150,7 +150,7 @@ impl<T: Transport> Link<T> {
                 }
                 Err(error) => error,
             };
-            // An address that answered at all has more to say than one that is down.
+            // Report the error of an address that answered, in preference to one that is down.
             let spent = error.may_have_spent_keys()
                 || failure.as_ref().is_some_and(Error::may_have_spent_keys);
             let telling = failure

@@ -61,7 +61,7 @@ pub(super) fn not_after(certificate: &X509Certificate<'_>) -> SystemTime {
     system_time(certificate.validity().not_after)
 }
 
-/// By name alone: no signature is checked.
+/// Whether `child` names `issuer` as its issuer. No signature is checked.
 pub(super) fn names_issuer(child: &X509Certificate<'_>, issuer: &X509Certificate<'_>) -> bool {
     child.issuer().as_raw() == issuer.subject().as_raw()
 }
@@ -81,7 +81,7 @@ pub(super) fn is_v1(certificate: &X509Certificate<'_>) -> bool {
     certificate.version().0 == 0
 }
 
-/// Whether a CA's name constraints leave room for `name`, which webpki has not seen as a name.
+/// Whether a CA's name constraints allow `name`, which webpki has not checked against them.
 ///
 /// It is read as a DNS name, so no CA with constraints on names can vouch for an IP address here.
 pub(super) fn may_name(ca: &X509Certificate<'_>, name: &str) -> bool {

@@ -19,7 +19,7 @@ const MAX_CERTIFICATES: usize = 64;
 /// The certificate and private key by which a KME knows this SAE.
 pub struct Identity {
     certificates: Vec<CertificateDer<'static>>,
-    /// Which of them looks like our own. Matching it to the key has to wait for cryptography.
+    /// Which of them looks like our own. It is checked against the key only in `certified_key`.
     leaf: usize,
     key: SecretKey,
     not_after: SystemTime,
@@ -147,7 +147,7 @@ fn parse_all<'a>(certificates: &'a [CertificateDer<'_>]) -> Vec<X509Certificate<
         .collect()
 }
 
-/// The first certificate that issued none of the others, and for choice is no CA.
+/// The first certificate that issued none of the others, preferring one that is not a CA.
 fn likely_leaf(all: &[X509Certificate<'_>]) -> Option<usize> {
     (0..all.len()).min_by_key(|&at| {
         let issued = |other: usize| other != at && names_issuer(&all[other], &all[at]);

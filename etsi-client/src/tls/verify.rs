@@ -41,7 +41,7 @@ struct Leaf<'a> {
 }
 
 impl Leaf<'_> {
-    /// `flaw` continues "the KME's certificate".
+    /// `flaw` completes the sentence "the KME's certificate ...".
     fn refuse(&self, flaw: &str, fix: &str) -> Error {
         Error::new(
             ErrorKind::Untrusted,
@@ -242,7 +242,7 @@ impl Verifier {
         let expected = match &self.trust.name {
             Some(name) => name.as_str(),
             None if self.trust.pins.is_empty() => &host,
-            // A pin says more than a name could.
+            // The pin already identifies the KME, so the host's name is not checked.
             None => return Ok(()),
         };
         if let (Ok(end), Ok(name)) = (EndEntityCert::try_from(leaf.der), expected.try_into())

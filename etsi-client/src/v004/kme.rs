@@ -11,7 +11,7 @@ use super::{Address, Client, GetKeyReply, OpenReply, Qos, Status, StreamId};
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind, KeyBytes};
 
-/// Room for metadata, which we do not read. QUBIP's server will not do without.
+/// Room for metadata. We do not read it, but QUBIP's server refuses a request without room for it.
 const METADATA_CAPACITY: u32 = 1024;
 const MAX_METADATA_LEN: u32 = 64 << 10;
 /// How long we wait to learn of, and then to close, a stream that nobody wants any more.
@@ -72,11 +72,11 @@ impl Kme {
                 kme.discard(unwanted).await;
             }
         });
-        // The task's own timeout says more than ours, so it gets a moment to deliver it.
+        // Wait a moment longer than the task, whose own timeout has the better message.
         let limit = deadline + Duration::from_millis(5);
         match timeout_at(limit.into(), &mut receiver).await {
             Ok(Ok(outcome)) => return outcome,
-            // The task has panicked, and that must not pass for the KME's silence.
+            // The task has panicked, which must not be reported as a timeout of the KME.
             Ok(Err(_)) => {
                 if let Err(Ok(panic)) = task.await.map_err(|error| error.try_into_panic()) {
                     std::panic::resume_unwind(panic);
@@ -161,8 +161,9 @@ impl Kme {
             return self.accept(opening, opening.id, first).await;
         }
 
-        // By the standard nothing is open now, yet QUBIP's server has opened the stream it names.
-        // Asking for that one on the KME's own terms settles it: it opens, or is "in use" by us.
+        // By the standard nothing is open now, but QUBIP's server has opened the stream that it
+        // names. Asking again for that stream with the offered QoS covers both cases: either it
+        // opens, or it is "in use" because it is already ours.
         let named = first
             .id
             .filter(|&named| opening.id.is_none_or(|id| id == named));

@@ -49,7 +49,8 @@ impl FromStr for Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "https://{}{}", self.0, self.0.path)?;
-        // Such a prefix would be cut short if it were read again.
+        // Parsing strips a trailing `/api` or `/api/v1`, so such a prefix needs the full route
+        // after it.
         let path = &self.0.path;
         match path.ends_with("/api") || path.contains("/api/v1") {
             true => f.write_str(ROUTES),

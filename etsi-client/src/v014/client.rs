@@ -190,7 +190,7 @@ impl Client {
     }
 
     async fn call(&self, call: Call, peer: &str, arguments: Arguments, deadline: Instant) -> Reply {
-        // No encoding keeps a server from reading the dots as a path.
+        // A server reads `.` and `..` as steps in the path, however they are encoded.
         if matches!(peer, "" | "." | "..") || peer.len() > MAX_SAE_ID_LEN {
             let fix = format!("give the peer's ID, of 1 to {MAX_SAE_ID_LEN} bytes");
             return Err(Error::config(

@@ -8,13 +8,15 @@ use crate::{Error, ErrorKind};
 /// The most keys that [`Kme`](super::Kme) names in one request.
 pub const MAX_BATCH: usize = 128;
 
-/// The largest `min_key_size` that [`Kme`](super::Kme) meets, in bits. A full batch then still fits in a reply.
+/// The largest `min_key_size` that [`Kme`](super::Kme) supports, in bits. A full batch of such keys
+/// still fits in a reply.
 pub const MAX_MIN_KEY_SIZE: u32 = 32_768;
 
 /// How long a batch limit found by trial is believed. A passing fault can look like a limit.
 pub(super) const LIMIT_LIFETIME: Duration = Duration::from_secs(600);
 
-/// How long the status route's verdict on a refusal holds for others in the same words.
+/// Once the status has explained a refusal, how long others with the same wording are taken to mean
+/// the same.
 const VERDICT_LIFETIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
@@ -109,7 +111,7 @@ impl Route {
     }
 }
 
-/// Counts and times in a message differ from one refusal to the next.
+/// A refusal's text without its digits, since counts and times differ from one to the next.
 fn wording(refusal: &Error) -> String {
     refusal.problem().replace(|c: char| c.is_ascii_digit(), "")
 }

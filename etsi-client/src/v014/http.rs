@@ -134,7 +134,8 @@ async fn read_body(
     while len.saturating_add(response.content_length().unwrap_or(0)) <= MAX_REPLY_LEN as u64 {
         match response.chunk().await {
             Ok(Some(chunk)) => {
-                // Each chunk keeps its part of hyper's buffer alive, so tiny ones count for more.
+                // Each chunk keeps a part of hyper's buffer alive, so it counts as at least 16
+                // bytes.
                 len += chunk.len().max(16) as u64;
                 chunks.0.push(chunk);
             }

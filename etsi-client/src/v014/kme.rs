@@ -14,8 +14,8 @@ use super::{Address, Client, KeyContainer, KeyRequest, Method, Status};
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind, Key, KeyBytes, KeyId};
 
-/// How long IDs go singly after a batch was "not found" although each of its keys was there.
-/// Short, because keys that arrive late look the same.
+/// How long IDs are sent one at a time after a batch was "not found" although each of its keys was
+/// there. It is short, because keys that arrive late look the same.
 const SINGLES_LIFETIME: Duration = Duration::from_secs(10);
 
 /// One KME, at one address or several. Calls may run concurrently.
@@ -62,9 +62,11 @@ impl Kme {
         status
     }
 
-    /// Whether, since this was last asked, the KME has answered again after closing a connection
-    /// that had just been in use, and does not often close them. It may then have restarted and
-    /// forgotten the keys drawn.
+    /// Whether the KME may have restarted, and so forgotten the keys drawn, since this was last
+    /// asked.
+    ///
+    /// The sign is that a KME which rarely closes connections closed one that had just been in use,
+    /// and then answered again.
     pub fn take_sign_of_restart(&self) -> bool {
         let addresses = self.client.link.transports();
         addresses.filter(|it| it.take_sign_of_restart()).count() > 0
@@ -76,12 +78,12 @@ impl Kme {
         self.client.link.peer_not_after()
     }
 
-    /// The best present belief of how many keys one draw can get, at most [`MAX_BATCH`].
+    /// How many keys one draw can get, as far as is known. It is at most [`MAX_BATCH`].
     pub fn draw_limit(&self) -> usize {
         self.habits().draw_limit()
     }
 
-    /// The best present belief of how many IDs one request can name, at most [`MAX_BATCH`].
+    /// How many IDs one request can name, as far as is known. It is at most [`MAX_BATCH`].
     pub fn collect_limit(&self) -> usize {
         self.habits().collect_limit()
     }
@@ -236,7 +238,8 @@ impl Kme {
             batch.truncate(size);
             was_refused = true;
         };
-        // One malformed ID looks like a limit too, so only a stated one is believed for long.
+        // One malformed ID looks like a batch limit too, so a limit found here is kept only
+        // briefly.
         if was_refused {
             let route = &mut self.habits().collect;
             route.learn_limit(batch.len(), SINGLES_LIFETIME);
@@ -248,7 +251,7 @@ impl Kme {
         }
     }
 
-    /// Appends a result for each ID, until an error that would meet all the others too.
+    /// Appends a result for each ID. Stops at an error that all the remaining IDs would get too.
     async fn collect_into(
         &self,
         results: &mut Vec<Result<Key, Error>>,
@@ -380,8 +383,8 @@ impl Kme {
         outcome
     }
 
-    /// What an ambiguous refusal of one key means, by the status or else by its wording, and
-    /// whether the status showed keys.
+    /// Decides whether an ambiguous refusal of one key means an empty store or a fault, from the
+    /// status or else from its wording. Also returns whether the status showed keys in stock.
     async fn settle(
         &self,
         refusal: &Error,
@@ -455,7 +458,7 @@ impl Kme {
 
     async fn ask_status_once(&self, peer: &str, deadline: Instant) {
         if !self.habits().asked_status {
-            // Without a status we go by trial.
+            // Without a status, the limits are found by trial.
             let _ = self.status(peer, deadline).await;
         }
     }
@@ -474,7 +477,7 @@ fn take(keys: &mut Vec<Key>, id: &KeyId) -> Option<Key> {
     })
 }
 
-/// Sorts the failure of a single lookup: its own (`Ok`), or one that awaits every ID (`Err`).
+/// Classifies a failed lookup: `Ok` if it concerns only this ID, `Err` if every ID would fail so.
 fn own_failure(error: Error) -> Result<Result<Key, Error>, Error> {
     match (error.kind(), error.status()) {
         (ErrorKind::KeyNotFound, _) | (ErrorKind::Rejected, Some(400 | 422)) => Ok(Err(error)),

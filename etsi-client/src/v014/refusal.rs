@@ -65,7 +65,7 @@ const BROKEN: &[&str] = &[
     "server error",
     "access error",
 ];
-/// Words that cast doubt on an empty store, and prove no fault either.
+/// Words that make "out of keys" less likely, without proving a fault.
 const DOUBTFUL: &[&str] = &["error", "fail", "cannot", "unable", "offline"];
 
 /// The three routes.
@@ -123,7 +123,7 @@ pub fn refusal(call: Call, code: u16, challenged: bool, body: &[u8]) -> Error {
     error.ambiguous(call == Call::Draw && is_open && !says_empty)
 }
 
-/// The same refusal of a draw, as the `kind` that the status route has shown it to be.
+/// Rewords a refused draw as the `kind` that the status route has shown it to be.
 pub(super) fn settled(error: &Error, kind: ErrorKind) -> Error {
     let (meaning, fix) = match kind {
         _ if kind == error.kind() => return error.clone(),

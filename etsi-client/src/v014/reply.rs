@@ -14,7 +14,7 @@ use crate::{Error, Key, KeyBytes, KeyId};
 
 #[derive(Deserialize)]
 struct WireContainer<'a> {
-    // One table of the standard has the capital.
+    // One table of the standard spells it with a capital K.
     #[serde(borrow, alias = "Keys")]
     keys: Vec<WireKey<'a>>,
     key_container_extension: Option<Value>,

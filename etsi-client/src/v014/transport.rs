@@ -61,7 +61,7 @@ struct Pool {
     idle_since: Mutex<Option<Instant>>,
 }
 
-/// A quick restart refuses no call. Its only trace is that the kept connections are closed.
+/// Looks for a restart so quick that no call fails. Its only trace is that kept connections close.
 #[derive(Default)]
 struct RestartWatch {
     /// When the KME last closed a connection that had just been in use.
@@ -225,19 +225,19 @@ fn client(dialer: &Dialer) -> Result<Client, Error> {
         .map_err(|error| failed(&error))
 }
 
-/// Holds one of reqwest's attempts to connect to the call's deadline, and reports on it.
+/// Limits one of reqwest's attempts to connect to the call's deadline, and records it in `OPENED`.
 async fn connect<C>(
     connecting: impl Future<Output = Result<C, BoxError>>,
     target: Target,
 ) -> Result<C, BoxError> {
-    // The first poll is always the call's own.
+    // The first poll always runs in the call's own task, where `CONNECT_BY` is set.
     let deadline = CONNECT_BY.get();
     let connecting = CONNECT_BY.scope(deadline, timeout_at(deadline.into(), connecting));
     let (connection, auth) = ClientAuth::observe(connecting).await;
     let step = "accept a connection and finish the TLS handshake";
     let connection = connection.unwrap_or_else(|_| Err(timed_out(&target, step).into()));
     if connection.is_ok() {
-        // If the KME has refused our certificate by now, hyper reads that before its write fails.
+        // Yield, so that hyper reads an alert that refuses our certificate before its write fails.
         yield_now().await;
     }
     // If the call got a kept connection meanwhile, this runs on in a task of its own.
@@ -254,7 +254,7 @@ impl Resolve for Resolver {
         Box::pin(async move {
             let deadline = CONNECT_BY.get();
             let mut remotes = link::resolve(&target, deadline).await?;
-            // It does race one address of each family.
+            // reqwest races one address of each family itself, so we choose only if there are more.
             let ipv4 = remotes.iter().filter(|remote| remote.is_ipv4()).count();
             if ipv4 > 1 || remotes.len() - ipv4 > 1 {
                 remotes = vec![link::connect(&target, &remotes, deadline).await?.1];

@@ -15,8 +15,8 @@ use crate::{
     ledger::{Ledger, SiteIndex, kme_id, random_uuid},
 };
 
-/// The one extension that we know: the most relays that a key may have passed. Links are direct,
-/// so any count can be met, and nothing else.
+/// The one extension that we know: the most relays that a key may have passed. Links are direct, so
+/// every whole number is met. Any other value is refused.
 const MAX_HOPS: &str = "qkdkem_max_hops";
 
 /// The body of a successful reply.

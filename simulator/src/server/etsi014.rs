@@ -56,8 +56,8 @@ pub(super) async fn serve(
     let service = service_fn(|request| connection.clone().handle(request));
     let mut served = pin!(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
     poll_fn(|context| match served.as_mut().poll(context) {
-        // hyper has written the reply by the time it waits again. Its own ways to close would
-        // announce it in a header.
+        // Close silently once hyper has written the reply and waits again. hyper's own ways to
+        // close would announce it in a header.
         Poll::Pending if connection.closing.load(Ordering::Relaxed) => Poll::Ready(Ok(())),
         progress => progress.map_err(io::Error::other),
     })
@@ -146,7 +146,7 @@ impl Connection {
                 Err(refusal) => refusal.into_reply(self.network.spec.profile),
             }
         });
-        // A limited number of lost replies is kept for the calls where a loss costs a key.
+        // A status never loses its reply, so that `--times` counts only calls that cost a key.
         if route != Some(Route::Status) && self.strikes(Fault::LostReply) {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }

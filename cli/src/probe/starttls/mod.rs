@@ -31,7 +31,7 @@ impl StartTls {
         asked.context("the server did not agree to TLS (check --starttls and the port)")
     }
 
-    /// As a client, does without TLS. Returns a finding if the server lets it.
+    /// As a client, goes on without TLS. Returns a finding if the server allows that.
     pub(super) fn go_on_in_plaintext(self, socket: &mut Socket) -> anyhow::Result<Option<String>> {
         let (accepted, finding) = match self {
             Self::Postgres => (
@@ -46,7 +46,8 @@ impl StartTls {
         Ok(accepted.then(|| finding.to_owned()))
     }
 
-    /// As a server, talks until the client has shown what it does with or without TLS to be had.
+    /// As a server that offers TLS only if `has_tls`, talks until the client has shown what it does
+    /// next.
     pub(super) fn serve(self, socket: &mut Socket, has_tls: bool) -> anyhow::Result<Next> {
         match self {
             Self::Postgres => postgres::serve(socket, has_tls),

@@ -28,7 +28,7 @@ pub(super) fn ask(socket: &mut Socket) -> anyhow::Result<()> {
 pub(super) fn accepts_plaintext(socket: &mut Socket) -> anyhow::Result<bool> {
     socket.write_all(&message(VERSION_3, b"user\0postgres\0\0"))?;
     match unless_closed(byte(socket))? {
-        // As stunnel does.
+        // A TLS proxy such as stunnel refuses by closing the connection.
         None => Ok(false),
         Some(b'R') => Ok(true),
         Some(b'E') => {
