@@ -1,22 +1,22 @@
 //! The state that all listeners and handles share.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use tokio::sync::Notify;
 
 use crate::{
-    Condition, Fault, Spec,
-    etsi004::Streams,
-    etsi014::Keys,
+    Condition, Fault, Limit, Spec, Traffic,
+    etsi004::streams::Streams,
+    etsi014::keys::Keys,
     ledger::{Ledger, SiteIndex},
 };
 
 pub(crate) struct Network {
     pub(crate) spec: Spec,
-    /// For each site, the first site at its KME.
+    /// For each site, its home: the first site at its KME, whose index stands for that KME.
     pub(crate) homes: Vec<SiteIndex>,
     state: Mutex<State>,
     /// Per home: wakes the requests that [`Fault::Hang`] holds.
@@ -105,7 +105,50 @@ impl Network {
     }
 }
 
-/// Sleeps, but not for a timer's tick when there is nothing to wait for.
+/// Counts a call or a connection as open. Dropping it locks the state, so do not hold that lock.
+pub(crate) struct InUse {
+    network: Arc<Network>,
+    site: SiteIndex,
+    count: fn(&mut Traffic) -> &mut u64,
+}
+
+impl InUse {
+    pub(crate) fn call(network: &Arc<Network>, site: SiteIndex) -> Self {
+        let traffic = &mut network.state().ledger.kmes[site].gate.traffic;
+        traffic.open_calls += 1;
+        traffic.peak_calls = traffic.peak_calls.max(traffic.open_calls);
+        Self {
+            network: network.clone(),
+            site,
+            count: |traffic| &mut traffic.open_calls,
+        }
+    }
+
+    /// Returns `None` if the KME has all the connections that it takes.
+    pub(crate) fn connection(network: &Arc<Network>, site: SiteIndex) -> Option<Self> {
+        let gate = &mut network.state().ledger.kmes[site].gate;
+        if gate.reached(Limit::Connections, gate.traffic.open_connections) {
+            gate.traffic.connections_turned_away += 1;
+            return None;
+        }
+        let traffic = &mut gate.traffic;
+        traffic.open_connections += 1;
+        traffic.peak_connections = traffic.peak_connections.max(traffic.open_connections);
+        Some(Self {
+            network: network.clone(),
+            site,
+            count: |traffic| &mut traffic.open_connections,
+        })
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        *(self.count)(&mut self.network.state().ledger.kmes[self.site].gate.traffic) -= 1;
+    }
+}
+
+/// Sleeps. A zero delay returns at once, where Tokio would wait for its timer's next tick.
 pub(crate) async fn pause(delay: Duration) {
     if !delay.is_zero() {
         tokio::time::sleep(delay).await;

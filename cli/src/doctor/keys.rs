@@ -7,11 +7,11 @@ use qkdkem_supply::Settings;
 use qkdkem_supply::backend::{Answer, Cause, Delivery, Failure, KeyId, Request};
 use qkdkem_supply::settings::{KmeSettings, PeerSettings};
 
-use super::kme::{Kme, deadline};
+use super::access::{KEY_BITS, deadline};
+use super::kme::Kme;
 use super::report::{Problem, Report, Verdict, millis};
 use super::site::{Site, api};
 
-pub(super) const KEY_BITS: u32 = 8 * qkdkem_hybrid::QKD_KEY_LEN as u32;
 /// How long a server waits for a key to reach the far KME.
 const TOLERATED_DELAY: Duration = Duration::from_millis(300);
 /// How long we wait, to tell a late key from a missing one.
@@ -22,7 +22,7 @@ struct Exchange {
     id: KeyId,
     drawn: KeyBytes,
     collected: KeyBytes,
-    /// When the far KME last denied having it.
+    /// How long after the first request the far KME still lacked it.
     delay: Duration,
     /// Whether the far KME granted it a second time.
     again: Result<bool, Failure>,
@@ -306,7 +306,8 @@ async fn by_stream(
     exchange
 }
 
-/// Repeats `call` while it finds nothing. Also returns when the last fruitless one was made.
+/// Repeats `call` while the key is not found. Also returns the time from the first try to the last
+/// that failed.
 async fn patiently<T>(
     call: impl AsyncFn() -> Result<T, Failure>,
 ) -> Result<(T, Duration), Failure> {

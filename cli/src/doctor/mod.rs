@@ -1,5 +1,6 @@
 //! `qkdkem doctor`: walks the chain from the settings to the keys, and says what to fix.
 
+mod access;
 mod address;
 mod capacity;
 mod keys;
@@ -46,7 +47,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    // `OPENSSL_CONF` names a file to examine, and not one to obey.
+    // `OPENSSL_CONF` names the file to examine, so this process must not load it.
     qkdkem_libssl::start_without_cnf();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
