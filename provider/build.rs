@@ -1,15 +1,8 @@
-//! Compiles the one C function, and says how the module is linked.
+//! Compiles the one C function.
 
 fn main() {
     println!("cargo::rerun-if-changed=src/abi/set_error.c");
     cc::Build::new()
         .file("src/abi/set_error.c")
         .compile("qkdkem_set_error");
-    // Thread-local destructors and our exit handler point into the module after it is unloaded.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
-    // With an unwinder of its own, the module does not make each host load libgcc_s, which takes
-    // a third of the time of loading it. No unwinding crosses its boundary.
-    if std::env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|env| env == "gnu") {
-        println!("cargo::rustc-link-arg-cdylib=-Wl,--whole-archive,-lgcc_eh,--no-whole-archive");
-    }
 }

@@ -32,9 +32,12 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
 
     let mut arms = Vec::new();
     for group in groups::ladder().into_iter().chain([PAPERS]) {
-        arms.push(arm(group, Pair::new(group, &ends))?);
+        arms.push(arm(group, Pair::loading(run, group, &ends)?)?);
     }
-    arms.push(arm(THROUGH_AGENTS, Pair::new(TRIPLE, &with_agents))?);
+    arms.push(arm(
+        THROUGH_AGENTS,
+        Pair::loading(run, TRIPLE, &with_agents)?,
+    )?);
     if let Some(stack) = run.reference_stack(Flow::Server, &link)? {
         arms.push(Arm {
             block: block / 10,

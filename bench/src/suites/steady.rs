@@ -36,7 +36,7 @@ fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
     let ends = link.ends(Tuning { agent, ..AUDITED }, &run.scratch)?;
     let _agents = agent.then(|| programs::agents(&ends)).transpose()?;
     let arm = |name, group| -> Result<_> {
-        Ok(Arm::new(case, name, Pair::new(group, &ends).start(run)?).warm_up(WARM_UP))
+        Ok(Arm::new(case, name, Pair::loading(run, group, &ends)?.start(run)?).warm_up(WARM_UP))
     };
     let baseline = groups::baseline();
     let mut arms = [arm(name, TRIPLE)?, arm(baseline, baseline)?];

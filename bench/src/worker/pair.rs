@@ -27,10 +27,11 @@ pub(crate) const CPU: &str = "cpu_ms";
 /// The description of an arm.
 pub(crate) struct Pair {
     group: String,
-    /// The client's and the server's, for our provider. Without them, `stack` has the group.
+    /// The client's and the server's, for the provider that is linked in.
     settings: Option<[PathBuf; 2]>,
     cold: bool,
-    stack: Stack,
+    /// The client's and the server's. Without `settings`, they must have the group.
+    stacks: [Stack; 2],
 }
 
 impl Pair {
@@ -39,7 +40,15 @@ impl Pair {
         Self::on(group, &Stack::plain())
     }
 
-    /// With an instance of our provider at each end.
+    /// With our module at each end, loaded through `openssl.cnf`.
+    pub(crate) fn loading(run: &Run, group: &str, ends: &Ends) -> Result<Self> {
+        Ok(Self {
+            stacks: [run.stack(&ends.client)?, run.stack(&ends.server)?],
+            ..Self::plain(group)
+        })
+    }
+
+    /// With the provider that is linked into this program at each end.
     pub(crate) fn new(group: &str, ends: &Ends) -> Self {
         Self {
             settings: Some([ends.client.clone(), ends.server.clone()]),
@@ -53,7 +62,7 @@ impl Pair {
             group: group.into(),
             settings: None,
             cold: false,
-            stack: stack.clone(),
+            stacks: [stack.clone(), stack.clone()],
         }
     }
 
@@ -73,8 +82,8 @@ impl Pair {
             cold: self.cold,
             certificate: certificate.clone(),
         });
-        let (server, address) = Worker::start(&self.stack, &Job::Server(server))?;
-        let (client, ()) = Worker::start(&self.stack, &Job::Client(client, address))?;
+        let (server, address) = Worker::start(&self.stacks[1], &Job::Server(server))?;
+        let (client, ()) = Worker::start(&self.stacks[0], &Job::Client(client, address))?;
         Ok(Running {
             cpu: usage::cpu([&client.process, &server.process])?,
             client,
