@@ -1,36 +1,65 @@
-//! Reading an audit log.
+//! Reading an audit log, which has one JSON value on each line.
 
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{BufRead, BufReader};
+use std::iter;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
-use serde_json::Deserializer;
 
 /// The entries of an audit log, without a last one that is still being written.
-pub fn entries<T: DeserializeOwned>(path: &Path) -> Result<impl Iterator<Item = Result<T>>> {
-    let context = move || format!("cannot read the audit log {}", path.display());
-    let file = BufReader::new(File::open(path).with_context(context)?);
-    let entries = Deserializer::from_reader(file).into_iter();
-    Ok(entries
-        .take_while(|entry| !entry.as_ref().is_err_and(serde_json::Error::is_eof))
-        .map(move |entry| entry.with_context(context)))
+pub fn entries<T: DeserializeOwned>(
+    path: &Path,
+) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
+    read_while(path, |line| line.ends_with(b"\n"))
+}
+
+/// The entries of an audit log whose writers have ended. An unfinished one is an error.
+pub fn final_entries<T: DeserializeOwned>(
+    path: &Path,
+) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
+    read_while(path, |line| !line.is_empty())
+}
+
+fn read_while<T: DeserializeOwned>(
+    path: &Path,
+    is_entry: fn(&[u8]) -> bool,
+) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
+    let context = format!("cannot read the audit log {}", path.display());
+    let mut file = BufReader::new(File::open(path).with_context(|| context.clone())?);
+    let mut next = move || -> Result<Option<T>> {
+        let mut line = Vec::new();
+        file.read_until(b'\n', &mut line)?;
+        let entry = is_entry(&line).then(|| serde_json::from_slice(&line));
+        Ok(entry.transpose()?)
+    };
+    Ok(iter::from_fn(move || {
+        next().with_context(|| context.clone()).transpose()
+    }))
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use super::*;
 
     #[test]
-    fn an_unfinished_line_is_left_out_and_a_broken_one_is_an_error() {
-        let read = |text: &str| {
+    fn a_broken_line_is_an_error_unless_it_may_still_be_finished() {
+        for (text, while_written, at_the_end) in [
+            ("{}\n{}\n", &[true, true][..], &[true, true][..]),
+            ("{}\n{\"a\":", &[true], &[true, false]),
+            ("{}\n{\"a\":\n", &[true, false], &[true, false]),
+            ("{}{}\n", &[false], &[false]),
+        ] {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();
-            let entries = entries::<serde_json::Value>(file.path()).unwrap();
-            Vec::from_iter(entries.map(|entry| entry.is_ok()))
-        };
-        assert_eq!(read("{\"a\":1}\n{\"a\":"), [true]);
-        assert_eq!(read("{\"a\":1}\n{\"a\":}\n"), [true, false]);
+            let is_ok = |entry: Result<Value>| entry.is_ok();
+            let read = Vec::from_iter(entries(file.path()).unwrap().map(is_ok));
+            assert_eq!(read, while_written, "{text:?}");
+            let read = Vec::from_iter(final_entries(file.path()).unwrap().map(is_ok));
+            assert_eq!(read, at_the_end, "{text:?}");
+        }
     }
 }
