@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use qkdkem_harness::audit;
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::{Api, Fault, Simulator, Site, Spec};
 
@@ -120,11 +121,7 @@ struct UsedKey {
 
 impl UsedKey {
     fn read(dir: &Path) -> Result<Self> {
-        let log = fs::read_to_string(dir.join(AUDIT_LOG)).unwrap_or_default();
-        let line = log
-            .lines()
-            .next()
-            .context("the handshake used no QKD key")?;
-        serde_json::from_str(line).context("cannot read the audit log")
+        let first = audit::entries(&dir.join(AUDIT_LOG))?.next();
+        first.context("the handshake used no QKD key")?
     }
 }

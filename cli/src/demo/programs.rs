@@ -1,13 +1,13 @@
 //! Handshakes between an unmodified `openssl s_client` and `openssl s_server`.
 
 use std::{
-    io::{BufRead, BufReader, Read},
     path::PathBuf,
-    process::{Child, Command, Stdio},
+    process::{Command, Stdio},
     time::Instant,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use qkdkem_harness::Process;
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::Site;
 
@@ -19,16 +19,6 @@ pub(super) struct Programs {
     version: String,
     module: PathBuf,
     group: &'static Group,
-}
-
-/// A child that does not outlive us.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 impl Programs {
@@ -64,11 +54,8 @@ impl Programs {
         command
             .arg(subcommand)
             .env("OPENSSL_CONF", cnf)
-            .current_dir(site.dir());
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+            .current_dir(site.dir())
+            .stdin(Stdio::null());
         Ok(command)
     }
 }
@@ -89,21 +76,12 @@ impl Runner for Programs {
             .arg(server.server_cert())
             .arg("-key")
             .arg(server.server_key());
-        let mut s_server = Running(command.spawn().context("cannot start s_server")?);
-        let mut output = BufReader::new(s_server.0.stdout.as_mut().context("no pipe")?).lines();
-        let address = output.find_map(|line| Some(line.ok()?.strip_prefix("ACCEPT ")?.to_owned()));
-        let Some(address) = address else {
-            let mut errors = String::new();
-            s_server
-                .0
-                .stderr
-                .take()
-                .context("no pipe")?
-                .read_to_string(&mut errors)?;
+        let mut s_server = Process::spawn(&mut command)?;
+        let Ok(address) = s_server.wait_for("ACCEPT ") else {
             bail!(
                 "s_server did not start; does {} load? {}",
                 self.module.display(),
-                reason(&errors)
+                reason(&s_server.text())
             );
         };
 
@@ -113,21 +91,17 @@ impl Runner for Programs {
             .args(["-connect", &address, "-CAfile"])
             .arg(client.ca());
         let started = Instant::now();
-        let mut s_client = Running(command.spawn().context("cannot start s_client")?);
-        let (mut errors, mut time) = (String::new(), None);
-        for line in BufReader::new(s_client.0.stderr.take().context("no pipe")?).lines() {
-            // What follows is its shutdown, which is no part of the time.
-            match line? {
-                line if line == "CONNECTION ESTABLISHED" => time = Some(started.elapsed()),
-                line => errors += &(line + "\n"),
-            }
+        let mut s_client = Process::spawn(&mut command)?;
+        if let Err(error) = s_client.wait_for("CONNECTION ESTABLISHED") {
+            // A client that hangs must not pass for a refused handshake.
+            ensure!(!s_client.is_running(), error);
+            return Ok(Outcome::Failed(reason(&s_client.text()).to_owned()));
         }
-        let Some(time) = time else {
-            return Ok(Outcome::Failed(reason(&errors).to_owned()));
-        };
+        // Its shutdown is no part of the time.
+        let time = started.elapsed();
         // Each has written its audit log by the time that it ends.
-        s_client.0.wait()?;
-        s_server.0.wait()?;
+        s_client.wait()?;
+        s_server.wait()?;
         Ok(Outcome::Completed(time))
     }
 }

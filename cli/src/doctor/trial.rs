@@ -1,10 +1,11 @@
 //! The `openssl` program under a service's `openssl.cnf`, where a faulty file can do us no harm.
 
-use std::io::{self, BufRead, BufReader};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use qkdkem_harness::Process;
 use tempfile::NamedTempFile;
 
 use super::report::Problem;
@@ -24,7 +25,7 @@ pub(super) fn output(cnf: &Path, arguments: &[&str]) -> Result<String, Problem> 
 
 /// An `s_server` on a loopback port, with a certificate made for it.
 pub(super) struct Server {
-    _process: Running,
+    _process: Process,
     address: Target,
     cnf: PathBuf,
 }
@@ -40,13 +41,12 @@ impl Server {
         let mut command = openssl(cnf);
         command.args(["s_server", "-www", "-accept", "127.0.0.1:0", "-cert"]);
         command.arg(certificate.path());
-        command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = Running(command.spawn().map_err(cannot_run)?);
+        let process =
+            Process::spawn(&mut command).map_err(|error| cannot_run(error.root_cause()))?;
 
-        let address = lines(process.0.stdout.as_mut())
-            .find_map(|line| line.strip_prefix("ACCEPT ")?.parse().ok());
-        let Some(address) = address else {
-            let errors = Vec::from_iter(lines(process.0.stderr.as_mut())).join(" ");
+        let address = process.wait_for("ACCEPT ").ok();
+        let Some(address) = address.and_then(|it| it.parse().ok()) else {
+            let errors = Vec::from_iter(process.text().lines()).join(" ");
             return Err(Problem::new(
                 format!("no server starts under {}: {errors}", cnf.display()),
                 "correct the line that OpenSSL names",
@@ -76,28 +76,13 @@ impl Server {
     }
 }
 
-/// A child that does not outlive us.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 fn openssl(cnf: &Path) -> Command {
     let mut command = Command::new("openssl");
     command.env("OPENSSL_CONF", cnf).stdin(Stdio::null());
     command
 }
 
-fn lines(pipe: Option<impl io::Read>) -> impl Iterator<Item = String> {
-    let readers = pipe.into_iter().map(BufReader::new);
-    readers.flat_map(|reader| reader.lines().map_while(Result::ok))
-}
-
-fn cannot_run(error: io::Error) -> Problem {
+fn cannot_run(error: impl Display) -> Problem {
     Problem::new(
         format!("cannot run openssl: {error}"),
         "install the openssl program, and check that TMPDIR can be written",
