@@ -13,70 +13,37 @@ use qkdkem_tests::*;
 
 const NOBODY: u32 = 65534;
 
-/// curl at alice and nginx at bob, each behind an agent.
-struct Sites {
-    nginx: Nginx,
-    alice_agent: Agent,
-    bob_agent: Agent,
-    alice: Host,
-    bob: Host,
-    lab: Lab,
+/// Makes handshakes until five one-shot clients in a row have found their key waiting.
+fn warm_up(pair: &Pair) {
+    let waited = |host: &Host| {
+        host.audit()
+            .iter()
+            .rfind(|line| line["result"] == "used")
+            .unwrap()["waited_us"]
+            != 0
+    };
+    let is_warm = || {
+        pair.curl().succeeded();
+        !waited(&pair.alice) && !waited(&pair.bob)
+    };
+    until("lookahead is warm", || (0..5).all(|_| is_warm()));
 }
 
-impl Sites {
-    fn start() -> Self {
-        let lab = Lab::default();
-        let [alice, bob] = ["alice", "bob"].map(|name| {
-            lab.host(name)
-                .groups(TRIPLE)
-                .with_agent("users = [\"nobody\"]")
-        });
-        let [alice_agent, bob_agent] = [&alice, &bob].map(Agent::start);
-        Self {
-            nginx: Nginx::start(&bob, 4),
-            alice_agent,
-            bob_agent,
-            alice,
-            bob,
-            lab,
-        }
-    }
-
-    fn curl(&self) -> Output {
-        run(&mut self.alice.curl(self.nginx.port))
-    }
-
-    /// Until five one-shot clients in a row have found their key waiting.
-    fn warm_up(&self) {
-        let waited = |host: &Host| {
-            host.audit()
-                .iter()
-                .rfind(|line| line["result"] == "used")
-                .unwrap()["waited_us"]
-                != 0
-        };
-        let is_warm = || {
-            self.curl().succeeded();
-            !waited(&self.alice) && !waited(&self.bob)
-        };
-        until("lookahead is warm", || (0..5).all(|_| is_warm()));
-    }
-
-    fn assert_both_ends_used_the_same_keys_once(&self) {
-        let keys = self.bob.used_keys();
-        assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
-        assert_eq!(self.alice.used_keys(), keys);
-    }
+fn assert_both_ends_used_the_same_keys_once(pair: &Pair) {
+    let keys = pair.bob.used_keys();
+    assert_eq!(keys.iter().collect::<HashSet<_>>().len(), keys.len());
+    assert_eq!(pair.alice.used_keys(), keys);
 }
 
 #[test]
 fn workers_and_one_shot_clients_share_one_pool_whose_keys_add_up() {
-    let sites = Sites::start();
-    sites.warm_up();
-    sites.assert_both_ends_used_the_same_keys_once();
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |host| host);
+    warm_up(&pair);
+    assert_both_ends_used_the_same_keys_once(&pair);
     for (agent, host) in [
-        (&sites.alice_agent, &sites.alice),
-        (&sites.bob_agent, &sites.bob),
+        (&pair.alice_agent, &pair.alice),
+        (&pair.bob_agent, &pair.bob),
     ] {
         let sum = |names: &[&str]| names.iter().map(|name| agent.metric(name, "")).sum::<u64>();
         until("the agent's counts match the KME's", || {
@@ -98,30 +65,27 @@ fn workers_and_one_shot_clients_share_one_pool_whose_keys_add_up() {
     }
 
     // Keys that were still pooled get their line too.
-    sites.bob_agent.stop().succeeded();
+    pair.bob_agent.stop().succeeded();
     assert_eq!(
-        sites.bob.audit().len() as u64,
-        sites.bob.site.counts().keys.drawn
+        pair.bob.audit().len() as u64,
+        pair.bob.site.counts().keys.drawn
     );
-    assert!(!sites.bob.file("sock").exists());
+    assert!(!pair.bob.file("sock").exists());
 }
 
 #[test]
 fn providers_read_no_credential() {
-    let sites = Sites::start();
-    for site in sites.lab.sites() {
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |host| host);
+    for site in lab.sites() {
         [site.key(), site.cert()]
             .iter()
             .for_each(|path| fs::remove_file(path).unwrap());
     }
-    let only_the_socket = format!("[agent]\nsocket = {:?}\n", sites.alice.file("sock"));
-    let client = sites
-        .lab
-        .host("alice")
-        .groups(TRIPLE)
-        .edit(|_| only_the_socket);
-    run(&mut client.curl(Nginx::start(&sites.bob, 1).port)).succeeded();
-    assert_eq!(sites.lab.keys(), (1, 1));
+    let only_the_socket = format!("[agent]\nsocket = {:?}\n", pair.alice.file("sock"));
+    let client = lab.host("alice").groups(TRIPLE).edit(|_| only_the_socket);
+    run(&mut client.curl(Nginx::start(&pair.bob, 1).port)).succeeded();
+    assert_eq!(lab.keys(), (1, 1));
 }
 
 #[test]
@@ -144,19 +108,16 @@ fn both_flows_and_both_apis_work_through_agents() {
 
 #[test]
 fn differing_keys_fail_through_warm_agents() {
-    let sites = Sites::start();
-    sites.warm_up();
-    sites.lab.site("alice").inject(Fault::DifferentKeys);
-    until("the good keys are used up", || {
-        !sites.curl().status.success()
-    });
-    sites
-        .curl()
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |host| host);
+    warm_up(&pair);
+    lab.site("alice").inject(Fault::DifferentKeys);
+    until("the good keys are used up", || !pair.fetches());
+    pair.curl()
         .failed()
         .says("the two KMEs gave different keys");
     assert_eq!(
-        sites
-            .alice_agent
+        pair.alice_agent
             .metric("key_exchanges_total", "key_mismatch"),
         2
     );
@@ -164,32 +125,34 @@ fn differing_keys_fail_through_warm_agents() {
 
 #[test]
 fn reloads_of_agents_and_nginx_drop_no_handshake_and_no_key() {
-    let (sites, reloading) = (Sites::start(), AtomicBool::new(true));
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |host| host);
+    let reloading = AtomicBool::new(true);
     thread::scope(|scope| {
         for _ in 0..3 {
             scope.spawn(|| {
                 until("the reloads are done", || {
-                    sites.curl().succeeded();
+                    pair.curl().succeeded();
                     !reloading.load(Ordering::Relaxed)
                 })
             });
         }
         for _ in 0..3 {
-            let done = sites.alice.used_keys().len();
+            let done = pair.alice.used_keys().len();
             until("more handshakes are made", || {
-                sites.alice.used_keys().len() > done + 8
+                pair.alice.used_keys().len() > done + 8
             });
-            sites.alice_agent.reload();
-            sites.bob_agent.reload();
+            pair.alice_agent.reload();
+            pair.bob_agent.reload();
         }
         reloading.store(false, Ordering::Relaxed);
     });
     // nginx itself may close a connection that has not sent its request yet, so this comes after.
-    sites.nginx.reload();
-    sites.curl().succeeded();
-    sites.assert_both_ends_used_the_same_keys_once();
+    pair.nginx.reload();
+    pair.curl().succeeded();
+    assert_both_ends_used_the_same_keys_once(&pair);
     assert_eq!(
-        [&sites.alice_agent, &sites.bob_agent].map(|agent| agent.metric("keys_lost_total", "")),
+        [&pair.alice_agent, &pair.bob_agent].map(|agent| agent.metric("keys_lost_total", "")),
         [0, 0]
     );
 }
@@ -229,35 +192,36 @@ fn a_reload_takes_new_credentials_and_keeps_the_old_ones_if_it_cannot() {
 
 #[test]
 fn while_an_agent_is_down_handshakes_say_so_and_then_providers_reconnect() {
-    let mut sites = Sites::start();
-    sites.warm_up();
-    sites.bob_agent.signal(Signal::SIGKILL);
-    until("the agent is gone", || !sites.bob_agent.is_running());
-    sites.curl().failed();
-    sites.nginx.wait_for("the qkdkem agent is not answering");
-    sites.bob_agent = Agent::start(&sites.bob);
-    sites.warm_up();
+    let lab = Lab::default();
+    let mut pair = Pair::start(&lab, |host| host);
+    warm_up(&pair);
+    pair.bob_agent.signal(Signal::SIGKILL);
+    until("the agent is gone", || !pair.bob_agent.is_running());
+    pair.curl().failed();
+    pair.nginx.wait_for("the qkdkem agent is not answering");
+    pair.bob_agent = Agent::start(&pair.bob);
+    warm_up(&pair);
 
-    sites.alice_agent.signal(Signal::SIGKILL);
-    until("the agent is gone", || !sites.alice_agent.is_running());
-    sites
-        .curl()
+    pair.alice_agent.signal(Signal::SIGKILL);
+    until("the agent is gone", || !pair.alice_agent.is_running());
+    pair.curl()
         .failed()
         .says("the qkdkem agent is not answering");
-    sites.alice_agent = Agent::start(&sites.alice);
-    sites.warm_up();
-    sites.assert_both_ends_used_the_same_keys_once();
+    pair.alice_agent = Agent::start(&pair.alice);
+    warm_up(&pair);
+    assert_both_ends_used_the_same_keys_once(&pair);
 }
 
 #[test]
 fn a_second_agent_leaves_the_first_alone() {
-    let sites = Sites::start();
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |host| host);
     run(qkdkem()
         .args(["agent", "--config"])
-        .arg(sites.bob.settings()))
+        .arg(pair.bob.settings()))
     .failed()
     .says("another agent is there");
-    sites.curl().succeeded();
+    pair.curl().succeeded();
 }
 
 #[test]
@@ -307,19 +271,20 @@ fn each_end_of_the_socket_checks_the_other() {
 
 #[test]
 fn metrics_alerts_status_and_the_docs_agree() {
-    let sites = Sites::start();
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |host| host);
     // Some metrics exist only with this section.
-    sites.bob.clone().expanding("1s");
-    sites.bob_agent.reload();
-    sites.lab.site("bob").inject(Fault::Empty);
-    sites.curl().failed();
-    sites.lab.site("bob").clear_all();
-    until("the KME serves again", || sites.curl().status.success());
+    pair.bob.clone().expanding("1s");
+    pair.bob_agent.reload();
+    lab.site("bob").inject(Fault::Empty);
+    pair.curl().failed();
+    lab.site("bob").clear_all();
+    until("the KME serves again", || pair.fetches());
     until("the stock is known", || {
-        sites.bob_agent.metric("kme_max_keys", "") > 0
+        pair.bob_agent.metric("kme_max_keys", "") > 0
     });
 
-    let page = sites.bob_agent.metrics();
+    let page = pair.bob_agent.metrics();
     assert!(page.contains("\nqkdkem_kme_up 1\n") && !page.contains("kme="));
     Process::spawn_with_input(
         Command::new("promtool").args(["check", "metrics"]),
@@ -350,7 +315,7 @@ fn metrics_alerts_status_and_the_docs_agree() {
 
     let status = run(qkdkem()
         .args(["status", "--config"])
-        .arg(sites.bob.settings()));
+        .arg(pair.bob.settings()));
     status
         .succeeded()
         .says(": up")
@@ -363,7 +328,7 @@ fn metrics_alerts_status_and_the_docs_agree() {
         "server",
         "alice",
         "derived",
-        &sites.bob.used_keys().len().to_string(),
+        &pair.bob.used_keys().len().to_string(),
     ];
     assert!(
         status

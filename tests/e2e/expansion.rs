@@ -33,7 +33,7 @@ fn renew(pair: &Pair, count: usize, mut meanwhile: impl FnMut()) {
     let wanted = pair.alice.used_keys().len() + count;
     until("keys are renewed", || {
         meanwhile();
-        run(&mut pair.alice.curl(pair.nginx.port)).succeeded();
+        pair.curl().succeeded();
         pair.alice.used_keys().len() >= wanted
     });
 }
@@ -109,7 +109,7 @@ fn an_outage_is_bridged_until_max_age_and_service_returns_with_the_kmes() {
     pair.bob.clone().expanding_briefly();
     pair.bob_agent.reload();
     until("handshakes fail for that reason", || {
-        let curl = run(&mut pair.alice.curl(pair.nginx.port));
+        let curl = pair.curl();
         let logs = [curl.text, pair.nginx.text()].concat();
         !curl.status.success() && logs.contains("has reached expansion.max_age")
     });

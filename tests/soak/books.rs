@@ -1,13 +1,10 @@
 //! Every key that the KMEs gave out, held against the audit logs and the wire.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::time::Instant;
 
 use qkdkem_tests::{Host, Lab};
-use serde_json::Value;
 
 use crate::MAX_EXPANDED_AGE;
 
@@ -56,8 +53,7 @@ impl Books {
         // The numbers of each expanded key's uses, at the server and at the client.
         let mut uses = HashMap::<_, HashSet<_>>::new();
         for (host, is_server) in clients.iter().map(|it| (it, false)).chain([(server, true)]) {
-            for line in BufReader::new(File::open(host.file("jsonl")).unwrap()).lines() {
-                let line: Value = serde_json::from_str(&line.unwrap()).unwrap();
+            for line in host.final_audit() {
                 let [id, result, origin] =
                     ["key_id", "result", "origin"].map(|it| line[it].as_str().unwrap().to_owned());
                 assert!(self.drawn.contains_key(&id), "no KME has drawn {line}");

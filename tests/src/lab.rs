@@ -3,10 +3,11 @@
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use qkdkem_harness::{Cnf, audit};
 use qkdkem_simulator::{Simulator, Site, Spec};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -35,20 +36,28 @@ impl Lab {
         }
     }
 
-    /// A new host at a site, for `qkd_mlkem768` in the site's flow, with an audit log and a
-    /// timeout that a busy machine cannot reach.
+    /// A new host at a site. It uses `qkd_mlkem768` and the flow that the site's API has by default,
+    /// and has an audit log. Its KME timeout is long enough for a busy machine.
     pub fn host(&self, sae_id: &str) -> Host {
         self.host_on(&Version::current(), sae_id)
     }
 
-    /// Such a host, whose programs load the module of one version of qkdkem.
+    /// Like [`host`](Self::host), but its programs load the module of `version`.
     pub fn host_on(&self, version: &Version, sae_id: &str) -> Host {
+        self.new_host(Some(version.module.clone()), sae_id)
+    }
+
+    /// Like [`host`](Self::host), for a test that uses only the settings and needs no module built.
+    pub fn host_without_module(&self, sae_id: &str) -> Host {
+        self.new_host(None, sae_id)
+    }
+
+    fn new_host(&self, module: Option<PathBuf>, sae_id: &str) -> Host {
         let site = self.site(sae_id).clone();
         let stem = site.dir().join(format!(
             "host-{}",
             self.hosts.fetch_add(1, Ordering::Relaxed)
         ));
-        let module = version.module.clone();
         let host = Host { site, stem, module };
         let settings = host.site.settings(self.spec().api);
         fs::write(
@@ -67,7 +76,7 @@ impl Lab {
 }
 
 impl Default for Lab {
-    /// Two quick KMEs with keys to spare, at the sites `alice` and `bob`.
+    /// The sites `alice` and `bob`, whose KMEs answer at once and have plenty of keys.
     fn default() -> Self {
         Self::new(Spec::default())
     }
@@ -81,17 +90,18 @@ impl std::ops::Deref for Lab {
     }
 }
 
-/// A `qkdkem.toml` and an `openssl.cnf` in a site's directory. Each change is written at once.
+/// One machine at a site: a `qkdkem.toml` and an `openssl.cnf` in the site's directory. The methods
+/// that change them write the file at once.
 #[derive(Clone)]
 pub struct Host {
     /// Its site.
     pub site: Site,
     stem: PathBuf,
-    module: PathBuf,
+    module: Option<PathBuf>,
 }
 
 impl Host {
-    /// A path of this host's own.
+    /// A path with this extension that no other host uses.
     pub fn file(&self, extension: &str) -> PathBuf {
         self.stem.with_extension(extension)
     }
@@ -106,9 +116,13 @@ impl Host {
         self.file("cnf")
     }
 
-    /// Sets the `Groups` line.
+    /// Writes its `openssl.cnf` anew, with these `Groups`.
     pub fn groups(self, groups: &str) -> Self {
-        fs::write(self.cnf(), cnf(&self.module, &self.settings(), groups)).unwrap();
+        let cnf = Cnf {
+            module: self.module.as_deref(),
+            settings: Some(&self.settings()),
+        };
+        fs::write(self.cnf(), cnf.unguarded(groups).unwrap()).unwrap();
         self
     }
 
@@ -149,14 +163,15 @@ impl Host {
         self.with("[pool]\nmax_keys = 0")
     }
 
-    /// Agrees to expansion, with a `max_age` of ten minutes and this `renew_after`.
+    /// Turns on key expansion, with a `max_age` of ten minutes and this `renew_after`.
     pub fn expanding(self, renew_after: &str) -> Self {
         self.with(&format!(
             "[expansion]\nmax_age = \"10m\"\nrenew_after = {renew_after:?}"
         ))
     }
 
-    /// Lowers that `max_age` to a second. It must be no less than `renew_after`.
+    /// Lowers the `max_age` of [`expanding`](Self::expanding) to a second. `renew_after` must not be
+    /// longer than that.
     pub fn expanding_briefly(self) -> Self {
         self.edit(|settings| settings.replace("max_age = \"10m\"", "max_age = \"1s\""))
     }
@@ -186,19 +201,22 @@ impl Host {
         curl
     }
 
-    /// The lines of its audit log. A thread of the host's writes them, so that gets a moment first.
+    /// The entries of its audit log so far, or none if there is no log yet. The provider writes them
+    /// on a thread of its own, so this first pauses to let that thread catch up.
     pub fn audit(&self) -> Vec<Value> {
         std::thread::sleep(std::time::Duration::from_millis(30));
-        let text = fs::read_to_string(self.file("jsonl")).unwrap_or_default();
-        let whole_lines = text
-            .split_inclusive('\n')
-            .filter(|line| line.ends_with('\n'));
-        whole_lines
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
+        let entries = audit::entries(&self.file("jsonl")).into_iter().flatten();
+        entries.map(Result::unwrap).collect()
     }
 
-    /// The key ID and the number of the use, for each of its handshakes that expanded a key, sorted.
+    /// The entries of its audit log, which must be complete by now: this does not pause.
+    pub fn final_audit(&self) -> impl Iterator<Item = Value> {
+        let entries = audit::final_entries(&self.file("jsonl")).unwrap();
+        entries.map(Result::unwrap)
+    }
+
+    /// For each of its handshakes that used an expanded key: the key's ID, and which use of that key
+    /// it was. They are sorted.
     pub fn expanded_uses(&self) -> Vec<(String, u64)> {
         let of = |line: &Value| Some((line["key_id"].as_str()?.into(), line["key_use"].as_u64()?));
         let mut uses: Vec<_> = self.audit().iter().filter_map(of).collect();
@@ -206,7 +224,7 @@ impl Host {
         uses
     }
 
-    /// The IDs of the keys that went into its secrets, sorted.
+    /// The IDs of the keys that its handshakes used, sorted.
     pub fn used_keys(&self) -> Vec<String> {
         let used = self
             .audit()
@@ -218,19 +236,4 @@ impl Host {
         ids.sort();
         ids
     }
-}
-
-/// No more than it takes to load the provider, so that no safeguard hides a fault of ours.
-pub(crate) fn cnf(module: &Path, settings: &Path, groups: &str) -> String {
-    format!(
-        "openssl_conf = init\n\
-         [init]\nproviders = provider_section\nssl_conf = ssl_section\n\
-         [provider_section]\ndefault = default_section\nqkdkem = qkdkem_section\n\
-         [default_section]\nactivate = 1\n\
-         [qkdkem_section]\nmodule = {}\nconfig = {}\nactivate = 1\n\
-         [ssl_section]\nsystem_default = tls_section\n\
-         [tls_section]\nMinProtocol = TLSv1.3\nGroups = {groups}\n",
-        module.display(),
-        settings.display()
-    )
 }

@@ -1,11 +1,12 @@
-//! nginx, with a master that may be root and workers that are not.
+//! nginx as a TLS server that loads the module.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::os::unix::process::CommandExt;
 
 use nix::sys::signal::Signal;
+use qkdkem_harness::nginx;
 
-use crate::{Host, OpenSsl, Process, free_port, until};
+use crate::{Host, OpenSsl, Process, until};
 
 /// A running nginx that answers each request with a line: its worker's PID, and the group.
 /// Its error log is its output. It derefs to the master's [`Process`].
@@ -23,54 +24,30 @@ impl Nginx {
         Self::start_on(&OpenSsl::system(), host, workers)
     }
 
-    /// Starts the nginx that belongs to an OpenSSL. As root, its workers are the user `nobody`.
+    /// Starts the nginx that is linked to `openssl`. If the tests run as root, its workers run as
+    /// `nobody`.
     #[track_caller]
     pub fn start_on(openssl: &OpenSsl, host: &Host, workers: usize) -> Self {
-        let (port, dir) = (free_port(), host.file("nginx"));
-        let [cert, key] = [host.site.server_cert(), host.site.server_key()];
-        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|it| format!("{it}_temp_path tmp;"));
-        let conf = format!(
-            "daemon off; user nobody nogroup; worker_processes {workers}; pid nginx.pid; error_log stderr info;
-             events {{ worker_connections 1024; }}
-             http {{
-                 access_log off; {}
-                 server {{
-                     listen 127.0.0.1:{port} ssl reuseport; ssl_protocols TLSv1.3;
-                     ssl_certificate {cert:?}; ssl_certificate_key {key:?};
-                     return 200 \"$pid $ssl_curve\\n\";
-                 }}
-             }}",
-            temporary.join(" ")
-        );
-        fs::create_dir_all(&dir)
-            .and_then(|()| fs::write(dir.join("nginx.conf"), conf))
-            .unwrap();
+        let options = nginx::Options {
+            dir: &host.file("nginx"),
+            identity: [&host.site.server_cert(), &host.site.server_key()],
+            workers,
+            user: "nobody nogroup",
+            directives: "",
+        };
         let mut command = host.command(openssl.program("nginx"));
-        let process = Process::spawn(
-            command
-                .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
-                .arg(&dir),
-        );
-        // Its sockets listen before it starts a worker.
-        process.wait_for("start worker process ");
-        let nginx = Self {
+        let (process, port) = nginx::start(command.process_group(0), &options).unwrap();
+        Self {
             port,
             workers,
-            process,
-        };
-        until("all workers run", || nginx.worker_ids().len() == workers);
-        nginx
+            process: Process::adopt(process),
+        }
     }
 
     /// The workers' process IDs.
     pub fn worker_ids(&self) -> BTreeSet<u32> {
-        let children =
-            fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.id())).unwrap();
-        children
-            .split_whitespace()
-            .map(|id| id.parse().unwrap())
-            .collect()
+        let children = self.children().unwrap().into_iter();
+        children.map(|pid| pid.as_raw().cast_unsigned()).collect()
     }
 
     /// Reloads, and waits until new workers have replaced the old.

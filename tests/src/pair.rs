@@ -1,6 +1,6 @@
 //! A client's host and a server's, each with an agent.
 
-use crate::{Agent, Host, Lab, Nginx, Paced, TRIPLE};
+use crate::{Agent, Host, Lab, Nginx, Output, Paced, TRIPLE, run};
 
 /// Clients at alice and nginx with four workers at bob, in the triple hybrid and the server flow.
 pub struct Pair {
@@ -39,10 +39,14 @@ impl Pair {
         Paced::start(&self.alice, self.nginx.port, rate, count)
     }
 
+    /// Runs one curl at alice.
+    #[track_caller]
+    pub fn curl(&self) -> Output {
+        run(&mut self.alice.curl(self.nginx.port))
+    }
+
     /// Whether one curl gets its page.
     pub fn fetches(&self) -> bool {
-        crate::run(&mut self.alice.curl(self.nginx.port))
-            .status
-            .success()
+        self.curl().status.success()
     }
 }

@@ -1,19 +1,16 @@
-//! Child processes that cannot outlive their test or hang it.
+//! The harness's child processes, for tests: every error is a panic.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
-use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{ChildStdin, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use nix::sys::signal::{Signal, kill, killpg};
-use nix::unistd::Pid;
-use tempfile::NamedTempFile;
+use nix::sys::signal::{Signal, kill};
 
-/// Generous, since it ends only tests that have failed anyway.
+/// How long `until` waits. It can be long, since only a test that is failing waits it out.
 const PATIENCE: Duration = Duration::from_secs(90);
 
 /// A command that takes nothing from the environment but `PATH`.
@@ -27,7 +24,7 @@ pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Waits for a condition.
+/// Waits until `holds` returns true. `what` completes the message "gave up waiting until ...".
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(1));
@@ -40,11 +37,7 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// A loopback port that was free a moment ago, for programs that cannot pick their own.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
+    qkdkem_harness::free_port().unwrap()
 }
 
 /// Runs a command to its end.
@@ -94,12 +87,11 @@ impl Output {
     }
 }
 
-/// A running process. Dropping it kills its process group; a failing test also shows its output.
+/// A running process, in a process group of its own. Dropping it kills that group, and shows the
+/// output if the test is failing. It derefs to the harness's `Process`.
 pub struct Process {
-    child: Child,
-    output: NamedTempFile,
-    name: String,
-    reaped: bool,
+    inner: qkdkem_harness::Process,
+    input: Option<ChildStdin>,
 }
 
 impl Process {
@@ -119,71 +111,31 @@ impl Process {
 
     #[track_caller]
     fn start(command: &mut Command) -> Self {
-        let output = tempfile::Builder::new().append(true).tempfile().unwrap();
-        let [stdout, stderr] = [(); 2].map(|()| output.as_file().try_clone().unwrap());
-        let name = command.get_program().to_string_lossy().into_owned();
-        match command
-            .stdout(stdout)
-            .stderr(stderr)
-            .process_group(0)
-            .spawn()
-        {
-            Ok(child) => Self {
-                child,
-                output,
-                name,
-                reaped: false,
-            },
-            Err(error) => {
-                panic!("cannot run {name}: {error}; scripts/setup.sh installs what the tests need")
-            }
-        }
+        let inner = qkdkem_harness::Process::spawn(command.process_group(0));
+        Self::adopt(inner.expect("scripts/setup.sh installs what the tests need"))
+    }
+
+    /// Takes over a process whose command gave it a group of its own.
+    pub(crate) fn adopt(mut inner: qkdkem_harness::Process) -> Self {
+        let input = inner.take_stdin();
+        Self { inner, input }
     }
 
     /// Its process ID.
     pub fn id(&self) -> u32 {
-        self.child.id()
+        self.pid().as_raw().cast_unsigned()
     }
 
     /// Writes to its standard input.
     pub fn send(&mut self, text: &str) {
-        self.child
-            .stdin
-            .as_mut()
-            .unwrap()
-            .write_all(text.as_bytes())
-            .unwrap();
-    }
-
-    /// What it has printed so far.
-    pub fn text(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap()).into_owned()
+        let input = self.input.as_mut().unwrap();
+        input.write_all(text.as_bytes()).unwrap();
     }
 
     /// Waits until it has printed `expected`, and returns the rest of that line.
     #[track_caller]
     pub fn wait_for(&self, expected: &str) -> String {
-        let mut rest = None;
-        until(&format!("{} prints {expected:?}", self.name), || {
-            let running = self.is_running();
-            rest = self
-                .text()
-                .split_once(expected)
-                .and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
-            assert!(
-                running || rest.is_some(),
-                "{} ended without printing {expected:?}",
-                self.name
-            );
-            rest.is_some()
-        });
-        rest.unwrap()
-    }
-
-    /// Whether it has not ended.
-    pub fn is_running(&self) -> bool {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.id()));
-        stat.is_ok_and(|stat| !stat.contains(") Z "))
+        self.inner.wait_for(expected).unwrap()
     }
 
     /// How many threads it has.
@@ -211,31 +163,25 @@ impl Process {
     /// Waits for its end.
     #[track_caller]
     pub fn wait(mut self) -> Output {
-        until(&format!("{} ends", self.name), || !self.is_running());
         Output {
-            status: self.end(),
+            status: self.inner.wait().unwrap(),
             text: self.text(),
         }
     }
+}
 
-    fn end(&mut self) -> ExitStatus {
-        // Until it is reaped, its ID cannot pass to another process.
-        if !std::mem::replace(&mut self.reaped, true) {
-            let _ = killpg(self.pid(), Signal::SIGKILL);
-        }
-        self.child.wait().unwrap()
-    }
+impl std::ops::Deref for Process {
+    type Target = qkdkem_harness::Process;
 
-    fn pid(&self) -> Pid {
-        Pid::from_raw(self.id().cast_signed())
+    fn deref(&self) -> &Self::Target {
+        &self.inner
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.end();
         if thread::panicking() {
-            eprintln!("---- output of {} ----\n{}", self.name, self.text());
+            eprintln!("---- output of {} ----\n{}", self.name(), self.text());
         }
     }
 }

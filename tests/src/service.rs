@@ -10,7 +10,7 @@ use std::thread;
 
 use crate::{
     Host, Lab, OpenSsl, Output, Process, Server, free_port, is_root, module, process, qkdkem, root,
-    run, until,
+    run,
 };
 
 /// The page that the origin serves.
@@ -242,9 +242,7 @@ impl Service {
 #[track_caller]
 pub fn listen(command: &mut Command, port: u16) -> Server {
     let process = Process::spawn(command);
-    until("the server listens", || {
-        assert!(process.is_running(), "the server has ended");
-        TcpStream::connect(("127.0.0.1", port)).is_ok()
-    });
+    let connect = || TcpStream::connect(("127.0.0.1", port)).ok();
+    process.until("listen", connect).unwrap();
     Server { port, process }
 }

@@ -1,12 +1,12 @@
 //! Credentials made by the `openssl` binary, and `openssl s_server` as a KME's status route.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 
 use etsi_client::tls::{Credentials, Identity, Trust};
 use etsi_client::v014::{Client, Status};
 use etsi_client::{Error, LinkInfo};
+use qkdkem_harness::Process;
 use tempfile::TempDir;
 
 use crate::later;
@@ -126,27 +126,18 @@ impl Pki {
             "s_server -accept 127.0.0.1:0 -WWW -Verify 5 -verify_return_error -CAfile ca.pem \
              -cert {name}.pem -key {name}.key {options}"
         );
-        let mut child = Command::new("openssl")
-            .args(arguments.split_whitespace())
-            .current_dir(&self.0)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        let mut output = BufReader::new(child.stdout.take().unwrap());
-        let mut lines = output.by_ref().lines().map(Result::unwrap);
-        let address = lines.find_map(|line| Some(line.strip_prefix("ACCEPT ")?.to_owned()));
+        let mut command = Command::new("openssl");
+        command.args(arguments.split_whitespace());
+        let process = Process::spawn(command.current_dir(&self.0)).unwrap();
         Server {
-            child,
-            _output: output,
-            address: address.unwrap(),
+            address: process.wait_for("ACCEPT ").unwrap(),
+            _process: process,
         }
     }
 }
 
 pub(crate) struct Server {
-    child: Child,
-    _output: BufReader<ChildStdout>,
+    _process: Process,
     pub(crate) address: String,
 }
 
@@ -160,12 +151,5 @@ impl Server {
         };
         assert_eq!(client.status("bob", later()).await?, expected);
         Ok(info)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }

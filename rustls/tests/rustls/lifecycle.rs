@@ -85,8 +85,7 @@ fn dropping_the_supply_writes_out_the_audit_log() {
     let qkd = qkd(&alice);
     let _pending = begin(&ends::client(qkd.client_builder(), &alice)).unwrap();
     drop(qkd);
-    let audit = fs::read_to_string(alice.file("jsonl")).unwrap();
-    let line: serde_json::Value = serde_json::from_str(&audit).unwrap();
+    let [line] = Vec::from_iter(alice.final_audit()).try_into().unwrap();
     assert_eq!(line["result"], "lost");
     assert_eq!(line["key_id"], lab.key_ids()[0]);
 }

@@ -4,33 +4,36 @@ use std::thread;
 use std::time::Duration;
 
 use qkdkem_hybrid::Side;
-use qkdkem_simulator::{Api, Fault, Spec};
 use qkdkem_supply::agent::Agent;
 use qkdkem_supply::{Reason, Settings};
+use qkdkem_tests::{Api, Fault, Lab, Spec, until};
 
 use crate::lab::*;
 
 #[test]
 fn the_pool_can_be_turned_off() {
-    let lab = Lab::new(Spec::default());
-    let server = lab.host_with("bob", |it| it + "[pool]\nmax_keys = 0\n");
-    let client = lab.host("alice");
+    let lab = Lab::default();
+    let server = endpoint_on(&host(&lab, "bob").without_pool());
+    let client = endpoint(&lab, "alice");
     for _ in 0..40 {
         handshake(&client, &server, triple()).unwrap();
     }
-    assert_eq!(lab.counts("bob").keys.drawn, 40);
+    assert_eq!(lab.site("bob").counts().keys.drawn, 40);
 }
 
 #[test]
 fn the_pool_is_dropped_after_a_restart_that_refuses_no_call() {
-    let lab = Lab::new(Spec::default());
-    let (client, server) = (lab.host("alice"), lab.host("bob"));
+    let lab = Lab::default();
+    let bob = host(&lab, "bob");
+    let (client, server) = (endpoint(&lab, "alice"), endpoint_on(&bob));
     until("keys are drawn ahead", || {
         handshake(&client, &server, paper()).unwrap();
-        lab.network.counts().keys().waiting >= 4
+        lab.counts().keys().waiting >= 4
     });
-    lab.network.site("bob").restart();
-    until("the pool is dropped", || server.count("lost") > 0);
+    lab.site("bob").restart();
+    until("the pool is dropped", || {
+        bob.audit().iter().any(|line| line["result"] == "lost")
+    });
     for _ in 0..30 {
         handshake(&client, &server, paper()).unwrap();
     }
@@ -38,39 +41,40 @@ fn the_pool_is_dropped_after_a_restart_that_refuses_no_call() {
 
 #[test]
 fn a_lost_reply_fails_one_handshake_and_is_not_repeated() {
-    let lab = Lab::new(Spec::default());
-    let (client, server) = (lab.host("alice"), lab.host("bob"));
-    lab.network.site("bob").inject_times(Fault::LostReply, 1);
+    let lab = Lab::default();
+    let (client, server) = (endpoint(&lab, "alice"), endpoint(&lab, "bob"));
+    lab.site("bob").inject_times(Fault::LostReply, 1);
     assert_eq!(
         handshake(&client, &server, paper()).err().unwrap().reason(),
         Reason::KmeUnreachable
     );
     handshake(&client, &server, paper()).unwrap();
-    assert_eq!(lab.counts("bob").keys.drawn, 2);
+    assert_eq!(lab.site("bob").counts().keys.drawn, 2);
 }
 
 #[test]
 fn a_kept_connection_that_breaks_under_a_draw_costs_one_call() {
     for (fault, drawn) in [(Fault::DropsKeptConnections, 2), (Fault::LostReply, 3)] {
-        let lab = Lab::new(Spec::default());
-        let (client, server) = (lab.host("alice"), lab.host("bob"));
+        let lab = Lab::default();
+        let (client, server) = (endpoint(&lab, "alice"), endpoint(&lab, "bob"));
         handshake(&client, &server, paper()).unwrap();
-        lab.network.site("bob").inject_times(fault, 1);
+        lab.site("bob").inject_times(fault, 1);
         handshake(&client, &server, paper()).unwrap();
-        let counts = lab.counts("bob");
+        let counts = lab.site("bob").counts();
         assert_eq!((counts.keys.drawn, counts.connections), (drawn, 2));
     }
 }
 
 #[test]
 fn threads_never_share_a_key() {
-    for (group, edit) in [
-        (triple(), String::from as fn(String) -> String),
-        (triple(), client_flow),
-        (paper(), String::from),
+    for (group, flow) in [
+        (triple(), "server"),
+        (triple(), "client"),
+        (paper(), "server"),
     ] {
-        let lab = Lab::new(Spec::default());
-        let (client, server) = (lab.host_with("alice", edit), lab.host("bob"));
+        let lab = Lab::default();
+        let (alice, bob) = (host(&lab, "alice").flow(flow), host(&lab, "bob"));
+        let (client, server) = (endpoint_on(&alice), endpoint_on(&bob));
         let run = || {
             (0..50)
                 .map(|_| handshake(&client, &server, group).unwrap().key)
@@ -85,27 +89,29 @@ fn threads_never_share_a_key() {
         assert_distinct(&keys);
 
         // A key whose call is under way at the end is counted at the KME alone.
-        for (host, name) in [(&client, "alice"), (&server, "bob")] {
-            host.shut_down();
-            let keys = lab.counts(name).keys;
-            assert_eq!(host.count("used"), 400);
-            assert!((400..=keys.drawn + keys.collected).contains(&(host.audit().len() as u64)));
+        for (endpoint, host) in [(&client, &alice), (&server, &bob)] {
+            endpoint.shut_down();
+            let (keys, audit) = (host.site.counts().keys, Vec::from_iter(host.final_audit()));
+            let used = audit.iter().filter(|line| line["result"] == "used");
+            assert_eq!(used.count(), 400);
+            assert!((400..=keys.drawn + keys.collected).contains(&(audit.len() as u64)));
         }
     }
 }
 
 #[test]
 fn an_id_in_another_letter_case_is_a_replay_and_costs_no_call() {
-    let lab = Lab::new(Spec::default());
-    lab.network.site("bob").inject(Fault::KeepsKeys);
-    let (alice, bob) = (lab.host_with("alice", client_flow), lab.host("bob"));
+    let lab = Lab::default();
+    lab.site("bob").inject(Fault::KeepsKeys);
+    let alice = endpoint_on(&host(&lab, "alice").flow("client"));
+    let bob = endpoint(&lab, "bob");
     let hello = handshake(&alice, &bob, triple()).unwrap().hello;
 
     let id = trailer(Side::Client, &hello).key_id.unwrap().to_uppercase();
     let replay = rewrite(Side::Client, &hello, |it| it.key_id = Some(&id));
     let error = bob.answer(triple(), &replay).unwrap_err();
     assert_eq!(error.reason(), Reason::KeyRepeated);
-    assert_eq!(lab.counts("bob").requests.dec_keys, 1);
+    assert_eq!(lab.site("bob").counts().requests.dec_keys, 1);
 }
 
 #[test]
@@ -114,27 +120,25 @@ fn a_late_key_is_not_charged_as_unknown() {
         lateness: Some(Duration::from_secs(60)),
         ..Spec::default()
     });
-    let (alice, bob) = (
-        lab.host_with("alice", client_flow),
-        lab.host_with("bob", |it| {
-            it + "[budget]\nkeys_per_second = 0.001\nburst = 1\n"
-        }),
-    );
+    let alice = endpoint_on(&host(&lab, "alice").flow("client"));
+    let bob = endpoint_on(&host(&lab, "bob").with("[budget]\nkeys_per_second = 0.001\nburst = 1"));
     // It opens the connection, so that the retries below have their time.
     handshake(&alice, &bob, triple()).unwrap();
     for _ in 0..3 {
-        lab.network.site("bob").inject_times(Fault::LateKeys, 1);
+        lab.site("bob").inject_times(Fault::LateKeys, 1);
         handshake(&alice, &bob, triple()).unwrap();
     }
-    assert_eq!(lab.counts("bob").failed_lookups, 3);
+    assert_eq!(lab.site("bob").counts().failed_lookups, 3);
 }
 
 #[test]
 fn announcements_that_were_not_asked_for_cause_no_call() {
-    let lab = Lab::new(Spec::default());
-    let client = lab.host("alice");
+    let lab = Lab::default();
+    let client = endpoint(&lab, "alice");
     let exchange = client.start(triple()).unwrap();
-    let (reply, _) = lab.host("bob").answer(triple(), exchange.share()).unwrap();
+    let (reply, _) = endpoint(&lab, "bob")
+        .answer(triple(), exchange.share())
+        .unwrap();
     client
         .finish(
             &exchange,
@@ -143,24 +147,27 @@ fn announcements_that_were_not_asked_for_cause_no_call() {
             }),
         )
         .unwrap();
-    handshake(&client, &lab.host("bob"), triple()).unwrap();
-    assert_eq!(lab.counts("alice").requests.total(), 2);
+    handshake(&client, &endpoint(&lab, "bob"), triple()).unwrap();
+    assert_eq!(lab.site("alice").counts().requests.total(), 2);
 }
 
 #[test]
 fn a_client_of_more_servers_than_it_remembers_wastes_no_key() {
-    let lab = Lab::new(Spec::default());
-    let (client, servers) = (lab.host("alice"), [(); 10].map(|()| lab.host("bob")));
+    let lab = Lab::default();
+    let (client, servers) = (
+        endpoint(&lab, "alice"),
+        [(); 10].map(|()| endpoint(&lab, "bob")),
+    );
     for server in servers.iter().cycle().take(100) {
         handshake(&client, server, triple()).unwrap();
     }
-    assert_eq!(lab.counts("alice").keys.collected, 100);
+    assert_eq!(lab.site("alice").counts().keys.collected, 100);
 }
 
 #[test]
 fn a_stream_is_closed_at_a_kme_that_a_reload_has_removed() {
-    let lab = Lab::new(Spec::default());
-    let site = lab.network.site("alice");
+    let lab = Lab::default();
+    let site = lab.site("alice");
     let (path, socket) = (site.settings_file(), "[agent]\nsocket = \"agent.sock\"\n");
     let before = site
         .settings(Api::Etsi004)
@@ -173,7 +180,7 @@ fn a_stream_is_closed_at_a_kme_that_a_reload_has_removed() {
     let server = agent.clone();
     thread::spawn(move || server.serve());
 
-    let client = lab.host_with("alice", |it| it + socket);
+    let client = endpoint_on(&host(&lab, "alice").with(socket));
     let exchange = client.start(triple()).unwrap();
     assert_eq!(site.counts().open_streams, 1);
     agent.reload(Settings::parse(&after, &path));

@@ -1,37 +1,29 @@
 //! Who draws, and what each end accepts of the other.
 
 use qkdkem_hybrid::Side;
-use qkdkem_simulator::{Api, Spec};
 use qkdkem_supply::Reason;
+use qkdkem_tests::{Api, Lab, Spec};
 
 use crate::lab::*;
 
 #[test]
 fn a_single_handshake_draws_one_key_and_makes_one_call_at_each_end() {
-    for (group, client_draws) in [
-        (paper(), false),
-        (paper(), true),
-        (triple(), false),
-        (triple(), true),
+    for (group, flow, drawer, collector) in [
+        (paper(), "server", "bob", "alice"),
+        (paper(), "client", "alice", "bob"),
+        (triple(), "server", "bob", "alice"),
+        (triple(), "client", "alice", "bob"),
     ] {
-        let lab = Lab::new(Spec::default());
-        let client = lab.host_with(
-            "alice",
-            |it| if client_draws { client_flow(it) } else { it },
-        );
-        let done = handshake(&client, &lab.host("bob"), group).unwrap();
-        assert_eq!(lab.network.key(&lab.network.key_ids()[0]), Some(done.key));
-        let [drawer, collector] = if client_draws {
-            ["alice", "bob"]
-        } else {
-            ["bob", "alice"]
-        }
-        .map(|it| lab.counts(it));
+        let lab = Lab::default();
+        let client = endpoint_on(&host(&lab, "alice").flow(flow));
+        let done = handshake(&client, &endpoint(&lab, "bob"), group).unwrap();
+        assert_eq!(lab.key(&lab.key_ids()[0]), Some(done.key));
+        let [drawer, collector] = [drawer, collector].map(|it| lab.site(it).counts());
         assert_eq!(
             (
                 drawer.keys.drawn,
                 collector.keys.collected,
-                lab.network.counts().requests()
+                lab.counts().requests()
             ),
             (1, 1, 2)
         );
@@ -40,8 +32,9 @@ fn a_single_handshake_draws_one_key_and_makes_one_call_at_each_end() {
 
 #[test]
 fn the_client_flow_accepts_its_id_or_zeros_and_nothing_else() {
-    let lab = Lab::new(Spec::default());
-    let (client, server) = (lab.host_with("alice", client_flow), lab.host("bob"));
+    let lab = Lab::default();
+    let client = endpoint_on(&host(&lab, "alice").flow("client"));
+    let server = endpoint(&lab, "bob");
     for (echo, accepted) in [(0, true), (7, false)] {
         let exchange = client.start(paper()).unwrap();
         let (mut reply, secret) = server.answer(paper(), exchange.share()).unwrap();
@@ -63,11 +56,14 @@ fn the_client_flow_accepts_its_id_or_zeros_and_nothing_else() {
 
 #[test]
 fn a_key_is_not_given_out_twice_for_one_exchange() {
-    let lab = Lab::new(Spec::default());
-    let server = lab.host("bob");
+    let lab = Lab::default();
+    let server = endpoint(&lab, "bob");
     for (client, reason) in [
-        (lab.host_with("alice", client_flow), Reason::Misuse),
-        (lab.host("alice"), Reason::KeyRepeated),
+        (
+            endpoint_on(&host(&lab, "alice").flow("client")),
+            Reason::Misuse,
+        ),
+        (endpoint(&lab, "alice"), Reason::KeyRepeated),
     ] {
         let exchange = client.start(paper()).unwrap();
         let (reply, _) = server.answer(paper(), exchange.share()).unwrap();
@@ -86,43 +82,39 @@ fn a_flow_that_the_server_rules_out_costs_it_no_call() {
         (Api::Etsi004, ""),
     ] {
         let lab = Lab::new(Spec::default().api(api));
-        let server = lab.host_with("bob", |it| format!("{edit}{it}"));
-        let other = Lab::new(Spec::default());
-        let error = handshake(&other.host("alice"), &server, paper())
+        let server = endpoint_on(&host(&lab, "bob").edit(|it| format!("{edit}{it}")));
+        let other = Lab::default();
+        let error = handshake(&endpoint(&other, "alice"), &server, paper())
             .err()
             .unwrap();
-        assert_eq!(
-            (error.reason(), lab.network.counts().requests()),
-            (Reason::Flow, 0)
-        );
+        assert_eq!((error.reason(), lab.counts().requests()), (Reason::Flow, 0));
     }
 }
 
 #[test]
 fn a_key_drawn_for_another_site_is_refused_by_name() {
     let lab = Lab::new(Spec::default().sites(["alice", "bob", "carol"]));
-    let error = handshake(
-        &lab.host_with("alice", client_flow),
-        &lab.host("carol"),
-        triple(),
-    )
-    .err()
-    .unwrap();
+    let client = endpoint_on(&host(&lab, "alice").flow("client"));
+    let error = handshake(&client, &endpoint(&lab, "carol"), triple())
+        .err()
+        .unwrap();
     assert!(
         error
             .detail()
             .contains("drew its key for \"bob\", and this is \"carol\""),
         "{error}"
     );
-    assert_eq!(lab.counts("carol").requests.total(), 0);
+    assert_eq!(lab.site("carol").counts().requests.total(), 0);
 }
 
 #[test]
 fn a_client_refuses_an_unlisted_server_and_escapes_its_name() {
-    let lab = Lab::new(Spec::default());
-    let client = lab.host("alice");
+    let lab = Lab::default();
+    let client = endpoint(&lab, "alice");
     let exchange = client.start(triple()).unwrap();
-    let (reply, _) = lab.host("bob").answer(triple(), exchange.share()).unwrap();
+    let (reply, _) = endpoint(&lab, "bob")
+        .answer(triple(), exchange.share())
+        .unwrap();
     let error = client
         .finish(
             &exchange,
@@ -130,7 +122,7 @@ fn a_client_refuses_an_unlisted_server_and_escapes_its_name() {
         )
         .unwrap_err();
     assert_eq!(
-        (error.reason(), lab.counts("alice").requests.total()),
+        (error.reason(), lab.site("alice").counts().requests.total()),
         (Reason::UnknownPeer, 0)
     );
     assert!(error.detail().contains(r#""eve\n\u{1b}[2J""#), "{error}");
@@ -138,9 +130,9 @@ fn a_client_refuses_an_unlisted_server_and_escapes_its_name() {
 
 #[test]
 fn a_peer_that_the_kme_does_not_know_is_named() {
-    let lab = Lab::new(Spec::default());
-    let server = lab.host_with("bob", |it| it.replace("\"alice\"", "\"alicia\""));
-    let error = handshake(&lab.host("alice"), &server, paper())
+    let lab = Lab::default();
+    let bob = host(&lab, "bob").edit(|it| it.replace("\"alice\"", "\"alicia\""));
+    let error = handshake(&endpoint(&lab, "alice"), &endpoint_on(&bob), paper())
         .err()
         .unwrap();
     assert!(
@@ -153,13 +145,11 @@ fn a_peer_that_the_kme_does_not_know_is_named() {
 
 #[test]
 fn the_last_of_a_thousand_peers_is_served_with_one_call() {
-    let lab = Lab::new(Spec::default());
+    let lab = Lab::default();
     let others: String = (0..999)
         .map(|i| format!("[[peer]]\nsae_id = \"site-{i}\"\n"))
         .collect();
-    let server = lab.host_with("bob", |it| {
-        it.replace("[[peer]]", &format!("{others}[[peer]]"))
-    });
-    handshake(&lab.host("alice"), &server, triple()).unwrap();
-    assert_eq!(lab.counts("bob").requests.total(), 1);
+    let bob = host(&lab, "bob").edit(|it| it.replace("[[peer]]", &format!("{others}[[peer]]")));
+    handshake(&endpoint(&lab, "alice"), &endpoint_on(&bob), triple()).unwrap();
+    assert_eq!(lab.site("bob").counts().requests.total(), 1);
 }

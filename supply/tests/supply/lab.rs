@@ -1,111 +1,35 @@
-//! A simulated network, and endpoints at its sites.
+//! Endpoints at the sites of a `Lab`, and handshakes between them.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use qkdkem_hybrid::{Group, Side, Trailer};
-use qkdkem_simulator::{KmeCounts, Simulator, Spec};
 use qkdkem_supply::{Endpoint, Error, PlainHost, Setup};
-use serde_json::Value;
-use tempfile::TempDir;
+use qkdkem_tests::{Host, Lab, PAPER, TRIPLE};
 
 pub(crate) fn triple() -> &'static Group {
-    Group::named("qkd_x25519mlkem768").unwrap()
+    Group::named(TRIPLE).unwrap()
 }
 
 pub(crate) fn paper() -> &'static Group {
-    Group::named("qkd_mlkem768").unwrap()
+    Group::named(PAPER).unwrap()
 }
 
-pub(crate) struct Lab {
-    pub(crate) network: Simulator,
-    hosts: AtomicUsize,
-    _dir: TempDir,
+/// A host that writes no log but its audit log, since the test runner cannot capture one.
+pub(crate) fn host(lab: &Lab, sae_id: &str) -> Host {
+    lab.host_without_module(sae_id)
+        .edit(|it| it.replace("[log]\n", "[log]\nlevel = \"off\"\n"))
 }
 
-/// One process at a site.
-pub(crate) struct Host {
-    endpoint: Endpoint,
-    audit: PathBuf,
+/// An endpoint with a host's settings.
+pub(crate) fn endpoint_on(host: &Host) -> Endpoint {
+    let setup = Setup::load(Some(&host.settings()), &|_| None, Arc::new(PlainHost));
+    Endpoint::new(Arc::new(setup))
 }
 
-impl std::ops::Deref for Host {
-    type Target = Endpoint;
-
-    fn deref(&self) -> &Endpoint {
-        &self.endpoint
-    }
-}
-
-impl Lab {
-    pub(crate) fn new(spec: Spec) -> Self {
-        let dir = TempDir::new().unwrap();
-        Self {
-            network: Simulator::start(spec, dir.path()).unwrap(),
-            hosts: AtomicUsize::new(0),
-            _dir: dir,
-        }
-    }
-
-    pub(crate) fn host(&self, sae_id: &str) -> Host {
-        self.host_with(sae_id, |settings| settings)
-    }
-
-    pub(crate) fn host_with(&self, sae_id: &str, edit: impl FnOnce(String) -> String) -> Host {
-        let site = self.network.site(sae_id);
-        let path = site.dir().join(format!(
-            "{}.toml",
-            self.hosts.fetch_add(1, Ordering::Relaxed)
-        ));
-        let audit = path.with_extension("jsonl");
-        let settings = site
-            .settings(self.network.spec().api)
-            .replace("[kme]", "[kme]\ntimeout = \"30s\"");
-        fs::write(
-            &path,
-            format!(
-                "{}\n[log]\nlevel = \"off\"\naudit = {audit:?}\n",
-                edit(settings)
-            ),
-        )
-        .unwrap();
-        let setup = Setup::load(Some(&path), &|_| None, Arc::new(PlainHost));
-        Host {
-            endpoint: Endpoint::new(Arc::new(setup)),
-            audit,
-        }
-    }
-
-    pub(crate) fn counts(&self, sae_id: &str) -> KmeCounts {
-        self.network.site(sae_id).counts()
-    }
-}
-
-pub(crate) fn client_flow(settings: String) -> String {
-    settings.replace("flow = \"server\"", "flow = \"client\"")
-}
-
-impl Host {
-    pub(crate) fn audit(&self) -> Vec<Value> {
-        let text = fs::read_to_string(&self.audit).unwrap();
-        let whole_lines = text
-            .split_inclusive('\n')
-            .filter(|line| line.ends_with('\n'));
-        whole_lines
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
-    }
-
-    pub(crate) fn count(&self, result: &str) -> usize {
-        self.audit()
-            .iter()
-            .filter(|line| line["result"] == result)
-            .count()
-    }
+/// An endpoint on a new host.
+pub(crate) fn endpoint(lab: &Lab, sae_id: &str) -> Endpoint {
+    endpoint_on(&host(lab, sae_id))
 }
 
 /// What a handshake left on the wire, and its QKD key.
@@ -146,15 +70,6 @@ pub(crate) fn handshake(
         hello: exchange.share().to_vec(),
         key,
     })
-}
-
-#[track_caller]
-pub(crate) fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(2));
-    }
 }
 
 #[track_caller]

@@ -5,13 +5,14 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
+use qkdkem_harness::{Cnf, audit};
 use qkdkem_supply::settings::Api;
 use serde_json::Value;
 
 use super::Report;
 use super::report::Outcome;
 use super::site::Site;
-use crate::{PAPER, Process, Server, TRIPLE, lab, module, process};
+use crate::{PAPER, Process, Server, TRIPLE, module, process};
 
 pub(super) fn run([a, b]: &[Site; 2], dir: &Path, report: &mut Report) {
     let mut request = process::command("openssl");
@@ -42,11 +43,11 @@ pub(super) fn run([a, b]: &[Site; 2], dir: &Path, report: &mut Report) {
 fn handshake(group: &str, flow: &str, client: &Site, server: &Site, dir: &Path) -> Outcome {
     let openssl = |site: &Site, arguments: &str| -> Command {
         fs::write(site.file("jsonl"), "").unwrap();
-        fs::write(
-            site.file("cnf"),
-            lab::cnf(&module(), &site.write_settings(flow), group),
-        )
-        .unwrap();
+        let cnf = Cnf {
+            module: Some(&module()),
+            settings: Some(&site.write_settings(flow)),
+        };
+        fs::write(site.file("cnf"), cnf.unguarded(group).unwrap()).unwrap();
         let mut command = process::command("openssl");
         command
             .args(arguments.split(' '))
@@ -85,13 +86,11 @@ fn handshake(group: &str, flow: &str, client: &Site, server: &Site, dir: &Path) 
     }
 }
 
+/// The ID in the site's audit log, if that has exactly one entry and the key was used.
 fn used_key(site: &Site) -> Option<String> {
-    // Anything but exactly one line fails to parse.
-    let entry: Value = serde_json::from_slice(&fs::read(site.file("jsonl")).ok()?).ok()?;
-    Some(
-        entry["key_id"]
-            .as_str()
-            .filter(|_| entry["result"] == "used")?
-            .to_owned(),
-    )
+    let entries = audit::final_entries::<Value>(&site.file("jsonl")).ok()?;
+    match &Vec::from_iter(entries)[..] {
+        [Ok(entry)] if entry["result"] == "used" => Some(entry["key_id"].as_str()?.to_owned()),
+        _ => None,
+    }
 }
