@@ -24,7 +24,7 @@ impl End<'_> {
         let Some(version) = self.1 else {
             return (host, None);
         };
-        let host = host.with_agent("users = [\"nobody\"]");
+        let host = host.with_agent_for_nginx();
         let agent = Agent::start_with(&mut version.qkdkem(), &host);
         assert_runs(&maps(&agent), &version.program);
         (host, Some(agent))

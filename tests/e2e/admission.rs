@@ -68,7 +68,7 @@ fn strangers_and_replays_draw_no_key_while_the_peer_connects() {
         let ((alice, public), (stranger, _)) = (signer(&lab), signer(&lab));
         let mut bob = admit(lab.host("bob"), &[&public]).groups(&format!("{TRIPLE}:{PAPER}"));
         if with_agent {
-            bob = bob.with_agent("users = [\"nobody\"]");
+            bob = bob.with_agent_for_nginx();
         }
         let (agent, nginx) = (
             with_agent.then(|| Agent::start(&bob)),

@@ -11,8 +11,6 @@ use std::thread;
 use nix::sys::signal::Signal;
 use qkdkem_tests::*;
 
-const NOBODY: u32 = 65534;
-
 /// Makes handshakes until five one-shot clients in a row have found their key waiting.
 fn warm_up(pair: &Pair) {
     let waited = |host: &Host| {

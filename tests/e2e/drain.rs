@@ -33,7 +33,7 @@ fn an_agent_keeps_one_budget_for_the_host_across_a_reload() {
         .host("bob")
         .groups(TRIPLE)
         .with(BUDGET)
-        .with_agent("users = [\"nobody\"]");
+        .with_agent_for_nginx();
     let agent = Agent::start(&bob);
     let (nginx, other) = (Nginx::start(&bob, 4), OpenSsl::system().server(&bob, &[]));
     assert_eq!(flood(other.port, 12) + flood(nginx.port, 50), 20);
@@ -98,7 +98,7 @@ fn a_key_id_is_honoured_once_by_all_workers() {
         lab.site("bob").inject(Fault::KeepsKeys);
         let mut bob = lab.host("bob").groups(&format!("{PAPER}:{TRIPLE}"));
         if with_agent {
-            bob = bob.with_agent("users = [\"nobody\"]");
+            bob = bob.with_agent_for_nginx();
         }
         let (agent, nginx) = (
             with_agent.then(|| Agent::start(&bob)),

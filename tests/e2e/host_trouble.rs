@@ -9,8 +9,6 @@ use qkdkem_tests::*;
 
 use crate::drain::flood;
 
-const NOBODY: u32 = 65534;
-
 #[test]
 fn the_want_of_a_thread_is_named_and_service_returns_with_one() {
     if !have(is_root(), "root, to run programs as another user") {

@@ -160,7 +160,7 @@ fn the_other_peer_is_served(condition: Condition) {
         .host("hub")
         .groups(TRIPLE)
         .kme("timeout = \"2s\"")
-        .with_agent("users = [\"nobody\"]");
+        .with_agent_for_nginx();
     let (_agent, server) = (Agent::start(&hub), Nginx::start(&hub, 1));
     let carol = lab.host("carol").groups(TRIPLE);
     hub.site.impose(condition);

@@ -21,9 +21,7 @@ pub(crate) fn with_peers(lab: &Lab, count: u64) -> Host {
 
 /// Starts a server that refuses hellos which name a key.
 fn hub(lab: &Lab) -> (Agent, Nginx) {
-    let bob = with_peers(lab, 9_999)
-        .groups(TRIPLE)
-        .with_agent("users = [\"nobody\"]");
+    let bob = with_peers(lab, 9_999).groups(TRIPLE).with_agent_for_nginx();
     let bob = bob.edit(|settings| format!("accept_flows = \"server\"\n{settings}"));
     (Agent::start(&bob), Nginx::start(&bob, 1))
 }

@@ -105,7 +105,7 @@ impl<'a> Run<'a> {
             .groups(&format!("{TRIPLE}:{PAPER}"))
             .with(&expansion);
         if with_agent {
-            server = server.with_agent("users = [\"nobody\"]");
+            server = server.with_agent_for_nginx();
         }
         let agent = with_agent.then(|| Agent::start(&server));
         let nginx = Nginx::start(&server, 4);

@@ -185,6 +185,11 @@ impl Host {
         self.with(&section)
     }
 
+    /// Adds an `[agent]` section that admits nginx's workers, which run as `nobody`.
+    pub fn with_agent_for_nginx(self) -> Self {
+        self.with_agent("users = [\"nobody\"]")
+    }
+
     /// A program that will load this host's `openssl.cnf`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = process::command(program);

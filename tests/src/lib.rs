@@ -51,6 +51,8 @@ pub use crate::version::Version;
 pub const PAPER: &str = "qkd_mlkem768";
 /// The recommended triple hybrid.
 pub const TRIPLE: &str = "qkd_x25519mlkem768";
+/// The user ID of `nobody`.
+pub const NOBODY: u32 = 65534;
 
 /// The root of the checkout.
 pub fn root() -> &'static Path {

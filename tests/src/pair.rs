@@ -21,8 +21,7 @@ impl Pair {
     #[track_caller]
     pub fn start(lab: &Lab, adjust: impl Fn(Host) -> Host) -> Self {
         let host = |name| lab.host(name).groups(TRIPLE);
-        let [alice, bob] =
-            ["alice", "bob"].map(|name| adjust(host(name).with_agent("users = [\"nobody\"]")));
+        let [alice, bob] = ["alice", "bob"].map(|name| adjust(host(name).with_agent_for_nginx()));
         let [alice_agent, bob_agent] = [&alice, &bob].map(Agent::start);
         Self {
             nginx: Nginx::start(&bob, 4),
