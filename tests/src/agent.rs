@@ -21,7 +21,7 @@ impl Agent {
         Self::start_with(&mut qkdkem(), host)
     }
 
-    /// The same with a `qkdkem` command of the caller's, which has no arguments yet.
+    /// Like [`start`](Self::start), but runs `qkdkem`, to which it adds the agent's arguments.
     #[track_caller]
     pub fn start_with(qkdkem: &mut Command, host: &Host) -> Self {
         let process = Process::spawn(qkdkem.args(["agent", "--config"]).arg(host.settings()));
@@ -31,7 +31,7 @@ impl Agent {
         Self { process, metrics }
     }
 
-    /// The status code and the page at one of its routes.
+    /// Fetches a path from its metrics port, and returns the HTTP status and the body.
     pub fn get(&self, route: &str) -> (u16, String) {
         let (mut stream, mut reply) = (TcpStream::connect(&self.metrics).unwrap(), String::new());
         let request = format!("GET {route} HTTP/1.0\r\n\r\n");
@@ -60,7 +60,8 @@ impl Agent {
             .sum()
     }
 
-    /// Sends SIGHUP, and waits until the log says how the reload went. The log allows five in 10 s.
+    /// Sends SIGHUP, and waits until the log says how the reload went. The agent logs at most five
+    /// reloads in 10 s, so a test must not reload more often.
     #[track_caller]
     pub fn reload(&self) {
         let reloads = || self.text().matches("reload").count();

@@ -1,4 +1,8 @@
-//! A bare ClientHello or ServerHello with any key share, from an end that has no KME.
+//! ClientHellos and ServerHellos built byte by byte, so that a test can send any key share without
+//! a KME.
+//!
+//! A key share is a base, which is the KEMs' public keys or ciphertexts, and then a suffix, which
+//! names the QKD key. In the triple hybrid the suffix is a `Trailer`.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -32,7 +36,8 @@ pub fn invented_id(n: u64) -> String {
     format!("00000000-0000-4000-8000-{n:012}")
 }
 
-/// Whether a hello in the triple hybrid gets a share in return.
+/// Sends a ClientHello in the triple hybrid as the SAE `sender`, and returns whether the server
+/// answers with a key share. Without a `key_id`, the hello asks the server to draw a key.
 #[track_caller]
 pub fn is_served(port: u16, sender: &str, key_id: Option<&str>) -> bool {
     let trailer = Trailer {
@@ -44,7 +49,7 @@ pub fn is_served(port: u16, sender: &str, key_id: Option<&str>) -> bool {
     matches!(send_hello(port, TRIPLE, &share), Reply::Share(_))
 }
 
-/// Sends one hello that offers only `group` to a loopback port.
+/// Sends a loopback port a ClientHello that offers only `group`, and does not wait for the answer.
 #[track_caller]
 pub fn begin_hello(port: u16, group: &str, share: &[u8]) -> TcpStream {
     let code = Group::named(group).unwrap().code_point.to_be_bytes();
@@ -77,7 +82,7 @@ pub fn begin_hello(port: u16, group: &str, share: &[u8]) -> TcpStream {
     stream
 }
 
-/// Sends such a hello, and reads the first answer.
+/// Like [`begin_hello`], but reads the server's first message.
 #[track_caller]
 pub fn send_hello(port: u16, group: &str, share: &[u8]) -> Reply {
     let code = Group::named(group).unwrap().code_point.to_be_bytes();
@@ -147,7 +152,7 @@ pub fn answer_hello(mut stream: TcpStream, reply: impl FnOnce(Trailer<'_>) -> Ve
     let _ = stream.read_to_end(&mut Vec::new());
 }
 
-/// The extensions from `key_share` on.
+/// Skips the extensions that come before `key_share`.
 fn find_key_share(mut extensions: &[u8]) -> &[u8] {
     while number(&extensions[..2]) != 51 {
         extensions = &extensions[4 + number(&extensions[2..4])..];
@@ -159,6 +164,7 @@ fn extension(kind: u8, body: &[u8]) -> Vec<u8> {
     [&[0, kind][..], &sized(2, body)].concat()
 }
 
+/// `bytes`, after their length in `width` bytes.
 fn sized(width: usize, bytes: &[u8]) -> Vec<u8> {
     [
         &bytes.len().to_be_bytes()[size_of::<usize>() - width..],
@@ -167,6 +173,7 @@ fn sized(width: usize, bytes: &[u8]) -> Vec<u8> {
     .concat()
 }
 
+/// Reads a big-endian number.
 fn number(bytes: &[u8]) -> usize {
     bytes
         .iter()

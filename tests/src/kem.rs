@@ -10,11 +10,11 @@ pub struct Kem {
     calls: usize,
 }
 
-/// A call that has been sent.
+/// A call whose answer [`Kem::answer`] has yet to read.
 pub struct Pending(String);
 
 impl Kem {
-    /// Starts the program that [`OpenSsl::compile`](crate::OpenSsl::compile) made of `kem`, and
+    /// Starts `program`, which is `kem.c` after [`OpenSsl::compile`](crate::OpenSsl::compile), and
     /// has it load the host's `openssl.cnf` into a library context of its own.
     #[track_caller]
     pub fn start(program: &Path, host: &Host) -> Self {
@@ -37,13 +37,13 @@ impl Kem {
         self.call(&format!("keygen {kem}")).unwrap().0
     }
 
-    /// The ciphertext and the secret, or the reason on the error queue.
+    /// Returns the ciphertext and the secret. An error is the reason on OpenSSL's error queue.
     #[track_caller]
     pub fn encapsulate(&mut self, kem: &str, public: &[u8]) -> Result<(Vec<u8>, Vec<u8>), String> {
         self.call(&format!("encapsulate {kem} {}", hex::encode(public)))
     }
 
-    /// The secret under the latest key pair, or the reason on the error queue.
+    /// Decapsulates with the latest key pair. An error is the reason on OpenSSL's error queue.
     #[track_caller]
     pub fn decapsulate(&mut self, ciphertext: &[u8]) -> Result<Vec<u8>, String> {
         Ok(self
@@ -51,14 +51,14 @@ impl Kem {
             .0)
     }
 
-    /// Makes any call, and waits for its answer.
+    /// Makes one of the calls that `kem.c` lists, and waits for its answer.
     #[track_caller]
     pub fn call(&mut self, call: &str) -> Result<(Vec<u8>, Vec<u8>), String> {
         let pending = self.send(call);
         self.answer(pending)
     }
 
-    /// Makes any call, and does not wait.
+    /// Like [`call`](Self::call), but does not wait.
     pub fn send(&mut self, call: &str) -> Pending {
         self.calls += 1;
         let tag = format!("<{}> ", self.calls);

@@ -47,9 +47,9 @@ pub use crate::process::{Output, Process, free_port, run, until};
 pub use crate::service::{ORIGIN_PAGE, Service, listen, recipe};
 pub use crate::version::Version;
 
-/// The paper's main group.
+/// The main group of the paper whose protocol this project implements: QKD with ML-KEM-768.
 pub const PAPER: &str = "qkd_mlkem768";
-/// The recommended triple hybrid.
+/// The recommended group, the triple hybrid: QKD with X25519 and ML-KEM-768.
 pub const TRIPLE: &str = "qkd_x25519mlkem768";
 /// The user ID of `nobody`.
 pub const NOBODY: u32 = 65534;
@@ -85,14 +85,15 @@ pub fn built(name: &str) -> PathBuf {
     path
 }
 
-/// Where `scripts/setup.sh` installs what is not from the system.
+/// Where `scripts/setup.sh` installs the programs that are not Debian packages.
 pub fn cache() -> PathBuf {
     let var = |name| env::var_os(name).map(PathBuf::from);
     let user = || var("XDG_CACHE_HOME").unwrap_or_else(|| var("HOME").unwrap().join(".cache"));
     var("QKDKEM_CACHE").unwrap_or_else(|| user().join("qkdkem"))
 }
 
-/// Returns `holds`. If it is false, says that the test lacks `what`, and in CI fails.
+/// Returns `holds`, which says whether something that the test needs is there. If it is not, this
+/// prints that the test is skipped for want of `what`, or panics if `CI` is set.
 #[track_caller]
 pub fn have(holds: bool, what: &str) -> bool {
     if !holds {

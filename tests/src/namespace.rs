@@ -1,4 +1,4 @@
-//! Hosts with a network of their own. Making one needs root.
+//! Network namespaces, which give a host a network of its own. Making one needs root.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -10,7 +10,7 @@ use nix::sched::{CloneFlags, setns};
 
 use crate::{Process, process, run, until};
 
-/// A network namespace, which lasts as long as this process in it.
+/// A network namespace. An idle process in it keeps it alive until this is dropped.
 pub struct Namespace(Process);
 
 impl Default for Namespace {
@@ -51,7 +51,7 @@ impl Namespace {
     pub fn forward(&self, address: SocketAddr) {
         self.run("ip link set lo up");
         let namespace = File::open(format!("/proc/{}/ns/net", self.id())).unwrap();
-        // Only this thread moves, and the socket stays where it was made.
+        // `setns` moves only the calling thread, and a socket stays in the namespace it was made in.
         let listen = move || {
             setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
             TcpListener::bind(address).unwrap()

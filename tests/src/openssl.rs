@@ -22,7 +22,7 @@ impl OpenSsl {
         }
     }
 
-    /// `3.5` or `4`, from conda-forge. The first comes with nginx and curl.
+    /// `3.5` or `4` from conda-forge, if it is installed. 3.5 comes with its own nginx and curl.
     #[track_caller]
     pub fn version(name: &'static str) -> Option<Self> {
         let prefix = cache().join(format!("openssl-{name}"));
@@ -55,7 +55,7 @@ impl OpenSsl {
             .map_or(name.into(), |prefix| prefix.join("bin").join(name))
     }
 
-    /// The `openssl` command, at a host.
+    /// The `openssl` command, under a host's `openssl.cnf`.
     pub fn command(&self, host: &Host) -> Command {
         host.command(self.program("openssl"))
     }
@@ -84,7 +84,7 @@ impl OpenSsl {
         command
     }
 
-    /// Has `s_client` fetch a page. If it says that it succeeded, the page has come.
+    /// Has `s_client` fetch a page. If it exits with success, this checks that the page came.
     #[track_caller]
     pub fn fetch(&self, host: &Host, port: u16, args: &[&str]) -> Output {
         let output = Process::spawn_with_input(

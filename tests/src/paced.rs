@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::{Host, OpenSsl, Process, until};
 
-/// A UUID and a line end.
+/// The bytes that `load.c` appends to its file for a finished handshake: a UUID and a line end.
 const ID_LINE: u64 = 37;
 const MAX_THREADS: u64 = 256;
 
@@ -17,12 +17,12 @@ pub struct Paced {
     dir: TempDir,
 }
 
-/// What came of a client's handshakes.
+/// The results of a client's handshakes.
 #[derive(Clone, Copy, Debug)]
 pub struct Tally {
-    /// Those that brought a page.
+    /// How many fetched the page.
     pub finished: u64,
-    /// The others.
+    /// How many did not.
     pub failed: u64,
     /// The mean time that one took.
     pub mean: Duration,

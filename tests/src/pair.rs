@@ -17,7 +17,7 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// Starts them, once `adjust` has changed each host's settings.
+    /// Starts both agents and nginx. `adjust` can first change each host's settings.
     #[track_caller]
     pub fn start(lab: &Lab, adjust: impl Fn(Host) -> Host) -> Self {
         let host = |name| lab.host(name).groups(TRIPLE);

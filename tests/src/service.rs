@@ -1,4 +1,4 @@
-//! A directory as `qkdkem init` leaves it, and the recipes run in it.
+//! A service's directory, set up by `qkdkem init`, in which the files of `recipes/` run.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -13,10 +13,10 @@ use crate::{
     run,
 };
 
-/// The page that the origin serves.
+/// The page of the origin, which is the plain HTTP server behind the recipes' proxies.
 pub const ORIGIN_PAGE: &str = "hello from the origin";
 
-/// The port of a plain HTTP server that runs as long as the tests do.
+/// The origin's port. It runs as long as the tests do.
 static ORIGIN: LazyLock<u16> = LazyLock::new(|| {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
@@ -33,7 +33,8 @@ static ORIGIN: LazyLock<u16> = LazyLock::new(|| {
     port
 });
 
-/// With an ECDSA certificate, TLS 1.2 would fail for want of a curve, and hide a downgrade.
+/// The servers' key. An ECDSA key would make TLS 1.2 fail whenever `Groups` lacks its curve, and so
+/// hide a downgrade that an RSA key allows.
 static RSA_KEY: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let output = process::command("openssl")
         .args(["genrsa", "2048"])
@@ -56,7 +57,7 @@ pub struct Service {
 }
 
 impl Service {
-    /// A service under the policy *require*, whose programs are those of `openssl`.
+    /// A service that requires QKD, and runs the programs that come with `openssl`.
     pub fn new(lab: &Lab, sae_id: &str, openssl: &OpenSsl) -> Self {
         let host = lab.host(sae_id).without_pool();
         let service = Self {
@@ -102,7 +103,7 @@ impl Service {
         (lines, notes)
     }
 
-    /// The text of one of its files, or nothing.
+    /// The text of one of its files, which is empty if the file is missing.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.dir.join(name)).unwrap_or_default()
     }
@@ -189,21 +190,21 @@ impl Service {
         self.serve_text(name, &recipe(name))
     }
 
-    /// Starts a variant of a server's recipe.
+    /// Like [`serve`](Self::serve), but with `text` in place of the recipe's own.
     #[track_caller]
     pub fn serve_text(&self, name: &str, text: &str) -> Server {
         let port = free_port();
         listen(&mut self.prepare(name, text, port, 0), port)
     }
 
-    /// Starts an `s_server` that has only `openssl.cnf` and these flags to go by.
+    /// Starts an `s_server` whose TLS options come only from `openssl.cnf` and `flags`.
     #[track_caller]
     pub fn s_server(&self, flags: &[&str]) -> Server {
         let usual = "s_server -www -accept 127.0.0.1:0 -cert server.pem -key server.key";
         Server::start(self.command("openssl").args(usual.split(' ')).args(flags))
     }
 
-    /// Has an `s_client` fetch a page, with only `openssl.cnf` and these flags to go by.
+    /// Has an `s_client` fetch a page. Its TLS options come only from `openssl.cnf` and `flags`.
     #[track_caller]
     pub fn s_client(&self, port: u16, flags: &[&str]) -> Output {
         let mut client = self.command("openssl");

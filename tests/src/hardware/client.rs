@@ -1,4 +1,5 @@
-//! The client suite: the KMEs through `etsi-client`. It also notes each device's habits.
+//! The client suite, which calls the KMEs through `etsi-client`. It also notes each KME's status
+//! and whether it takes GET.
 
 use std::error::Error;
 
@@ -13,7 +14,7 @@ use super::site::Site;
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const BATCH: usize = 3;
-/// Far longer than a handshake would wait for a key to reach the other KME.
+/// The pause that lets a drawn key reach the other KME. A handshake would wait far less.
 const SETTLING: std::time::Duration = std::time::Duration::from_millis(500);
 
 pub(super) fn run(sites: &[Site; 2], report: &mut Report) {
@@ -34,7 +35,7 @@ fn record(report: &mut Report, test: &str, keys: usize, outcome: Result<String>)
     report.record(test, keys, outcome.map_err(|error| error.to_string()));
 }
 
-/// Passes if the KME says that it has no such thing.
+/// Passes if the KME answered that it does not have the key or stream.
 fn not_found<T>(outcome: std::result::Result<T, etsi_client::Error>) -> Result<String> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::KeyNotFound => Ok(error.problem().into()),
@@ -91,7 +92,7 @@ async fn by_id([a, b]: &[Site; 2], report: &mut Report) -> Result<()> {
     };
     record(report, "a batch", spent, batch.await);
 
-    // The provider uses POST where it can, so how GET fares is only noted.
+    // The provider uses POST where it can, so a KME that refuses GET still passes.
     let request = KeyRequest {
         size: Some(256),
         ..KeyRequest::default()

@@ -1,6 +1,6 @@
 //! The tests that `make test-hardware` runs against two real KMEs, with few keys.
 //!
-//! Nothing here knows the simulator: the sites are only two settings files.
+//! Nothing here uses the simulator. All that it knows of a site is in that site's settings file.
 
 mod client;
 mod handshakes;
@@ -29,7 +29,7 @@ pub fn run(a: &Path, b: &Path) -> Report {
             return report;
         }
     };
-    // With a broken chain, the rest would only waste keys.
+    // If the doctor finds a fault, the other tests would fail too and only waste keys.
     if doctor(&sites, &mut report) {
         client::run(&sites, &mut report);
         handshakes::run(&sites, dir.path(), &mut report);

@@ -17,7 +17,7 @@ pub(super) struct Site {
 }
 
 impl Site {
-    /// Each is the other's only peer. Their files go into `dir`.
+    /// Reads two settings files, and makes each site the other's only peer. Their files go into `dir`.
     pub(super) fn pair(a: &Path, b: &Path, dir: &Path) -> Result<[Self; 2], String> {
         let load = |path| Settings::load(path).map_err(|error| error.to_string());
         let (a, b) = (load(a)?, load(b)?);
