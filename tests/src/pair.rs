@@ -1,6 +1,6 @@
 //! A client's host and a server's, each with an agent.
 
-use crate::{Agent, Host, Lab, Nginx, Paced, TRIPLE};
+use crate::{Agent, Host, Lab, Nginx, Output, Paced, TRIPLE, run};
 
 /// Clients at alice and nginx with four workers at bob, in the triple hybrid and the server flow.
 pub struct Pair {
@@ -17,12 +17,11 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// Starts them, once `adjust` has changed each host's settings.
+    /// Starts both agents and nginx. `adjust` can first change each host's settings.
     #[track_caller]
     pub fn start(lab: &Lab, adjust: impl Fn(Host) -> Host) -> Self {
         let host = |name| lab.host(name).groups(TRIPLE);
-        let [alice, bob] =
-            ["alice", "bob"].map(|name| adjust(host(name).with_agent("users = [\"nobody\"]")));
+        let [alice, bob] = ["alice", "bob"].map(|name| adjust(host(name).with_agent_for_nginx()));
         let [alice_agent, bob_agent] = [&alice, &bob].map(Agent::start);
         Self {
             nginx: Nginx::start(&bob, 4),
@@ -39,10 +38,14 @@ impl Pair {
         Paced::start(&self.alice, self.nginx.port, rate, count)
     }
 
+    /// Runs one curl at alice.
+    #[track_caller]
+    pub fn curl(&self) -> Output {
+        run(&mut self.alice.curl(self.nginx.port))
+    }
+
     /// Whether one curl gets its page.
     pub fn fetches(&self) -> bool {
-        crate::run(&mut self.alice.curl(self.nginx.port))
-            .status
-            .success()
+        self.curl().status.success()
     }
 }
