@@ -61,7 +61,8 @@ install_files() {
     sed "s|@BINDIR@|$bindir|" "$source/packaging/systemd/qkdkem-agent.service" |
         put 644 "$PREFIX/lib/systemd/system/qkdkem-agent.service"
     put 644 "$PREFIX/lib/sysusers.d/qkdkem.conf" <"$source/packaging/systemd/sysusers.conf"
-    put_all "$share/man/man1" "$work"/man/*
+    put_all "$share/man/man1" "$work"/man/*.1.gz
+    put_all "$share/man/man5" "$work"/man/*.5.gz
     put 644 "$share/bash-completion/completions/qkdkem" <"$work/bash"
     put 644 "$share/fish/vendor_completions.d/qkdkem.fish" <"$work/fish"
     put 644 "${ZSHDIR:-$share/zsh/site-functions}/_qkdkem" <"$work/zsh"
