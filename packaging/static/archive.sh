@@ -12,7 +12,12 @@ for name in register autoload; do
     "${CC:-cc}" -O2 -fPIC -Wall ${CFLAGS:-} $(pkg-config --cflags libcrypto) \
         -c "$here/$name.c" -o "$work/$name.o"
 done
-"${LD:-ld}" --relocatable --gc-sections --force-group-allocation --strip-debug \
+# Each function has a section of its own, which slows every tool that reads the library. Once the
+# unused ones are dropped, the rest are joined.
+for name in text rodata data.rel.ro data bss gcc_except_table; do
+    echo "SECTIONS { .$name 0 : { *(.$name .$name.*) } }"
+done >"$work/join.ld"
+"${LD:-ld}" --relocatable --gc-sections --force-group-allocation --strip-debug --script "$work/join.ld" \
     --undefined=OSSL_provider_init "$1" -o "$work/provider.o"
 "${OBJCOPY:-objcopy}" --redefine-sym OSSL_provider_init=qkdkem_provider_init \
     --keep-global-symbol=qkdkem_provider_init \
