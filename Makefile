@@ -101,10 +101,11 @@ uninstall:
 
 package: build
 	scripts/setup.sh package
-	packaging/package.sh $(TARGET_DIR)/release $(TARGET_DIR)/package
+	packaging/package.sh $(TARGET_DIR)/release $(TARGET_DIR)/package "$(FEATURES)"
 
 test-packaging:
-	scripts/setup.sh build test package test-packaging
+	scripts/setup.sh build research test package test-packaging
+	scripts/compat.sh build
 	tests/packaging/run.sh
 
 # The plugin for strongSwan. docs/strongswan.md describes STRONGSWAN_SOURCE and STRONGSWAN_PLUGINS.

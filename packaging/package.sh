@@ -1,6 +1,6 @@
 #!/bin/sh
-# Usage: package.sh BUILD_DIR OUTPUT_DIR
-# Makes a tarball, and a .deb where dpkg's tools are.
+# Usage: package.sh BUILD_DIR OUTPUT_DIR [FEATURES]
+# Makes a tarball, and a .deb where debhelper is. DEBFULLNAME and DEBEMAIL name another maintainer.
 set -eu
 umask 022
 here=$(cd "$(dirname "$0")" && pwd)
@@ -9,37 +9,46 @@ version=$("$build/qkdkem" --version | cut -d' ' -f2)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$output"
+"$here/copyright.py" "${3:-}" >"$work/copyright"
+rust_notices=$(rustc --print sysroot)/share/doc/rust/COPYRIGHT-library.html
 
 # stage ROOT PREFIX LIBDIR MODULESDIR
 stage() {
     DESTDIR=$1 PREFIX=$2 LIBDIR=$3 MODULESDIR=$4 "$here/install.sh" install "$build"
     rm "$1$2/share/qkdkem/installed-files"
-    strip --strip-unneeded "$1$2/bin/qkdkem" "$1$4/qkdkem.so"
+    cp "$work/copyright" "$1$2/share/doc/qkdkem"
+    [ ! -f "$rust_notices" ] || cp "$rust_notices" "$1$2/share/doc/qkdkem"
 }
 
 name=qkdkem-$version-$(uname -m)-linux
 stage "$work/tar" /usr/local /usr/local/lib /usr/local/lib/ossl-modules
 mv "$work/tar/usr/local" "$work/$name"
+strip --strip-unneeded "$work/$name/bin/qkdkem" "$work/$name/lib/ossl-modules/qkdkem.so"
 tar -C "$work" --sort=name --owner=0 --group=0 --numeric-owner -czf "$output/$name.tar.gz" "$name"
 echo "$output/$name.tar.gz"
 
-if ! command -v dpkg-shlibdeps >/dev/null; then
-    echo "No .deb was made: that needs dpkg-dev" >&2
+if ! command -v dh >/dev/null; then
+    echo "No .deb was made: that needs debhelper" >&2
     exit 0
 fi
-root=$work/debian/qkdkem
-arch=$(dpkg --print-architecture)
+deb=qkdkem_${version}_$(dpkg --print-architecture).deb
 libdir=/usr/lib/$(dpkg-architecture --query DEB_HOST_MULTIARCH)
 export ZSHDIR=/usr/share/zsh/vendor-completions
-stage "$root" /usr "$libdir" "$libdir/ossl-modules"
-cat "$here"/../LICENSE-* >"$root/usr/share/doc/qkdkem/copyright"
-mkdir -p "$root/etc/qkdkem" "$root/DEBIAN"
-# dpkg-shlibdeps insists on this file, and needs nothing from it.
-touch "$work/debian/control"
-depends=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/qkdkem" "$root$libdir/ossl-modules/qkdkem.so")
-sed "s/@VERSION@/$version/; s/@ARCH@/$arch/; s/@DEPENDS@/${depends#*=}/
-    s/@SIZE@/$(du -sk "$root" | cut -f1)/" "$here/deb/control.in" >"$root/DEBIAN/control"
-install -m 755 "$here/deb/postinst" "$here/deb/prerm" "$root/DEBIAN"
-(cd "$root" && find usr -type f -exec md5sum {} + | sort -k2 >DEBIAN/md5sums)
-dpkg-deb --root-owner-group -Zgzip --build "$root" "$output/qkdkem_${version}_$arch.deb" >/dev/null
-echo "$output/qkdkem_${version}_$arch.deb"
+stage "$work/deb/staged" /usr "$libdir" "$libdir/ossl-modules"
+cp -r "$here/debian" "$work/deb"
+(
+    cd "$work/deb"
+    if [ "$(dpkg-parsechangelog --show-field Version)" != "$version" ]; then
+        echo "Add version $version to $here/debian/changelog" >&2
+        exit 1
+    fi
+    project=$(sed -n 's/^Maintainer: //p' debian/control)
+    email=${project#*<}
+    export MAINTAINER="${DEBFULLNAME:-${project% <*}} <${DEBEMAIL:-${email%>}}>"
+    # The unit's directory differs between Debian's releases, so debhelper chooses it.
+    mv staged/usr/lib/systemd/system/qkdkem-agent.service debian/qkdkem.qkdkem-agent.service
+    rm -r staged/usr/lib/systemd staged/usr/share/doc/qkdkem/LICENSE-*
+    DH_QUIET=1 debian/rules binary >/dev/null
+)
+mv "$work/$deb" "$output"
+echo "$output/$deb"

@@ -166,10 +166,10 @@ setup() {
     fi
     ;;
   package)
-    debian dpkg-dev binutils
+    debian debhelper python3
     ;;
   test-packaging)
-    debian git make man-db systemd procps
+    debian git make man-db systemd procps lintian logrotate jq
     # The mirror for nginx's source is read from apt's lists, which container images drop.
     [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
     ;;

@@ -10,6 +10,7 @@ chmod 755 "$work"
 unset QKDKEM_CONFIG OPENSSL_MODULES SUDO_USER DESTDIR PREFIX
 export OPENSSL_CONF=/dev/null
 PATH=$PATH:/usr/sbin
+: "${QKDKEM_CACHE:?run this with: make test-packaging}"
 
 finish() {
   local status=$?
@@ -56,6 +57,25 @@ serve() {
 
 probe() { "$1" probe "localhost:$port" --config "$alice" --cafile ca.pem --timeout 60s --strict; }
 
+# fails COMMAND...: unlike `!`, this stops the script if the command succeeds.
+fails() { ! "$@"; }
+
+# The release's own scripts pack its command and module. The upgrade does not use its static library,
+# which is slow to pack, so that has only the entry point.
+pack_release() {
+  local commit
+  commit=$(<tests/compat/released-commit)
+  mkdir -p "$work/release/build"
+  git archive "$commit" | tar -x -C "$work/release"
+  cd "$work/release"
+  ln -s "$QKDKEM_CACHE/released-$commit"/* build
+  cc -x c -c -o build/entry.o - <<<'void OSSL_provider_init(void) {}'
+  ar rc build/libqkdkem.a build/entry.o
+  packaging/package.sh build .
+}
+pack_release &>"$work/release.log" &
+packing_release=$!
+
 step "make install"
 prefix=$work/prefix
 in_checkout install PREFIX="$prefix"
@@ -76,7 +96,17 @@ grep -qxF "module = $prefix/lib/ossl-modules/qkdkem.so" openssl.cnf
 OPENSSL_CONF=$PWD/openssl.cnf serve nginx
 probe "$prefix/bin/qkdkem"
 [[ $(OPENSSL_CONF=$work/net/alice/openssl.cnf curl -qsS --cacert ca.pem "https://localhost:$port/") == "from the origin" ]]
-[[ $(man -M "$prefix/share/man" qkdkem-probe) == *--cafile* ]]
+manual() { MANWIDTH=80 man -M "$prefix/share/man" "$@"; }
+[[ $(manual qkdkem-probe) == *--cafile*"EXIT STATUS"*FILES* ]]
+[[ $(manual qkdkem-agent) == *SIGNALS*SIGHUP*"EXIT STATUS"*FILES* ]]
+while read -r page; do
+  [[ $(manual "$page") == *"EXIT STATUS"* ]]
+done < <(sed -n 's/^# //p' "$checkout/packaging/man-sections.md")
+# Each key in the manual's tables starts an entry.
+# shellcheck disable=SC2016 # Markdown's backquotes
+diff <(sed -n 's/^| `\([a-z_]*\)` |.*/\1/p' "$checkout/docs/settings.md") \
+  <(zcat "$prefix/share/man/man5/qkdkem.toml.5.gz" | sed -n '/^\.TP/{n; s/^\\fB\([a-z_]*\)\\fR.*/\1/p}')
+[[ $(manual 5 qkdkem.toml) == *'max_key_age  (Default: "60s")'* ]]
 # shellcheck disable=SC2016 # for the inner shell
 offered=$(bash -c '. "$1"; COMP_WORDS=(qkdkem pro) COMP_CWORD=1; _qkdkem qkdkem pro qkdkem; echo "$COMPREPLY"' \
   - "$prefix/share/bash-completion/completions/qkdkem")
@@ -97,7 +127,11 @@ in_checkout uninstall DESTDIR="$work/stage"
 
 step "the tarball"
 rm -rf "$target/package"
-in_checkout package
+DEBFULLNAME="Site packagers" DEBEMAIL=packages@example.org in_checkout package
+deb=$(echo "$target"/package/qkdkem_*.deb)
+# It takes one core for a while, so its verdict is read at the end. It also checks the man pages.
+lintian --allow-root --info --display-info --pedantic --fail-on error,warning,info,pedantic "$deb" &>"$work/lintian.log" &
+lintian=$!
 tar -C "$work" -xf "$target"/package/qkdkem-*.tar.gz
 unpacked=$(echo "$work"/qkdkem-*-linux)
 service tarball "$unpacked/bin/qkdkem"
@@ -105,32 +139,121 @@ grep -qF "module = $unpacked/" openssl.cnf
 OPENSSL_CONF=$PWD/openssl.cnf serve nginx
 probe "$unpacked/bin/qkdkem"
 
-step "the .deb, and its agent"
-root=$work/root
-mkdir -p "$root"/var/lib/dpkg/{info,updates}
-# The scratch root has none of the dependencies, so dpkg is told of them, and of nothing that it could remove.
-dpkg-query --show --showformat='Package: ${Package}\nStatus: ${Status}\nVersion: ${Version}\nArchitecture: ${Architecture}\n\n' \
-  libc6 libgcc-s1 'libssl3*' openssl procps systemd >"$root/var/lib/dpkg/status"
-in_root() { dpkg --root="$root" --log=/dev/null --force-script-chrootless --force-not-root "$@" &>>"$work/dpkg.log"; }
-in_root --install "$target"/package/qkdkem_*.deb
+step "the .deb: install and purge"
+[[ $(dpkg-deb --field "$deb" Maintainer) == "Site packagers <packages@example.org>" ]]
+# No systemd runs in the scratch root, and the machine's own must hear nothing of it.
+mkdir "$work/bin"
+cat >"$work/bin/systemctl" <<END
+#!/bin/sh
+[ "\$*" != "reload qkdkem-agent" ] || exec sh -e "$work/reload"
+END
+chmod +x "$work/bin/systemctl"
+PATH=$work/bin:$PATH
+
+new_root() {
+  root=$work/$1
+  mkdir -p "$root"/var/lib/dpkg/{info,updates} "$root/usr/lib"
+  ln -s usr/lib "$root/lib"
+  # It has none of the dependencies, so dpkg is told of them, and of nothing that it could remove.
+  dpkg-query --show --showformat='Package: ${Package}\nStatus: ${Status}\nVersion: ${Version}\nArchitecture: ${Architecture}\n\n' \
+    libc6 libgcc-s1 'libssl3*' openssl procps systemd >"$root/var/lib/dpkg/status"
+}
+in_root() { dpkg --root="$root" --log=/dev/null --force-script-chrootless --force-not-root --force-unsafe-io "$@" &>"$work/dpkg.log"; }
+left_in_root() { find "$root" -path "$root/var/lib/dpkg" -prune -o -path "$root/*qkdkem*" "$@" -printf '%P\n' | sort | xargs; }
+
+new_root fresh
+in_root --install "$deb"
+fails grep -q "old qkdkem" "$work/dpkg.log"
 grep -q '^qkdkem:' "$root/etc/passwd"
 [[ -f $root$modules/qkdkem.so && -z $(find "$root" -name '*.cnf' -o -path '*/etc/ssl*' -o -name '*.wants') ]]
+copyright=$root/usr/share/doc/qkdkem/copyright
+cmp "$copyright" "$unpacked/share/doc/qkdkem/copyright"
+# A crate's notice, and one of the C code inside a crate. Crates that only tests use are left out.
+grep -q '^curve25519-dalek .*/LICENSE$' "$copyright"
+grep -q 'fiat-crypto authors' "$copyright"
+fails grep -q proptest "$copyright"
+in_root --purge qkdkem
+[[ -z $(left_in_root) ]]
+
+step "the .deb: an upgrade from the release"
+wait "$packing_release"
+new_root upgraded
+in_root --install "$work"/release/qkdkem_*.deb
+systemctl=$(command -pv systemctl)
+"$systemctl" --quiet --root="$root" enable qkdkem-agent
+service old "$root/usr/bin/qkdkem"
+OPENSSL_CONF=$PWD/openssl.cnf serve nginx
+old_nginx=$!
+probe "$unpacked/bin/qkdkem"
+in_root --install "$deb"
+# That nginx and its workers are named. The others, whose modules are elsewhere, are not.
+diff <(awk '$1 ~ /^[0-9]+$/ { print $1, $NF }' "$work/dpkg.log" | sort) \
+  <(ps -o pid=,comm= -p "$old_nginx" --ppid "$old_nginx" | awk '{ print $1, $2 }' | sort)
+grep -q "old qkdkem" "$work/dpkg.log"
+probe "$root/usr/bin/qkdkem"
+"$systemctl" --quiet --root="$root" is-enabled qkdkem-agent
+
+step "the .deb: its agent, and log rotation under traffic"
 service deb "$root/usr/bin/qkdkem" --agent --agent-socket agent.sock --agent-user "$(id -un)" --agent-allow nobody
 grep -qF "module = $root/" openssl.cnf
+logs=$root/var/log/qkdkem
+mkdir -p "$logs"
+sed -i 's/^keys_per_second = .*/keys_per_second = 1000/' qkdkem.toml
+printf '[log]\nlevel = "info"\nfile = "%s"\naudit = "%s"\n' "$logs/qkdkem.log" "$logs/audit.jsonl" >>qkdkem.toml
 from_unit() {
   sed -n "s|=/usr/bin/qkdkem|=$root/usr/bin/qkdkem|; s| /etc/qkdkem| $PWD|; s|^$1=||p" \
-    "$root/usr/lib/systemd/system/qkdkem-agent.service"
+    "$root/lib/systemd/system/qkdkem-agent.service"
 }
 read -ra start < <(from_unit ExecStart)
 "${start[@]}" 2>"$work/agent.log" &
 agent=$!
 await grep -q listening "$work/agent.log"
+{ echo "MAINPID=$agent" && from_unit ExecReload; } >"$work/reload"
 OPENSSL_CONF=$PWD/openssl.cnf serve nginx
-MAINPID=$agent sh -ec "$(from_unit ExecReload)"
-await grep -q reloaded "$work/agent.log"
+
+sed "s|/var/log/qkdkem|$logs|; s|qkdkem qkdkem$|$(id -un) $(id -gn)|" "$root/etc/logrotate.d/qkdkem" >logrotate.conf
+chmod 644 logrotate.conf
+rotate() { logrotate --force --state logrotate.state logrotate.conf 2>"$work/logrotate.log"; }
+has_moved_on() { [[ -s $logs/audit.jsonl && -z $(find "/proc/$agent/fd" -lname '*.jsonl.1') ]]; }
+# Each line is the ID of one handshake's key.
+while [[ ! -e stop ]]; do
+  "$root/usr/bin/qkdkem" probe "localhost:$port" --config "$alice" --cafile ca.pem --timeout 60s --json |
+    jq -er .key_id
+done >keys &
+traffic=$!
+for _ in 1 2 3; do
+  await has_moved_on
+  rotate
+done
+await has_moved_on
+# A file that some program still has open is not compressed.
+fails rotate 3>>"$logs/audit.jsonl.1"
+grep -q "still open" "$work/logrotate.log"
+# Nor is the one that the agent keeps when it refuses its settings, since the new one stays empty.
+echo "unknown = 1" >>qkdkem.toml
+fails rotate
+rotate
+sed -i '$d' qkdkem.toml
+systemctl reload qkdkem-agent
+await has_moved_on
+rotate
+await has_moved_on
+touch stop
+wait "$traffic"
 probe "$root/usr/bin/qkdkem"
+kill "$agent"
+wait "$agent"
+[[ -f $logs/audit.jsonl.5.gz && ! -e agent.sock ]]
+# The agent writes the audit log. nginx writes the other lines, to the file that it first opened.
+[[ -z $(comm -23 <(sort keys) <(zcat -f "$logs"/audit.jsonl* | jq -r 'select(.result == "used").key_id' | sort)) ]]
+[[ $(cat "$logs"/qkdkem.log* | grep -cFf keys) == "$(wc -l <keys)" ]]
+echo "All $(wc -l <keys) keys are in both logs."
+
+step "the .deb: a purge keeps the operator's files"
+cp qkdkem.toml sae.key "$root/etc/qkdkem"
 in_root --purge qkdkem
-[[ -z $(find "$root" -path "$root/var" -prune -o -name '*qkdkem*' -print) ]]
+[[ $(left_in_root ! -type d ! -name 'audit.jsonl*') == "etc/qkdkem/qkdkem.toml etc/qkdkem/sae.key" ]]
+[[ -f $logs/audit.jsonl && -f $logs/audit.jsonl.5.gz ]]
 
 step "the static library, in nginx from Debian's source package"
 mkdir -p "$work/source/lists/partial" "$work/source/parts"
@@ -187,5 +310,9 @@ export OPENSSL_MODULES=$work/nowhere
 await grep -q Ready "$work/sim-alone.log"
 "$alone" doctor --config "$work/net-alone/alice/qkdkem.toml" >"$work/doctor.log"
 probe "$alone"
+
+step "lintian"
+wait "$lintian"
+cat "$work/lintian.log"
 
 step "all passed"
