@@ -64,6 +64,12 @@ impl Group {
         })
     }
 
+    /// Fails if [`encapsulate`](Self::encapsulate) would refuse this base, in a fraction of its time.
+    pub fn check(&self, client_base: &[u8]) -> Result<(), Error> {
+        self.by_part(Side::Client, client_base)?
+            .try_for_each(|(kem, public)| self.algorithm(kem)?.check(public))
+    }
+
     /// Answers the base of a client's share with the base of the server's.
     pub fn encapsulate(
         &self,

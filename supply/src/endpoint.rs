@@ -6,9 +6,11 @@ use std::{mem, process};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::Shared;
-use qkdkem_hybrid::{BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, ShareDigest, Side};
+use qkdkem_hybrid::{
+    BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, Share, ShareDigest, Side,
+};
 
-use crate::agent::protocol::Hello;
+use crate::agent::protocol::{Hello, Request};
 use crate::caller::{self, Caller};
 use crate::config::Config;
 use crate::driver::{self, Driver};
@@ -194,21 +196,25 @@ impl Endpoint {
         group: &'static Group,
         client_share: &[u8],
     ) -> Result<(Vec<u8>, Secret), Error> {
-        // All that can be wrong with the share is found before a key is touched.
-        let client_share = group.split(Side::Client, client_share)?;
-        let (mut share, base) = group.encapsulate(client_share.base, &mut OsRandom)?;
+        let Share { base, suffix } = group.split(Side::Client, client_share)?;
         let hello = Hello {
             group,
-            digest: digest(group, client_share.base),
-            suffix: client_share.suffix,
+            digest: digest(group, base),
+            suffix,
         };
+        let encapsulate = || group.encapsulate(base, &mut OsRandom);
         self.setup.check_roles(group, false)?;
-        let (suffix, key) = match self.supply()? {
-            Supply::Driver(driver) => driver.answer(hello, &self.caller()),
-            Supply::Agent(agent) => agent.answer(hello),
-        }?;
+        // Either way, all that can be wrong with the share is found before a key is touched.
+        let ((mut share, secret), (suffix, key)) = match self.supply()? {
+            Supply::Driver(driver) => (encapsulate()?, driver.answer(hello, &self.caller())?),
+            Supply::Agent(agent) => {
+                group.check(base)?;
+                let call = agent.send(Request::Answer(hello), None)?;
+                (encapsulate()?, call.key()?)
+            }
+        };
         share.extend_from_slice(&suffix);
-        Ok((share, join(base, key)?))
+        Ok((share, join(secret, key)?))
     }
 
     /// Derives the client's secret from the server's share.
@@ -223,26 +229,37 @@ impl Endpoint {
             ..
         } = exchange;
         let reply = group.split(Side::Server, server_share)?;
-        let base = key_pair.decapsulate(reply.base)?;
         let hello = Hello {
             group,
             digest: *digest,
             suffix: &share[key_pair.public().len()..],
         };
-        let reservation = Arc::ptr_eq(endpoint, &self.identity)
-            .then(|| lock(reservation).take())
-            .flatten();
-        let key = match (self.supply()?, reservation) {
-            (Supply::Driver(driver), Some(Reservation::Driver(reservation))) => {
-                driver.finish(hello, Some(reservation), reply.suffix, &self.caller())
+        let take_reservation = || {
+            let is_ours = Arc::ptr_eq(endpoint, &self.identity);
+            is_ours.then(|| lock(reservation).take()).flatten()
+        };
+        match self.supply()? {
+            Supply::Driver(driver) => {
+                let secret = key_pair.decapsulate(reply.base)?;
+                let held = match take_reservation() {
+                    Some(Reservation::Driver(held)) => Some(held),
+                    _ => None,
+                };
+                join(
+                    secret,
+                    driver.finish(hello, held, reply.suffix, &self.caller())?,
+                )
             }
-            (Supply::Driver(driver), _) => driver.finish(hello, None, reply.suffix, &self.caller()),
-            (Supply::Agent(agent), Some(Reservation::Agent(reservation))) => {
-                agent.finish(hello, Some(reservation), reply.suffix)
+            Supply::Agent(agent) => {
+                let held = match take_reservation() {
+                    Some(Reservation::Agent(held)) => Some(held),
+                    _ => None,
+                };
+                // The server has spent the key already, so it need not wait for a valid ciphertext.
+                let call = agent.send(Request::Finish(hello, reply.suffix), held)?;
+                join(key_pair.decapsulate(reply.base)?, call.key()?.1)
             }
-            (Supply::Agent(agent), _) => agent.finish(hello, None, reply.suffix),
-        }?;
-        join(base, key)
+        }
     }
 
     /// Wipes pooled keys, closes key streams and ends the background threads. Dropping does too.

@@ -169,10 +169,13 @@ fn a_malformed_share_is_refused_by_name_and_costs_no_kme_call() {
         (trailer(&[&[1], &field(200, b"no sender")]), "trailer"),
         (trailer(&[&[1], &field(1, b"mallory")]), "mallory"),
     ];
-    for openssl in OpenSsl::all() {
+    let alone = OpenSsl::all().into_iter().map(|openssl| (openssl, false));
+    for (openssl, has_agent) in alone.chain([(OpenSsl::system(), true)]) {
         let lab = Lab::default();
         let groups = [PAPER, TRIPLE, p256, "qkd_p384mlkem1024"].join(":");
-        let server = openssl.server(&lab.host("bob").groups(&groups), &[]);
+        let bob = lab.host("bob").groups(&groups);
+        let _agent = has_agent.then(|| Agent::start(&bob.clone().with_agent("")));
+        let server = openssl.server(&bob, &[]);
         for ((group, share), cause) in &cases {
             let before = server.text().len();
             assert_eq!(
@@ -187,7 +190,10 @@ fn a_malformed_share_is_refused_by_name_and_costs_no_kme_call() {
             });
             assert!(news.contains(cause), "expected {cause:?} in:\n{news}");
         }
-        assert_eq!(lab.counts().connections(), 0);
+        // An agent asks for its KME's status by itself.
+        assert!(has_agent || lab.counts().connections() == 0);
+        let requests = lab.site("bob").counts().requests;
+        assert_eq!((requests.enc_keys, requests.dec_keys), (0, 0));
 
         // A field that it does not know is no fault.
         let (group, share) = trailer(&[&[1], &sender, &field(200, b"later")]);

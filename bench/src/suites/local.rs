@@ -20,8 +20,9 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
     let ends = link.ends(Tuning::DEFAULT, &run.scratch)?;
     let with_agents = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
     let _agents = programs::agents(&with_agents)?;
-    // A block must outlast the pool, or keys would be fetched during other arms' turns.
-    let block = run.pick(500, 10);
+    // Short turns, since the machine's speed changes within a second. Taking a key is what starts a
+    // refill, so each arm's keys are fetched in its own turns.
+    let block = run.pick(100, 10);
     let arm = |name: &str, pair: Pair| -> Result<_> {
         Ok(Arm {
             block,
@@ -44,7 +45,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
             ..arm("reference", Pair::on(PAPERS, &stack))?
         });
     }
-    run.schedule(run.pick(20, 1)).run(&mut arms, results)?;
+    run.schedule(run.pick(100, 1)).run(&mut arms, results)?;
 
     let baseline = groups::baseline();
     let [alone, through_agents, theirs] =

@@ -1,6 +1,6 @@
 //! Diffie-Hellman on the NIST curves as a KEM: the ciphertext is the server's public key.
 
-use aws_lc_rs::agreement::{self, UnparsedPublicKey};
+use aws_lc_rs::agreement::{self, ParsedPublicKey, UnparsedPublicKey};
 use zeroize::Zeroizing;
 
 use super::{Algorithm, Kem, PrivateKey};
@@ -67,6 +67,10 @@ impl Algorithm for Curve {
         Err(FAILED)
     }
 
+    fn check(&self, public_key: &[u8]) -> Result<(), Error> {
+        self.parse(public_key).map(drop)
+    }
+
     fn encapsulate(
         &self,
         public_key: &[u8],
@@ -79,6 +83,17 @@ impl Algorithm for Curve {
     }
 }
 
+impl Curve {
+    fn parse(&self, point: &[u8]) -> Result<ParsedPublicKey, Error> {
+        // The library refuses points off the curve.
+        let parsed = UnparsedPublicKey::new(self.algorithm, point)
+            .try_into()
+            .ok();
+        let parsed = parsed.filter(|_| point.starts_with(UNCOMPRESSED));
+        parsed.ok_or(Error::InvalidShare(self.invalid))
+    }
+}
+
 struct Scalar {
     curve: Curve,
     key: agreement::PrivateKey,
@@ -87,12 +102,7 @@ struct Scalar {
 impl PrivateKey for Scalar {
     fn decapsulate(&self, point: &[u8], secret: &mut BaseSecret) -> Result<(), Error> {
         let invalid = Error::InvalidShare(self.curve.invalid);
-        if !point.starts_with(UNCOMPRESSED) {
-            return Err(invalid);
-        }
-        // The library refuses points off the curve.
-        let point = UnparsedPublicKey::new(self.curve.algorithm, point);
-        agreement::agree(&self.key, point, invalid, |shared| {
+        agreement::agree(&self.key, self.curve.parse(point)?, invalid, |shared| {
             secret.push(shared);
             Ok(())
         })
@@ -115,7 +125,9 @@ mod tests {
             .generate(&mut scalar, &mut Vec::new())
             .unwrap();
         let mut secret = BaseSecret::new(Group::named("qkd_p384mlkem1024").unwrap());
-        key.decapsulate(point, &mut secret).ok()?;
+        let result = key.decapsulate(point, &mut secret);
+        assert_eq!(kem.algorithm.unwrap().check(point), result);
+        result.ok()?;
         Some(secret.join(&[0; 32]).expose()[..kem.secret_len].to_vec())
     }
 

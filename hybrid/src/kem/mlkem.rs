@@ -6,6 +6,8 @@ use zeroize::Zeroizing;
 use super::{Algorithm, Kem, PrivateKey};
 use crate::{BaseSecret, Error, Random};
 
+const INVALID: Error = Error::InvalidShare("an invalid ML-KEM public key");
+
 // A macro, since the crate does not export the bound that a generic implementation would need.
 macro_rules! ml_kem {
     ($kem:ident, $params:ty, $name:literal, $public_key_len:literal, $ciphertext_len:literal) => {
@@ -31,6 +33,11 @@ macro_rules! ml_kem {
                 Ok(Box::new(key))
             }
 
+            fn check(&self, public_key: &[u8]) -> Result<(), Error> {
+                let key = EncapsulationKey::<$params>::new_from_slice(public_key);
+                key.map(drop).or(Err(INVALID))
+            }
+
             fn encapsulate(
                 &self,
                 public_key: &[u8],
@@ -38,8 +45,8 @@ macro_rules! ml_kem {
                 ciphertext: &mut Vec<u8>,
                 secret: &mut BaseSecret,
             ) -> Result<(), Error> {
-                let key = EncapsulationKey::<$params>::new_from_slice(public_key)
-                    .map_err(|_| Error::InvalidShare("an invalid ML-KEM public key"))?;
+                let key = EncapsulationKey::<$params>::new_from_slice(public_key);
+                let key = key.or(Err(INVALID))?;
                 let mut message = Zeroizing::new(B32::default());
                 random.fill(&mut message)?;
                 let (sealed, shared) = key.encapsulate_deterministic(&message);

@@ -44,6 +44,11 @@ pub(crate) trait Algorithm: Sync {
         public_key: &mut Vec<u8>,
     ) -> Result<Box<dyn PrivateKey>, Error>;
 
+    /// Refuses the public keys that `encapsulate` refuses, in a fraction of its time.
+    fn check(&self, _public_key: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
+
     fn encapsulate(
         &self,
         public_key: &[u8],

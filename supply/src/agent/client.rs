@@ -14,7 +14,7 @@ use nix::unistd::Uid;
 use qkdkem_hybrid::{Group, ShareDigest};
 use zeroize::Zeroizing;
 
-use super::protocol::{self, Hello, Reply, Request};
+use super::protocol::{self, Reply, Request};
 use crate::descriptor::Descriptor;
 use crate::settings::AgentSettings;
 use crate::sync::lock;
@@ -107,76 +107,41 @@ impl Client {
         group: &'static Group,
         digest: &ShareDigest,
     ) -> Result<(Vec<u8>, Option<Connection>), Error> {
-        self.call(
-            Request::Start(group, *digest),
-            None,
-            |reply, connection| match reply {
-                Reply::Started(suffix, holds) => {
-                    Some((suffix.to_vec(), connection.take_if(|_| holds)))
-                }
-                _ => None,
-            },
-        )
+        let call = self.send(Request::Start(group, *digest), None)?;
+        call.receive(|reply, connection| match reply {
+            Reply::Started(suffix, holds) => Some((suffix.to_vec(), connection.take_if(|_| holds))),
+            _ => None,
+        })
     }
 
-    pub(crate) fn answer(&self, hello: Hello<'_>) -> Result<(Vec<u8>, KeyBytes), Error> {
-        self.call(Request::Answer(hello), None, key)
-    }
-
-    pub(crate) fn finish(
-        &self,
-        hello: Hello<'_>,
-        held: Option<Connection>,
-        reply: &[u8],
-    ) -> Result<KeyBytes, Error> {
-        self.call(Request::Finish(hello, reply), held, key)
-            .map(|(_, key)| key)
-    }
-
-    /// One round trip. `read` may take the connection; if not, it is kept for the next.
-    pub(super) fn call<T>(
+    /// Sends a request, on the connection that `held` keys belong to if there is one. The caller can
+    /// work while the agent does.
+    pub(crate) fn send(
         &self,
         request: Request<'_>,
         held: Option<Connection>,
-        read: impl FnOnce(Reply<'_>, &mut Option<Connection>) -> Option<T>,
-    ) -> Result<T, Error> {
+    ) -> Result<Call<'_>, Error> {
         self.check_probe()?;
-        let (frame, deadline) = (
+        let (request, deadline) = (
             request.encode(),
             Instant::now() + self.address.timeout + GRACE,
         );
-        let mut kept = held.or_else(|| lock(&self.idle).pop());
-        let (connection, reply) = loop {
-            let is_new = kept.is_none();
-            let connection = kept.take().map_or_else(|| self.address.connect(), Ok)?;
-            let reply = connection.round_trip(&self.address, &frame, deadline);
-            // A handshake that the host has given up says nothing about the agent.
-            if reply.is_err() && Instant::now() >= deadline {
-                self.start_probe();
-            }
-            match reply? {
-                Some(reply) => break (connection, reply),
-                None if is_new => return Err(self.address.down("the agent closed the connection")),
-                // The agent has restarted or needed the room, and the other kept ones are older.
-                None => lock(&self.idle).clear(),
-            }
-        };
-
-        let mut connection = Some(connection);
-        let result = match Reply::decode(&reply[4..])? {
-            Reply::Failed(reason, detail) => Err(Error::new(reason, detail)),
-            reply => Ok(read(reply, &mut connection).ok_or_else(protocol::malformed)?),
-        };
-        let mut idle = lock(&self.idle);
-        if idle.len() < MAX_IDLE {
-            idle.extend(connection);
-        }
-        result
+        let kept = held.or_else(|| lock(&self.idle).pop());
+        let is_new = kept.is_none();
+        let connection = kept.map_or_else(|| self.address.connect(), Ok)?;
+        connection.send(&request);
+        Ok(Call {
+            client: self,
+            connection,
+            is_new,
+            request,
+            deadline,
+        })
     }
 
     fn start_probe(&self) {
         let probe = self.address.connect().ok();
-        *lock(&self.probe) = probe.inspect(|probe| _ = probe.send(&Request::Status.encode()));
+        *lock(&self.probe) = probe.inspect(|probe| probe.send(&Request::Status.encode()));
     }
 
     fn check_probe(&self) -> Result<(), Error> {
@@ -189,10 +154,56 @@ impl Client {
     }
 }
 
-fn key(reply: Reply<'_>, _: &mut Option<Connection>) -> Option<(Vec<u8>, KeyBytes)> {
-    match reply {
-        Reply::Key(key, suffix) => Some((suffix.to_vec(), KeyBytes::copy_from(key))),
-        _ => None,
+/// A request that has been sent. Dropping it closes its connection.
+pub(crate) struct Call<'a> {
+    client: &'a Client,
+    connection: Connection,
+    is_new: bool,
+    request: Zeroizing<Vec<u8>>,
+    deadline: Instant,
+}
+
+impl Call<'_> {
+    /// Waits for a key, and for a server the suffix of its reply.
+    pub(crate) fn key(self) -> Result<(Vec<u8>, KeyBytes), Error> {
+        self.receive(|reply, _| match reply {
+            Reply::Key(key, suffix) => Some((suffix.to_vec(), KeyBytes::copy_from(key))),
+            _ => None,
+        })
+    }
+
+    /// Waits for the reply. `read` may take the connection; if not, it is kept for the next call.
+    pub(super) fn receive<T>(
+        mut self,
+        read: impl FnOnce(Reply<'_>, &mut Option<Connection>) -> Option<T>,
+    ) -> Result<T, Error> {
+        let Client { address, idle, .. } = self.client;
+        let reply = loop {
+            let reply = self.connection.receive(address, self.deadline);
+            // A handshake that the host has given up says nothing about the agent.
+            if reply.is_err() && Instant::now() >= self.deadline {
+                self.client.start_probe();
+            }
+            match reply? {
+                Some(reply) => break reply,
+                None if self.is_new => return Err(address.down("the agent closed the connection")),
+                // The agent has restarted or needed the room, and the other kept ones are older.
+                None => lock(idle).clear(),
+            }
+            (self.connection, self.is_new) = (address.connect()?, true);
+            self.connection.send(&self.request);
+        };
+
+        let mut connection = Some(self.connection);
+        let result = match Reply::decode(&reply[4..])? {
+            Reply::Failed(reason, detail) => Err(Error::new(reason, detail)),
+            reply => Ok(read(reply, &mut connection).ok_or_else(protocol::malformed)?),
+        };
+        let mut idle = lock(idle);
+        if idle.len() < MAX_IDLE {
+            idle.extend(connection);
+        }
+        result
     }
 }
 
@@ -201,12 +212,11 @@ pub(crate) struct Connection(Descriptor);
 
 impl Connection {
     /// A request is smaller than the socket's buffer, which is empty. If the agent has closed, it
-    /// may have left its reason, so a failure is left for the read to find. Returns the socket to
-    /// read from, unless the host has closed it.
-    fn send(&self, request: &[u8]) -> Option<BorrowedFd<'_>> {
-        let fd = self.0.get()?;
-        let _ = socket::send(fd.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
-        Some(fd)
+    /// may have left its reason, so a failure is left for the read to find.
+    fn send(&self, request: &[u8]) {
+        if let Some(fd) = self.0.get() {
+            let _ = socket::send(fd.as_raw_fd(), request, MsgFlags::MSG_NOSIGNAL);
+        }
     }
 
     /// Whether the agent has neither replied nor gone.
@@ -216,13 +226,12 @@ impl Connection {
     }
 
     /// The reply's frame, or `None` if the connection has gone.
-    fn round_trip(
+    fn receive(
         &self,
         address: &Address,
-        request: &[u8],
         deadline: Instant,
     ) -> Result<Option<Zeroizing<Vec<u8>>>, Error> {
-        let Some(fd) = self.send(request) else {
+        let Some(fd) = self.0.get() else {
             return Ok(None);
         };
         let (mut frame, mut filled) = (Zeroizing::new(vec![0; USUAL_REPLY]), 0);

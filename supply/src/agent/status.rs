@@ -129,14 +129,12 @@ pub fn status(settings: &Settings) -> Result<Status, Error> {
         let detail = "there is no [agent] section, so each process has counters of its own; run an agent, or set log.audit";
         Error::new(Reason::Settings, detail)
     })?;
-    Client::new(Address::new(agent, settings.timeout, Arc::new(PlainHost))).call(
-        Request::Status,
-        None,
-        |reply, _| match reply {
-            Reply::Status(json) => serde_json::from_slice(json).ok().map(Status::with_kmes),
-            _ => None,
-        },
-    )
+    let client = Client::new(Address::new(agent, settings.timeout, Arc::new(PlainHost)));
+    let call = client.send(Request::Status, None)?;
+    call.receive(|reply, _| match reply {
+        Reply::Status(json) => serde_json::from_slice(json).ok().map(Status::with_kmes),
+        _ => None,
+    })
 }
 
 impl Agent {
