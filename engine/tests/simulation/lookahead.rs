@@ -38,6 +38,26 @@ fn once_warm_almost_no_handshake_waits() {
     }
 }
 
+/// An even pace has no peaks, which would otherwise add to the stock's margin.
+#[test]
+fn at_an_even_pace_no_handshake_waits() {
+    for gap in (2..=55).chain([70, 100]) {
+        for_seeds(2, |world| {
+            let ends = world.add_pair(Kme::default(), |_, _| {});
+            let mut waited_in_10_s = || {
+                let before = world.waited();
+                for _ in 0..10_000 / gap {
+                    world.connect(ends, triple());
+                    world.run_for(ms(gap));
+                }
+                world.waited() - before
+            };
+            waited_in_10_s();
+            assert_eq!(waited_in_10_s(), 0, "with {gap} ms between handshakes");
+        });
+    }
+}
+
 #[test]
 fn a_held_key_serves_while_both_kmes_hang() {
     for_seeds(10, |world| {
