@@ -221,6 +221,7 @@ while [[ ! -e stop ]]; do
     jq -er .key_id
 done >keys &
 traffic=$!
+gzip <<<'{"result":"expired"}' >"$logs/audit.jsonl.60.gz"
 for _ in 1 2 3; do
   await has_moved_on
   rotate
@@ -243,7 +244,7 @@ wait "$traffic"
 probe "$root/usr/bin/qkdkem"
 kill "$agent"
 wait "$agent"
-[[ -f $logs/audit.jsonl.5.gz && ! -e agent.sock ]]
+[[ -f $logs/audit.jsonl.5.gz && -f $logs/audit.jsonl.65.gz && ! -e agent.sock ]]
 # The agent writes the audit log. nginx writes the other lines, to the file that it first opened.
 [[ -z $(comm -23 <(sort keys) <(zcat -f "$logs"/audit.jsonl* | jq -r 'select(.result == "used").key_id' | sort)) ]]
 [[ $(cat "$logs"/qkdkem.log* | grep -cFf keys) == "$(wc -l <keys)" ]]
