@@ -38,6 +38,7 @@ pub(crate) fn record(run: &Run) -> Value {
         "load_at_start": fs::read_to_string("/proc/loadavg").ok().and_then(|it| Some(it.split_once(' ')?.0.to_owned())),
         "system": field("/etc/os-release", "PRETTY_NAME", '='),
         "kernel": first_line("uname", "-srm"),
+        "module": run.args.module,
         "reference": run.args.reference,
         "reference_client_flow": run.args.reference_client_flow,
     });

@@ -163,6 +163,7 @@ impl Run {
             ensure!(path.is_file(), "there is no module at {}", path.display());
             *path = path.canonicalize()?;
         }
+        args.module = module::find(args.module.as_deref())?;
         let scratch = Scratch {
             root: TempDir::with_prefix("qkdkem-bench-")?,
             count: Cell::new(0),
@@ -189,6 +190,11 @@ impl Run {
     }
 
     fn why_not_judged(&self) -> Option<&'static str> {
+        let is_ecdsa = self
+            .args
+            .cert
+            .first()
+            .is_none_or(|it| *it == CertificateKind::Ecdsa);
         let reasons = [
             (self.args.quick, "a quick run has too few samples"),
             (cfg!(debug_assertions), "this is a debug build"),
@@ -196,6 +202,7 @@ impl Run {
                 !groups::openssl_has_mlkem(),
                 "they are set against X25519MLKEM768, which needs OpenSSL 3.5",
             ),
+            (!is_ecdsa, "they are set for an ECDSA certificate"),
         ];
         reasons
             .into_iter()
@@ -232,7 +239,7 @@ impl Run {
     /// Our module with these settings.
     fn stack(&self, settings: &Path) -> Result<Stack> {
         let variables = vec![("QKDKEM_CONFIG".into(), settings.into())];
-        Stack::with_module(&self.module()?, variables, &self.scratch)
+        Stack::with_module(self.module()?, variables, &self.scratch)
     }
 
     /// The reference's module for `flow`, if there is one.
@@ -248,8 +255,8 @@ impl Run {
         self.reference(flow).map(stack).transpose()
     }
 
-    fn module(&self) -> Result<PathBuf> {
-        let found = module::find(self.args.module.as_deref())?;
+    fn module(&self) -> Result<&Path> {
+        let found = self.args.module.as_deref();
         found.context("cannot find our module; name it with --module")
     }
 }

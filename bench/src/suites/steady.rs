@@ -26,7 +26,7 @@ pub(super) fn lookahead(run: &Run, results: &mut Results) -> Result<()> {
     with_pauses(run, true, results)
 }
 
-/// Our handshakes alternate with the baseline's, and each follows a pause of 3 ms.
+/// Each arm in turn makes a run of handshakes, with a pause of 3 ms before each.
 fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
     let (case, name, limit) = match agent {
         false => ("no agent", TRIPLE, 1.1),
@@ -36,15 +36,15 @@ fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
     let ends = link.ends(Tuning { agent, ..AUDITED }, &run.scratch)?;
     let _agents = agent.then(|| programs::agents(&ends)).transpose()?;
     let arm = |name, group| -> Result<_> {
-        Ok(Arm::new(case, name, Pair::loading(run, group, &ends)?.start(run)?).warm_up(WARM_UP))
+        let pair = Pair::loading(run, group, &ends)?.pause(Duration::from_millis(3));
+        Ok(Arm {
+            block: run.pick(50, 11),
+            ..Arm::new(case, name, pair.start(run)?).warm_up(WARM_UP)
+        })
     };
     let baseline = groups::baseline();
     let mut arms = [arm(name, TRIPLE)?, arm(baseline, baseline)?];
-    let schedule = Schedule {
-        rest: Duration::from_millis(3),
-        ..run.schedule(run.pick(5000, 60) - WARM_UP)
-    };
-    schedule.run(&mut arms, results)?;
+    run.schedule(run.pick(100, 1)).run(&mut arms, results)?;
 
     let labels @ [ours, _] = arms.each_ref().map(|arm| &arm.label);
     let conditions = "3 ms between handshakes, slow KME";

@@ -30,6 +30,7 @@ pub(crate) struct Pair {
     /// The client's and the server's, for the provider that is linked in.
     settings: Option<[PathBuf; 2]>,
     cold: bool,
+    pause: Duration,
     /// The client's and the server's. Without `settings`, they must have the group.
     stacks: [Stack; 2],
 }
@@ -40,8 +41,11 @@ impl Pair {
         Self::on(group, &Stack::plain())
     }
 
-    /// With our module at each end, loaded through `openssl.cnf`.
+    /// With our module at each end, loaded through `openssl.cnf`; like [`new`](Self::new) without one.
     pub(crate) fn loading(run: &Run, group: &str, ends: &Ends) -> Result<Self> {
+        if run.args.module.is_none() {
+            return Ok(Self::new(group, ends));
+        }
         Ok(Self {
             stacks: [run.stack(&ends.client)?, run.stack(&ends.server)?],
             ..Self::plain(group)
@@ -62,6 +66,7 @@ impl Pair {
             group: group.into(),
             settings: None,
             cold: false,
+            pause: Duration::ZERO,
             stacks: [stack.clone(), stack.clone()],
         }
     }
@@ -69,6 +74,11 @@ impl Pair {
     /// Whether each handshake has newly loaded providers. Loading them is not timed.
     pub(crate) fn cold(self, cold: bool) -> Self {
         Self { cold, ..self }
+    }
+
+    /// How long the client rests before each handshake.
+    pub(crate) fn pause(self, pause: Duration) -> Self {
+        Self { pause, ..self }
     }
 
     pub(crate) fn start(self, run: &Run) -> Result<Running> {
@@ -80,6 +90,7 @@ impl Pair {
             group: self.group.clone(),
             settings: self.settings.as_ref().map(|both| both[end].clone()),
             cold: self.cold,
+            pause: self.pause,
             certificate: certificate.clone(),
         });
         let (server, address) = Worker::start(&self.stacks[1], &Job::Server(server))?;
@@ -126,6 +137,7 @@ pub(super) struct End {
     group: String,
     settings: Option<PathBuf>,
     cold: bool,
+    pause: Duration,
     certificate: Certificate,
 }
 
@@ -159,6 +171,7 @@ impl End {
         Ok(move |count| {
             let (mut batch, mut bytes) = (Batch::default(), [0; 2]);
             for _ in 0..count {
+                thread::sleep(self.pause);
                 let time = self.connect(address, &context, &mut bytes);
                 batch.times.push(time.map_err(|error| format!("{error:#}")));
                 if self.cold {
