@@ -64,10 +64,10 @@ impl Group {
         })
     }
 
-    /// Fails if [`encapsulate`](Self::encapsulate) would refuse this base, in a fraction of its time.
-    pub fn check(&self, client_base: &[u8]) -> Result<(), Error> {
-        self.by_part(Side::Client, client_base)?
-            .try_for_each(|(kem, public)| self.algorithm(kem)?.check(public))
+    /// Fails if the KEMs would refuse the base that `side` sent, in a fraction of their time.
+    pub fn check(&self, side: Side, base: &[u8]) -> Result<(), Error> {
+        self.by_part(side, base)?
+            .try_for_each(|(kem, part)| self.algorithm(kem)?.check(side, part))
     }
 
     /// Answers the base of a client's share with the base of the server's.

@@ -107,16 +107,40 @@ impl Setup {
 /// drop its parent's.
 pub struct Endpoint {
     setup: Arc<Setup>,
-    /// Started by the first exchange.
-    supply: Mutex<Option<Supply>>,
+    supply: Result<Supply, Error>,
     /// Its address tells this endpoint's exchanges from those inherited across a fork.
     identity: Arc<()>,
 }
 
-#[derive(Clone)]
 enum Supply {
-    Driver(Arc<Driver>),
-    Agent(Arc<agent::Client>),
+    Driver(LazyDriver),
+    Agent(agent::Client),
+}
+
+/// A driver that starts, and so first calls its KME, when a valid share needs a key.
+struct LazyDriver {
+    config: Arc<Config>,
+    shared: Shared,
+    host: Arc<dyn Host>,
+    started: Mutex<Option<Arc<Driver>>>,
+}
+
+impl LazyDriver {
+    fn get(&self) -> Result<Arc<Driver>, Error> {
+        let mut started = lock(&self.started);
+        if let Some(driver) = &*started {
+            return Ok(driver.clone());
+        }
+        let driver = Driver::start_up(self.config.clone(), self.shared.clone(), self.host.clone())?;
+        Ok(started.insert(driver).clone())
+    }
+
+    fn shut_down(&self) {
+        let started = lock(&self.started).take();
+        if let Some(driver) = started {
+            driver.shut_down();
+        }
+    }
 }
 
 /// The client's side of an exchange. Dropping it gives back or closes what it has reserved.
@@ -157,9 +181,18 @@ impl Drop for ClientExchange {
 impl Endpoint {
     /// Does nothing yet.
     pub fn new(setup: Arc<Setup>) -> Self {
+        let supply = |source: &Source| match source {
+            Source::Kme(config, shared, host) => Supply::Driver(LazyDriver {
+                config: config.clone(),
+                shared: shared.clone(),
+                host: host.clone(),
+                started: Mutex::new(None),
+            }),
+            Source::Agent(address) => Supply::Agent(agent::Client::new(address.clone())),
+        };
         Self {
+            supply: setup.source.as_ref().map(supply).map_err(Error::clone),
             setup,
-            supply: Mutex::new(None),
             identity: Arc::default(),
         }
     }
@@ -172,6 +205,7 @@ impl Endpoint {
         let digest = digest(group, key_pair.public());
         let (suffix, reservation) = match supply {
             Supply::Driver(driver) => driver
+                .get()?
                 .start(group, &digest, &self.caller())
                 .map(|(it, reservation)| (it, reservation.map(Reservation::Driver))),
             Supply::Agent(agent) => agent
@@ -206,9 +240,11 @@ impl Endpoint {
         self.setup.check_roles(group, false)?;
         // Either way, all that can be wrong with the share is found before a key is touched.
         let ((mut share, secret), (suffix, key)) = match self.supply()? {
-            Supply::Driver(driver) => (encapsulate()?, driver.answer(hello, &self.caller())?),
+            Supply::Driver(driver) => {
+                (encapsulate()?, driver.get()?.answer(hello, &self.caller())?)
+            }
             Supply::Agent(agent) => {
-                group.check(base)?;
+                group.check(Side::Client, base)?;
                 let call = agent.send(Request::Answer(hello), None)?;
                 (encapsulate()?, call.key()?)
             }
@@ -247,15 +283,17 @@ impl Endpoint {
                 };
                 join(
                     secret,
-                    driver.finish(hello, held, reply.suffix, &self.caller())?,
+                    driver
+                        .get()?
+                        .finish(hello, held, reply.suffix, &self.caller())?,
                 )
             }
             Supply::Agent(agent) => {
+                group.check(Side::Server, reply.base)?;
                 let held = match take_reservation() {
                     Some(Reservation::Agent(held)) => Some(held),
                     _ => None,
                 };
-                // The server has spent the key already, so it need not wait for a valid ciphertext.
                 let call = agent.send(Request::Finish(hello, reply.suffix), held)?;
                 join(key_pair.decapsulate(reply.base)?, call.key()?.1)
             }
@@ -264,9 +302,10 @@ impl Endpoint {
 
     /// Wipes pooled keys, closes key streams and ends the background threads. Dropping does too.
     pub fn shut_down(&self) {
-        let supply = lock(&self.supply).take();
-        if let Some(Supply::Driver(driver)) = supply {
-            driver.shut_down();
+        match &self.supply {
+            Ok(Supply::Driver(driver)) => driver.shut_down(),
+            Ok(Supply::Agent(agent)) => agent.disconnect(),
+            Err(_) => {}
         }
     }
 
@@ -274,20 +313,8 @@ impl Endpoint {
         Caller::this_process(self.setup.program.clone())
     }
 
-    fn supply(&self) -> Result<Supply, Error> {
-        let mut started = lock(&self.supply);
-        if let Some(supply) = &*started {
-            return Ok(supply.clone());
-        }
-        let supply = match self.setup.source.as_ref().map_err(Error::clone)? {
-            Source::Kme(config, shared, host) => Supply::Driver(Driver::start_up(
-                config.clone(),
-                shared.clone(),
-                host.clone(),
-            )?),
-            Source::Agent(address) => Supply::Agent(Arc::new(agent::Client::new(address.clone()))),
-        };
-        Ok(started.insert(supply).clone())
+    fn supply(&self) -> Result<&Supply, Error> {
+        self.supply.as_ref().map_err(Error::clone)
     }
 }
 

@@ -173,8 +173,12 @@ fn a_malformed_share_is_refused_by_name_and_costs_no_kme_call() {
     for (openssl, has_agent) in alone.chain([(OpenSsl::system(), true)]) {
         let lab = Lab::default();
         let groups = [PAPER, TRIPLE, p256, "qkd_p384mlkem1024"].join(":");
-        let bob = lab.host("bob").groups(&groups);
-        let _agent = has_agent.then(|| Agent::start(&bob.clone().with_agent("")));
+        let bob = match has_agent {
+            true => lab.host("bob").groups(&groups).with_agent(""),
+            // Were the supply to start, it would fill this reserve.
+            false => lab.host("bob").groups(&groups).with("[pool]\nmin_keys = 1"),
+        };
+        let _agent = has_agent.then(|| Agent::start(&bob));
         let server = openssl.server(&bob, &[]);
         for ((group, share), cause) in &cases {
             let before = server.text().len();
@@ -201,6 +205,6 @@ fn a_malformed_share_is_refused_by_name_and_costs_no_kme_call() {
             send_hello(server.port, group, &share),
             Reply::Share(_)
         ));
-        assert_eq!(lab.keys(), (1, 0));
+        assert!(matches!(lab.keys(), (1..=2, 0)));
     }
 }

@@ -4,7 +4,7 @@ use aws_lc_rs::agreement::{self, ParsedPublicKey, UnparsedPublicKey};
 use zeroize::Zeroizing;
 
 use super::{Algorithm, Kem, PrivateKey};
-use crate::{BaseSecret, Error, Random};
+use crate::{BaseSecret, Error, Random, Side};
 
 pub(crate) const P256: Kem = kem(
     "P-256",
@@ -67,8 +67,8 @@ impl Algorithm for Curve {
         Err(FAILED)
     }
 
-    fn check(&self, public_key: &[u8]) -> Result<(), Error> {
-        self.parse(public_key).map(drop)
+    fn check(&self, _: Side, point: &[u8]) -> Result<(), Error> {
+        self.parse(point).map(drop)
     }
 
     fn encapsulate(
@@ -126,7 +126,7 @@ mod tests {
             .unwrap();
         let mut secret = BaseSecret::new(Group::named("qkd_p384mlkem1024").unwrap());
         let result = key.decapsulate(point, &mut secret);
-        assert_eq!(kem.algorithm.unwrap().check(point), result);
+        assert_eq!(kem.algorithm.unwrap().check(Side::Server, point), result);
         result.ok()?;
         Some(secret.join(&[0; 32]).expose()[..kem.secret_len].to_vec())
     }

@@ -4,7 +4,7 @@ use ml_kem::{B32, Decapsulate, DecapsulationKey, EncapsulationKey, KeyExport, Se
 use zeroize::Zeroizing;
 
 use super::{Algorithm, Kem, PrivateKey};
-use crate::{BaseSecret, Error, Random};
+use crate::{BaseSecret, Error, Random, Side};
 
 const INVALID: Error = Error::InvalidShare("an invalid ML-KEM public key");
 
@@ -33,9 +33,13 @@ macro_rules! ml_kem {
                 Ok(Box::new(key))
             }
 
-            fn check(&self, public_key: &[u8]) -> Result<(), Error> {
-                let key = EncapsulationKey::<$params>::new_from_slice(public_key);
-                key.map(drop).or(Err(INVALID))
+            fn check(&self, sender: Side, part: &[u8]) -> Result<(), Error> {
+                let parse = EncapsulationKey::<$params>::new_from_slice;
+                match sender {
+                    Side::Client => parse(part).map(drop).or(Err(INVALID)),
+                    // A wrong ciphertext gives a wrong secret, and no error.
+                    Side::Server => Ok(()),
+                }
             }
 
             fn encapsulate(

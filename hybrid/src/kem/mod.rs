@@ -44,8 +44,8 @@ pub(crate) trait Algorithm: Sync {
         public_key: &mut Vec<u8>,
     ) -> Result<Box<dyn PrivateKey>, Error>;
 
-    /// Refuses the public keys that `encapsulate` refuses, in a fraction of its time.
-    fn check(&self, _public_key: &[u8]) -> Result<(), Error> {
+    /// Refuses the public keys that `encapsulate` refuses, and the ciphertexts that `decapsulate` does.
+    fn check(&self, _sender: Side, _part: &[u8]) -> Result<(), Error> {
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use x25519_dalek::{PublicKey, StaticSecret};
 use zeroize::Zeroizing;
 
 use super::{Algorithm, Kem, PrivateKey};
-use crate::{BaseSecret, Error, Random};
+use crate::{BaseSecret, Error, Random, Side};
 
 const LEN: usize = 32;
 const INVALID: Error = Error::InvalidShare("a low-order X25519 point");
@@ -49,9 +49,9 @@ impl Algorithm for Curve25519 {
         Ok(key)
     }
 
-    fn check(&self, public_key: &[u8]) -> Result<(), Error> {
+    fn check(&self, _: Side, point: &[u8]) -> Result<(), Error> {
         // Public keys compare as field elements, so other encodings of these points match too.
-        let point = parse(public_key)?;
+        let point = parse(point)?;
         let is_same =
             |halves: &[u128; 2]| parse(halves.map(u128::to_le_bytes).as_flattened()) == Ok(point);
         match LOW_ORDER.iter().any(is_same) {

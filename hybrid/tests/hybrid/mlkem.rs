@@ -54,7 +54,7 @@ fn encapsulation() {
         [MlKem512Encaps, MlKem768Encaps, MlKem1024Encaps],
         |group, test| {
             let result = group.encapsulate(bytes(&test.encaps_key), &mut bytes(&test.msg));
-            let checked = group.check(bytes(&test.encaps_key));
+            let checked = group.check(qkdkem_hybrid::Side::Client, bytes(&test.encaps_key));
             assert_eq!(checked.is_ok(), result.is_ok(), "test {}", test.tc_id);
             assert!(
                 result

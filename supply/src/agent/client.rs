@@ -139,6 +139,12 @@ impl Client {
         })
     }
 
+    /// Closes the connections that no exchange is using.
+    pub(crate) fn disconnect(&self) {
+        lock(&self.idle).clear();
+        lock(&self.probe).take();
+    }
+
     fn start_probe(&self) {
         let probe = self.address.connect().ok();
         *lock(&self.probe) = probe.inspect(|probe| probe.send(&Request::Status.encode()));

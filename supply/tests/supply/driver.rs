@@ -165,6 +165,29 @@ fn a_client_of_more_servers_than_it_remembers_wastes_no_key() {
 }
 
 #[test]
+fn a_reply_with_an_invalid_point_costs_no_lookup_with_an_agent_or_without() {
+    for section in ["", "[agent]\nsocket = \"agent.sock\"\n"] {
+        let lab = Lab::default();
+        let alice = host(&lab, "alice").with(section);
+        if !section.is_empty() {
+            let agent = Agent::bind(Settings::load(&alice.settings()).unwrap()).unwrap();
+            thread::spawn(move || agent.serve());
+        }
+        let (client, server) = (endpoint_on(&alice), endpoint(&lab, "bob"));
+        let exchange = client.start(triple()).unwrap();
+        let (reply, secret) = server.answer(triple(), exchange.share()).unwrap();
+        let mut damaged = reply.clone();
+        damaged[1088..1120].fill(0);
+        let error = client.finish(&exchange, &damaged).unwrap_err();
+        assert!(error.to_string().contains("X25519"), "{error}");
+
+        // The KME gives a key once, so this shows that it was still there.
+        let finished = client.finish(&exchange, &reply).unwrap();
+        assert_eq!((finished.expose(), lab.keys()), (secret.expose(), (1, 1)));
+    }
+}
+
+#[test]
 fn a_stream_is_closed_at_a_kme_that_a_reload_has_removed() {
     let lab = Lab::default();
     let site = lab.site("alice");
