@@ -89,7 +89,7 @@ impl Demand {
         let during_a_call = peak * at.latency.div_duration_f64(at.latency.max(MIN_HORIZON));
         // Under heavy demand, each call brings all that is taken while it is under way. With less,
         // the next order would wait for this call, and come late.
-        let bulk = (during_a_call + 1.0).min(2.0 * (during_a_call - 1.5));
+        let bulk = (during_a_call + 1.0).min(1.5 * (during_a_call - 1.0));
         let bulk = bulk.clamp(0.0, (at.batch_limit - 1) as f64);
         let earned = match at.is_thrifty {
             true => total / THRIFT,

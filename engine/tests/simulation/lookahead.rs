@@ -21,7 +21,7 @@ fn warm(world: &mut World) -> (usize, usize) {
 #[test]
 fn once_warm_almost_no_handshake_waits() {
     for per_second in [1.0, 10.0, 120.0, 500.0] {
-        for_seeds(3, |world| {
+        for_seeds(if per_second == 10.0 { 50 } else { 3 }, |world| {
             let ends = world.add_pair(Kme::default(), |_, _| {});
             world.repeat(per_second, secs(40), move |world| {
                 world.connect(ends, triple())
