@@ -44,7 +44,7 @@ fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
     };
     let baseline = groups::baseline();
     let mut arms = [arm(name, TRIPLE)?, arm(baseline, baseline)?];
-    run.schedule(run.pick(100, 1)).run(&mut arms, results)?;
+    run.schedule(run.pick(200, 1)).run(&mut arms, results)?;
 
     let labels @ [ours, _] = arms.each_ref().map(|arm| &arm.label);
     let conditions = "3 ms between handshakes, slow KME";

@@ -37,7 +37,7 @@ impl Driver {
                 counter.with_label_values(&[&peer]).inc();
                 metrics.held.with_label_values(&[&peer]).dec();
                 let Some(audit) = &config.audit else { return };
-audit.unused(&peer, &id, origin, fate)
+                audit.unused(&peer, &id, origin, fate)
             }
             Record::Unconfirmed(peer, count) => {
                 return metrics.unconfirmed.with_label_values(&[&peer]).inc_by(count as u64);
