@@ -237,6 +237,7 @@ pub(crate) struct Waited {
 impl Ends {
     /// Each handshake so far, in order, from the two audit logs.
     pub(crate) fn waits(&self) -> Result<Vec<Waited>> {
+        audit::let_writers_catch_up();
         let at_server: HashMap<_, _> = used_keys(&self.server)?.into_iter().collect();
         let waits = used_keys(&self.client)?.into_iter().map(|(id, client)| {
             let server = *at_server

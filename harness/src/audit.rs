@@ -2,11 +2,18 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::iter;
 use std::path::Path;
+use std::time::Duration;
+use std::{iter, thread};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
+
+/// Pauses while the writers catch up with the handshakes so far. Each has a thread for this, which
+/// rests for 10 ms at a time.
+pub fn let_writers_catch_up() {
+    thread::sleep(Duration::from_millis(60));
+}
 
 /// The entries of an audit log, without a last one that is still being written.
 pub fn entries<T: DeserializeOwned>(

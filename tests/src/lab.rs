@@ -206,10 +206,9 @@ impl Host {
         curl
     }
 
-    /// The entries of its audit log so far, or none if there is no log yet. The provider writes them
-    /// on a thread of its own, so this first pauses to let that thread catch up.
+    /// The entries of its audit log so far, or none if there is no log yet.
     pub fn audit(&self) -> Vec<Value> {
-        std::thread::sleep(std::time::Duration::from_millis(30));
+        audit::let_writers_catch_up();
         let entries = audit::entries(&self.file("jsonl")).into_iter().flatten();
         entries.map(Result::unwrap).collect()
     }
