@@ -139,9 +139,8 @@ fn from_stock_file(bob: &Service, recipe: &str, mount: &str) -> Server {
 }
 
 fn can_run_stock_file() -> bool {
-    let unshare = || run(Command::new("unshare").args(["--mount", "true"]));
     have(
-        fs::exists(STOCK_FILE).unwrap() && is_root() && unshare().status.success(),
+        fs::exists(STOCK_FILE).unwrap() && is_root() && can_unshare_mounts(),
         "Debian's haproxy.cfg, root and mount namespaces",
     )
 }

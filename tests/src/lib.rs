@@ -110,3 +110,9 @@ pub fn have(holds: bool, what: &str) -> bool {
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
+
+/// Whether a program can have mounts of its own. In a chroot or a container, even root's may not.
+pub fn can_unshare_mounts() -> bool {
+    let mut unshare = process::command("unshare");
+    run(unshare.args(["--mount", "true"])).status.success()
+}

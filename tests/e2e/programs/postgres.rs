@@ -18,6 +18,7 @@ pub(super) const USUAL_HBA: &str = "host all all 127.0.0.1/32 scram-sha-256\n";
 pub(super) fn have_18() -> bool {
     let found = cache().join("postgresql-18/bin/postgres").exists();
     have(found, "PostgreSQL 18 (scripts/setup.sh test)")
+        && have(!is_root() || can_unshare_mounts(), "mount namespaces")
 }
 
 pub(super) fn serve(end: &End) -> Option<Running> {
@@ -119,16 +120,18 @@ fn unprivileged(end: &End, prefix: &Path, name: &str) -> Command {
     // conda's build cannot be moved, and may lie in root's home. The program then gets mounts of
     // its own, in which that directory is empty but for the build.
     let is_closed = |dir: &&Path| dir.metadata().unwrap().mode() & 0o001 == 0;
-    let mut script = String::new();
+    let mut command = end.command("setpriv");
     if let Some(closed) = prefix.ancestors().filter(is_closed).last() {
-        script = format!(
+        let script = format!(
             "(cd {prefix:?}; mount -t tmpfs -o mode=755 none {closed:?}
-              mkdir -p {prefix:?}; mount --no-canonicalize --bind . {prefix:?})\n"
+              mkdir -p {prefix:?}; mount --no-canonicalize --bind . {prefix:?})
+             exec \"$0\" \"$@\""
         );
+        command = end.command("unshare");
+        command.args(["--mount", "sh", "-ec", &script, "setpriv"]);
     }
-    script += r#"exec setpriv --reuid nobody --regid nogroup --clear-groups "$0" "$@""#;
-    let mut command = end.command("unshare");
-    command.args(["--mount", "sh", "-ec", &script]).arg(program);
+    command.args(["--reuid=nobody", "--regid=nogroup", "--clear-groups"]);
+    command.arg(program);
     command
 }
 
