@@ -11,8 +11,10 @@ use crate::Time;
 /// Demand is measured over the length of one KME call (the horizon), but at least this long, so
 /// that a fast KME is still asked in batches.
 const MIN_HORIZON: Duration = Duration::from_millis(100);
-/// How long a peak is remembered.
-const PEAK_MEMORY: Duration = Duration::from_secs(3);
+/// How long a peak is remembered. With less, demand that resumes after a few seconds orders late.
+const PEAK_MEMORY: Duration = Duration::from_secs(10);
+/// The same for a shortage, which is a guess.
+const SHORTAGE_MEMORY: Duration = Duration::from_secs(3);
 /// The stock, as a multiple of the peak.
 const MARGIN: f64 = 1.5;
 /// The stock at which more is ordered, as a multiple of the keys taken during one call.
@@ -27,6 +29,8 @@ pub(crate) struct Demand {
     taken: usize,
     /// The most taken within one horizon.
     peak: Fading,
+    /// Twice that, when the stock ran dry: clients that wait make fewer handshakes than they want.
+    shortage: Fading,
     /// All keys taken, decaying with a time constant of half a key's lifetime.
     total: Fading,
 }
@@ -77,14 +81,17 @@ impl Demand {
         }
         self.takes.push_back((at.now, count));
         self.taken += count;
-        // Clients that wait for keys make fewer handshakes than they would like, so count double.
-        let seen = (self.taken * if ran_dry { 2 } else { 1 }) as f64;
-        self.peak = Fading(self.peak.at(at.now, PEAK_MEMORY).max(seen), at.now);
+        let seen = self.taken as f64;
+        self.peak.raise(seen, at.now, PEAK_MEMORY);
+        if ran_dry {
+            self.shortage.raise(2.0 * seen, at.now, SHORTAGE_MEMORY);
+        }
         self.total = Fading(self.total.at(at.now, at.max_age / 2) + count as f64, at.now);
     }
 
     pub(crate) fn plan(&self, at: Conditions) -> Plan {
-        let peak = self.peak.at(at.now, PEAK_MEMORY);
+        let shortage = self.shortage.at(at.now, SHORTAGE_MEMORY);
+        let peak = self.peak.at(at.now, PEAK_MEMORY).max(shortage);
         let total = self.total.at(at.now, at.max_age / 2);
         let during_a_call = peak * at.latency.div_duration_f64(at.latency.max(MIN_HORIZON));
         // Under heavy demand, each call brings all that is taken while it is under way. With less,
@@ -113,6 +120,10 @@ impl Demand {
 struct Fading(f64, Time);
 
 impl Fading {
+    fn raise(&mut self, least: f64, now: Time, lifetime: Duration) {
+        *self = Self(self.at(now, lifetime).max(least), now);
+    }
+
     fn at(self, now: Time, lifetime: Duration) -> f64 {
         // `f64::exp` would make every program that loads the module load the system's libm too.
         self.0 * libm::exp(-(now - self.1).div_duration_f64(lifetime))
@@ -158,7 +169,7 @@ mod tests {
 
     #[test]
     fn the_stock_shrinks_when_demand_ends() {
-        assert_eq!(target(2000, 10, 100, 20_000), 2);
+        assert_eq!(target(2000, 10, 100, 30_000), 2);
         assert_eq!(target(2000, 10, 100, 300_000), 0);
     }
 }

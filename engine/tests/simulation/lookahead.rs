@@ -59,6 +59,21 @@ fn at_an_even_pace_no_handshake_waits() {
 }
 
 #[test]
+fn heavy_demand_that_resumes_after_seconds_does_not_wait() {
+    for_seeds(3, |world| {
+        let ends = world.add_pair(Kme::default(), |_, _| {});
+        world.load(ends, triple(), 1400.0, secs(5));
+        let before = world.waited();
+        for _ in 0..5 {
+            world.run_for(secs(4));
+            world.repeat(1400.0, secs(1), move |world| world.connect(ends, triple()));
+            world.run_for(secs(1));
+        }
+        assert_eq!(world.waited() - before, 0);
+    });
+}
+
+#[test]
 fn a_held_key_serves_while_both_kmes_hang() {
     for_seeds(10, |world| {
         let ends = warm(world);
@@ -149,10 +164,14 @@ fn an_offer_that_the_server_no_longer_has_is_answered_with_a_new_key() {
         let ends = warm(world);
         match world.rng.bool() {
             true => world.restart(ends.1),
-            false => world.reload(ends.1, |it| it.max_key_age = secs(1)),
+            false => world.reload(ends.1, |it| {
+                (it.max_key_age, it.max_held_age) = (secs(1), secs(1))
+            }),
         }
+        world.connect(ends, triple());
+        assert_eq!(world.results(ends.0).succeeded, 1);
+        assert_eq!(world.sites[ends.0].tally.waited, 1);
         world.expect_service(ends, triple(), secs(0));
-        assert!(world.sites[ends.0].tally.waited > 0);
     });
 }
 
