@@ -124,7 +124,9 @@ def the_paper(page: Page, suites: dict[str, Suite]) -> None:
             page.figure(f"paper-{certificate}", plots.paper(suite, certificate))
             page.text(f"A whole s_client process, as in the paper; {certificate}:")
             page.table(tables.paper(suite, "process", certificate))
-            page.text(f"The handshake alone, between two running processes; {certificate}:")
+            page.text(
+                f"The handshake alone, between two running processes; {certificate}:"
+            )
             page.table(tables.paper(suite, "handshake", certificate))
         for case in suite.cases():
             if case.startswith(("handshake local", "handshake own")):
