@@ -159,6 +159,11 @@ fn nginx_keeps_qkd_through_a_binary_upgrade() {
     let master = || bob.read("nginx.pid").trim().parse().ok().map(Pid::from_raw);
     until("nginx runs", || master().is_some());
     let old = Daemon(master().unwrap());
+    // Until then it can miss a signal.
+    until("it has a worker", || {
+        let children = format!("/proc/{0}/task/{0}/children", old.0);
+        !std::fs::read_to_string(children).unwrap().is_empty()
+    });
 
     kill(old.0, Signal::SIGUSR2).unwrap();
     until("the new nginx runs", || {
