@@ -9,8 +9,7 @@ use std::{iter, thread};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-/// Pauses while the writers catch up with the handshakes so far. Each has a thread for this, which
-/// rests for 10 ms at a time.
+/// Pauses while the threads that write audit logs catch up with the handshakes so far.
 pub fn let_writers_catch_up() {
     thread::sleep(Duration::from_millis(60));
 }

@@ -15,10 +15,6 @@ use crate::sync::lock;
 /// The most lines that wait for the disk.
 const MAX_QUEUED: usize = 65_536;
 
-/// After writing, the thread rests for this long. A line that comes meanwhile need not wake it,
-/// which would cost its handshake more time than all its other work with the key.
-const REST: Duration = Duration::from_millis(10);
-
 pub(super) struct Journal {
     /// `None` ends the thread.
     lines: Sender<Option<Line>>,
@@ -36,9 +32,7 @@ impl Journal {
         let thread = thread::spawn("qkdkem-log", move || {
             while let Ok(Some(line)) = to_write.recv() {
                 line.write();
-                if count.fetch_sub(1, Relaxed) == 1 {
-                    std::thread::park_timeout(REST);
-                }
+                count.fetch_sub(1, Relaxed);
             }
             drop(alive);
         })?;
@@ -64,7 +58,6 @@ impl Journal {
             return 0;
         };
         let _ = self.lines.send(None);
-        thread.thread().unpark();
         let mut left = self.queued.load(Relaxed);
         while ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
             if std::mem::replace(&mut left, self.queued.load(Relaxed)) == left {
