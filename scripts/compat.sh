@@ -57,8 +57,8 @@ describe() {
     '-Z unstable-options --output-format json --document-private-items --document-hidden-items --cap-lints allow' \
     >"$source/rustdoc"
   chmod +x "$source/rustdoc"
-  RUSTDOC=$source/rustdoc "$cargo" doc --quiet --workspace --exclude qkdkem-tests --lib --no-deps \
-    --features research --target-dir "$1" "${@:2}"
+  RUSTDOC=$source/rustdoc "$cargo" doc --quiet --workspace --exclude qkdkem-tests --exclude qkdkem-module \
+    --lib --no-deps --features research --target-dir "$1" "${@:2}"
 }
 
 api() {
