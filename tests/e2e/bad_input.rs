@@ -205,6 +205,8 @@ fn a_malformed_share_is_refused_by_name_and_costs_no_kme_call() {
             send_hello(server.port, group, &share),
             Reply::Share(_)
         ));
-        assert!(matches!(lab.keys(), (1..=2, 0)));
+        let drawn = if has_agent { 1 } else { 2 };
+        until("any reserve is filled", || lab.keys().0 >= drawn);
+        assert_eq!(lab.keys(), (drawn, 0));
     }
 }
