@@ -8,6 +8,22 @@ use crate::{BaseSecret, Error, Random, Side};
 
 const INVALID: Error = Error::InvalidShare("an invalid ML-KEM public key");
 
+/// The modulus check of FIPS 203, section 7.2. The crate makes it only while it parses and hashes
+/// the whole key, as `encapsulate` has it do.
+fn check_modulus(public_key: &[u8]) -> Result<(), Error> {
+    const Q: u32 = 3329;
+    let (coefficients, _seed) = public_key.split_last_chunk::<32>().ok_or(INVALID)?;
+    // Three bytes hold two coefficients.
+    let is_reduced = |&[low, middle, high]: &[u8; 3]| {
+        let pair = u32::from_le_bytes([low, middle, high, 0]);
+        pair & 0xfff < Q && pair >> 12 < Q
+    };
+    match coefficients.as_chunks().0.iter().all(is_reduced) {
+        true => Ok(()),
+        false => Err(INVALID),
+    }
+}
+
 // A macro, since the crate does not export the bound that a generic implementation would need.
 macro_rules! ml_kem {
     ($kem:ident, $params:ty, $name:literal, $public_key_len:literal, $ciphertext_len:literal) => {
@@ -34,9 +50,8 @@ macro_rules! ml_kem {
             }
 
             fn check(&self, sender: Side, part: &[u8]) -> Result<(), Error> {
-                let parse = EncapsulationKey::<$params>::new_from_slice;
                 match sender {
-                    Side::Client => parse(part).map(drop).or(Err(INVALID)),
+                    Side::Client => check_modulus(part),
                     // A wrong ciphertext gives a wrong secret, and no error.
                     Side::Server => Ok(()),
                 }

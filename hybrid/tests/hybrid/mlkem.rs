@@ -1,18 +1,17 @@
 //! Wycheproof's ML-KEM vectors, through the groups. Those for expanded private keys do not
 //! apply: a private key is never imported.
 
-use qkdkem_hybrid::{BaseSecret, Error, Group};
+use qkdkem_hybrid::{BaseSecret, Error, Group, OsRandom, Side};
 use wycheproof::TestResult;
 use wycheproof::mlkem::TestName::*;
 use wycheproof::mlkem::{Test, TestName, TestSet};
 
 use crate::{QKD_KEY, group};
 
+const GROUPS: [&str; 3] = ["qkd_mlkem512", "qkd_mlkem768", "qkd_mlkem1024"];
+
 fn each(names: [TestName; 3], check: impl Fn(&'static Group, &Test)) {
-    for (name, set) in ["qkd_mlkem512", "qkd_mlkem768", "qkd_mlkem1024"]
-        .into_iter()
-        .zip(names)
-    {
+    for (name, set) in GROUPS.into_iter().zip(names) {
         let set = TestSet::load(set).unwrap();
         assert!(set.number_of_tests >= 100);
         set.test_groups
@@ -54,7 +53,7 @@ fn encapsulation() {
         [MlKem512Encaps, MlKem768Encaps, MlKem1024Encaps],
         |group, test| {
             let result = group.encapsulate(bytes(&test.encaps_key), &mut bytes(&test.msg));
-            let checked = group.check(qkdkem_hybrid::Side::Client, bytes(&test.encaps_key));
+            let checked = group.check(Side::Client, bytes(&test.encaps_key));
             assert_eq!(checked.is_ok(), result.is_ok(), "test {}", test.tc_id);
             assert!(
                 result
@@ -66,6 +65,23 @@ fn encapsulation() {
             assert_secret(test, result.map(|(_, secret)| secret));
         },
     );
+}
+
+#[test]
+fn the_quick_check_agrees_with_encapsulation_at_the_modulus() {
+    for name in GROUPS {
+        let (group, len) = (group(name), group(name).base_len(Side::Client));
+        // The first two coefficients, and the last two before the seed.
+        for (at, shift) in [(0, 0), (0, 12), (len - 35, 0), (len - 35, 12)] {
+            for (coefficient, is_valid) in [(3328_u32, true), (3329, false), (4095, false)] {
+                let mut key = [vec![0; len - 32], vec![0xff; 32]].concat();
+                key[at..at + 3].copy_from_slice(&(coefficient << shift).to_le_bytes()[..3]);
+                let checked = group.check(Side::Client, &key).is_ok();
+                let used = group.encapsulate(&key, &mut OsRandom).is_ok();
+                assert_eq!([checked, used], [is_valid; 2], "{name}, {at}, {shift}");
+            }
+        }
+    }
 }
 
 #[test]
