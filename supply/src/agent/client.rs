@@ -76,6 +76,15 @@ impl Address {
         Ok(Connection(Descriptor::new(fd)))
     }
 
+    fn wait(&self, fd: BorrowedFd<'_>, deadline: Instant) -> Result<(), Error> {
+        if Instant::now() >= deadline {
+            return Err(self.down("no reply within kme.timeout"));
+        }
+        self.host
+            .wait_readable(fd, deadline)
+            .map_err(|error| self.down(&error.to_string()))
+    }
+
     fn down(&self, cause: &str) -> Error {
         let fix = "check that `qkdkem agent` runs, and that this user can reach agent.socket";
         Error::new(
@@ -242,15 +251,9 @@ impl Connection {
         };
         let (mut frame, mut filled) = (Zeroizing::new(vec![0; USUAL_REPLY]), 0);
         loop {
-            if Instant::now() >= deadline {
-                return Err(address.down("no reply within kme.timeout"));
-            }
-            address
-                .host
-                .wait_readable(fd, deadline)
-                .map_err(|error| address.down(&error.to_string()))?;
+            // The reply has often come while the KEM worked, so try before waiting.
             match socket::recv(fd.as_raw_fd(), &mut frame[filled..], MsgFlags::empty()) {
-                Err(Errno::EAGAIN | Errno::EINTR) => continue,
+                Err(Errno::EAGAIN | Errno::EINTR) => address.wait(fd, deadline)?,
                 Ok(0) | Err(_) => return Ok(None),
                 Ok(count) => filled += count,
             }
