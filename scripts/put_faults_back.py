@@ -76,7 +76,7 @@ FAULTS: dict[str, list[Edit]] = {
     ],
     "a refused hello has its peer's stock read": [
         ("engine.rs", "it.has_served", "true"),
-        ("handshake/answer.rs", "let is_signed = admit(", "site.peer(trailer.sender)?; let is_signed = admit("),
+        ("handshake/answer.rs", "handshake.standing = admit(", "site.peer(trailer.sender)?; handshake.standing = admit("),
     ],
     "a status that failed is not asked for again": [
         ("link/mod.rs", "pause.min(MAX_STATUS_PAUSE)", "MAX_STATUS_PAUSE * 1000"),

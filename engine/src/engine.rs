@@ -13,7 +13,7 @@ use crate::handshake::{self, Handshake, Progress, Reserved, Step};
 use crate::site::Site;
 use crate::{
     Call, Config, Done, Error, Exchange, HandshakeId, Hello, Key, Name, Outcome, Record, Service,
-    Shared, Stock, Time,
+    Shared, Standing, Stock, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -292,6 +292,7 @@ impl<K: Key> Engine<K> {
             digest,
             flow: None,
             peer: None,
+            standing: Standing::Anonymous,
             began: now,
             waited_before,
             timeout: Duration::ZERO,
@@ -373,8 +374,8 @@ impl<K: Key> Engine<K> {
             let site = &mut self.site;
             match waiter {
                 Waiter::Handshake(id) => {
-                    if let Some((handshake, step)) = self.stop_waiting(id) {
-                        let progress = step.resume(&mut self.site, &handshake, supplied);
+                    if let Some((mut handshake, step)) = self.stop_waiting(id) {
+                        let progress = step.resume(&mut self.site, &mut handshake, supplied);
                         self.advance(handshake, progress);
                     }
                 }

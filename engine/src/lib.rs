@@ -44,7 +44,7 @@ pub use crate::expansion::Service;
 pub use crate::handshake::{Done, HandshakeId, Hello};
 pub use crate::ledger::Key;
 pub use crate::link::position_of;
-pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record};
+pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record, Standing};
 pub use crate::shared::{Shared, Words};
 pub use crate::time::Time;
 

@@ -12,12 +12,11 @@ use crate::ledger::{Held, Stream};
 use crate::link::{Named, Purpose, Role};
 use crate::peer::Peer;
 use crate::site::Site;
-use crate::{Error, Flow, Key, KeyId, admission};
+use crate::{Error, Flow, Key, KeyId, Standing, admission};
 
 /// What a hello has asked of the reply.
 #[derive(Default)]
 pub(crate) struct Reply {
-    is_signed: bool,
     /// Whether the hello offers a spare stream, and whether a key can be drawn without using that.
     has_spare: bool,
     may_draw: bool,
@@ -65,12 +64,11 @@ pub(crate) fn answer<K: Key>(
     } else {
         Flow::Server
     });
-    let is_signed = admit(site, handshake, hello, (&trailer, streams), flow, date)?;
+    handshake.standing = admit(site, handshake, hello, (&trailer, streams), flow, date)?;
 
     let mut peer = site.peer(trailer.sender)?;
     let has_spare = streams.is_some() && peer.device.config.keeps_streams();
     let mut reply = Reply {
-        is_signed,
         has_spare,
         ..Reply::default()
     };
@@ -94,7 +92,10 @@ pub(crate) fn answer<K: Key>(
             .sessions
             .receive(peer.cx, &extensions, &hello.digest)
     {
-        peer.link.pool.keeps_reserve |= ask.claim.is_some();
+        if ask.claim.is_some() {
+            handshake.proved();
+            peer.link.pool.keeps_reserve = true;
+        }
         (reply.expansion, reply.owns_stream) = (Some(ask), lists_stream && ask.claim.is_some());
         return reply.expand(peer, handshake, ask);
     }
@@ -113,6 +114,7 @@ pub(crate) fn answer<K: Key>(
     }
     match key {
         Some(key) => {
+            handshake.proved();
             reply.owns_stream = lists_stream;
             reply.write(peer, handshake, key, None)
         }
@@ -128,7 +130,7 @@ fn admit<K>(
     (trailer, streams): (&Trailer<'_>, Option<&[Position]>),
     flow: Flow,
     date: u64,
-) -> Result<bool, Error> {
+) -> Result<Standing, Error> {
     let config = &site.cx.config;
     let peer = handshake.set_peer(config, trailer.sender)?;
     let (listed, kme) = (config.peer(&peer)?.1, config.kme_of(&peer));
@@ -148,12 +150,12 @@ fn admit<K>(
         });
     }
     if listed.admission.is_empty() {
-        return Ok(false);
+        return Ok(Standing::Anonymous);
     }
     let served = &site.cx.shared.hellos;
     admission::check(&listed.admission, hello, trailer.admission, served, date)
         .map_err(|why| Error::NotAdmitted { peer, why })?;
-    Ok(true)
+    Ok(Standing::Signed)
 }
 
 impl Reply {
@@ -241,7 +243,7 @@ impl Reply {
     fn purpose(&self, handshake: &Handshake, is_spare: bool) -> Purpose {
         Purpose::Hello {
             handshake: handshake.id,
-            is_signed: self.is_signed,
+            is_signed: handshake.standing == Standing::Signed,
             is_spare,
         }
     }

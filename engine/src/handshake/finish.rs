@@ -141,7 +141,7 @@ pub(crate) fn finish<K: Key>(
 /// The client flow's key: the one that the hello named, whose ID the server has echoed.
 fn use_own_key<K: Key>(
     site: &mut Site<K>,
-    handshake: &Handshake,
+    handshake: &mut Handshake,
     named: Option<Supplied<K>>,
     check: Check<K>,
 ) -> Result<Progress<K>, Error> {
@@ -161,7 +161,7 @@ impl<K: Key> Check<K> {
     pub(crate) fn verify(
         self,
         site: &mut Site<K>,
-        handshake: &Handshake,
+        handshake: &mut Handshake,
         fetched: Option<Held<K>>,
     ) -> Result<Progress<K>, Error> {
         let Some(reply) = self.0 else {
@@ -175,9 +175,13 @@ impl<K: Key> Check<K> {
             Some(grant) => reply.verify_expanded(site.peer(&name)?, handshake, grant),
             None => reply.verify_fresh(site, handshake, fetched),
         };
-        if let Err(Error::KeyMismatch { .. }) = progress {
-            let peer = site.peer(&name)?;
-            peer.link.streams.distrust(peer.cx, &id);
+        match progress {
+            Ok(Progress::Keyed(..) | Progress::Expanded(..)) => handshake.proved(),
+            Err(Error::KeyMismatch { .. }) => {
+                let peer = site.peer(&name)?;
+                peer.link.streams.distrust(peer.cx, &id);
+            }
+            _ => {}
         }
         progress
     }

@@ -19,7 +19,7 @@ use crate::expansion::Input;
 use crate::ledger::Held;
 use crate::link::Named;
 use crate::site::Site;
-use crate::{Config, Error, Exchange, Flow, Key, KeyId, KeyUse, Name, Time};
+use crate::{Config, Error, Exchange, Flow, Key, KeyId, KeyUse, Name, Standing, Time};
 
 /// The paper's suffix for "no key".
 const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -60,6 +60,7 @@ pub(crate) struct Handshake {
     /// These two are unknown until the share has been read.
     pub(crate) flow: Option<Flow>,
     pub(crate) peer: Option<Name>,
+    pub(crate) standing: Standing,
     pub(crate) began: Time,
     /// What a client's first step has used of the timeout.
     pub(crate) waited_before: Duration,
@@ -88,7 +89,7 @@ impl<K: Key> Step<K> {
     pub(crate) fn resume(
         self,
         site: &mut Site<K>,
-        handshake: &Handshake,
+        handshake: &mut Handshake,
         supplied: Result<Supplied<K>, Error>,
     ) -> Result<Progress<K>, Error> {
         let peer = handshake.peer.clone().unwrap_or_default();
@@ -114,6 +115,13 @@ impl Handshake {
         Ok(self.peer.insert(config.peer(sae_id)?.0.clone()).clone())
     }
 
+    /// Notes that the other end has shown a key of the link. A signature says more.
+    pub(crate) fn proved(&mut self) {
+        if self.standing == Standing::Anonymous {
+            self.standing = Standing::Proved;
+        }
+    }
+
     pub(crate) fn deadline(&self) -> Time {
         self.began + self.timeout.saturating_sub(self.waited_before)
     }
@@ -132,6 +140,7 @@ impl Handshake {
             side: self.side,
             flow: self.flow,
             peer: self.peer,
+            hello: self.standing,
             result,
             step: self.id,
         }

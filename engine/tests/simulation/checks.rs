@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use qkdkem_engine::{Engine, Exchange, Failure, Fate, Key, Name, Rate, Record, Time};
+use qkdkem_engine::{Engine, Exchange, Failure, Fate, Key, Name, Rate, Record, Standing, Time};
 use qkdkem_hybrid::expansion::{Agreement, Claim, Limits};
 use qkdkem_hybrid::{ShareDigest, Side};
 
@@ -145,6 +145,8 @@ pub(crate) struct Tally {
     pub(crate) expanded: usize,
     pub(crate) oldest_expanded: Duration,
     pub(crate) told_of_kept_streams: usize,
+    /// What the other end showed in the last exchange.
+    pub(crate) last_hello: Option<Standing>,
 }
 
 impl Tally {
@@ -154,7 +156,13 @@ impl Tally {
                 self.expired += usize::from(*fate == Fate::Expired);
                 self.lost += usize::from(*fate == Fate::Lost);
             }
-            Record::Exchange(Exchange { waited, result, .. }) => {
+            Record::Exchange(Exchange {
+                waited,
+                result,
+                hello,
+                ..
+            }) => {
+                self.last_hello = Some(*hello);
                 if let Some(expanded) = result.as_ref().ok().and_then(|it| it.expanded) {
                     self.expanded += 1;
                     self.oldest_expanded = self.oldest_expanded.max(expanded.age);

@@ -1,10 +1,12 @@
 //! What hellos and replies from someone without a KME can cost.
 
 use qkdkem_engine::Flow;
+use qkdkem_engine::Standing::{Anonymous, Proved, Signed};
 
 use crate::kme::{Fault, Kme};
-use crate::settings::{Settings, rate};
+use crate::settings::{Settings, limits, rate};
 use crate::traffic::{paper, triple};
+use crate::world::World;
 use crate::{for_seeds, ms, secs};
 
 #[test]
@@ -126,4 +128,43 @@ fn a_false_server_costs_the_real_one_nothing() {
             );
         });
     }
+}
+
+#[test]
+fn a_record_says_what_the_other_end_has_shown() {
+    let check = |group, edit: fn(&mut Settings), at_client, at_server| {
+        for_seeds(3, |world| {
+            let (alice, bob) = world.add_pair(Kme::default(), |alice, bob| {
+                edit(alice);
+                edit(bob);
+            });
+            let shown = |world: &World| [alice, bob].map(|it| world.sites[it].tally.last_hello);
+            for _ in 0..30 {
+                world.connect((alice, bob), group);
+                world.run_for(ms(500));
+            }
+            assert_eq!(shown(world), [Some(at_client), Some(at_server)]);
+
+            world.stranger(bob, "alice", false);
+            world.false_server(alice, "bob", group);
+            world.run_for(secs(5));
+            assert_eq!(shown(world), [Some(Anonymous); 2]);
+        });
+    };
+    check(triple(), |_| {}, Proved, Proved);
+    check(
+        triple(),
+        |it| it.expansion = Some(limits(secs(60))),
+        Proved,
+        Proved,
+    );
+    check(
+        triple(),
+        |it| (it.signs, it.admits) = (true, true),
+        Proved,
+        Signed,
+    );
+    check(triple(), |it| it.lookahead = false, Proved, Anonymous);
+    check(triple(), |it| it.flow = Flow::Client, Proved, Anonymous);
+    check(paper(), |_| {}, Anonymous, Anonymous);
 }
