@@ -5,8 +5,8 @@
 use qkdkem_supply::agent::protocol::{Reply, Request};
 
 libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
-    if let Ok(request) = Request::decode(payload) {
-        assert_eq!(&request.encode()[4..], payload);
+    if let Ok((request, terms)) = Request::decode(payload) {
+        assert_eq!(&request.encode_on(&terms)[4..], payload);
     }
     match Reply::decode(payload) {
         // An unknown reason's code is not kept.

@@ -17,6 +17,7 @@ PARTS = [
     "outages",
     "losses",
     "strangers",
+    "only_peers",
     "lookahead",
     "streams",
     "limits",
@@ -109,6 +110,9 @@ FAULTS: dict[str, list[Edit]] = {
     ],
     "strangers spend what renewals need": [
         ("budget.rs", "(rate.burst as usize + 2) / 4", "0"),
+    ],
+    "a service takes the key of any listed peer": [
+        ("handshake/mod.rs", "self.terms.allow(&peer)", "true"),
     ],
     "an index of a kept stream is skipped": [
         ("link/streams.rs", "Ok(_) => cursor.next += 1,", "Ok(_) => cursor.next += 2,"),

@@ -11,6 +11,8 @@ use crate::replay::ReplayFilter;
 
 /// How far a hello's time may be from the server's clock, in seconds.
 const MAX_SKEW: u64 = 30;
+/// How much older a hello may be if its signer retransmits it. strongSwan tries for this long.
+const RETRANSMISSION_TIME: u64 = 165;
 
 /// Encodes a hello with the date, in seconds since 1970, and a signature.
 pub(crate) fn sign(
@@ -36,6 +38,7 @@ pub(crate) fn check(
     keys: &[[u8; 32]],
     hello: Hello<'_>,
     admission: Option<Admission>,
+    is_retransmitted: bool,
     served: &ReplayFilter,
     date: u64,
 ) -> Result<(), String> {
@@ -43,9 +46,13 @@ pub(crate) fn check(
         "is not signed; it needs a triple hybrid such as qkd_x25519mlkem768, and an [admission] key",
     )?;
     let skew = time.abs_diff(date);
-    if skew > MAX_SKEW {
+    let limit = match is_retransmitted && time < date {
+        true => MAX_SKEW + RETRANSMISSION_TIME,
+        false => MAX_SKEW,
+    };
+    if skew > limit {
         return Err(format!(
-            "is {skew} s from this host's clock, and the limit is {MAX_SKEW}; set both clocks"
+            "is {skew} s from this host's clock, and the limit is {limit}; set both clocks"
         ));
     }
     let signed = &hello.suffix[..hello.suffix.len() - SIGNATURE_LEN];
@@ -77,22 +84,33 @@ mod tests {
             [1, 2, 3].map(|seed| Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap());
         let keys = [&old, &new].map(|key| key.public_key().as_ref().try_into().unwrap());
         let served = ReplayFilter::new(private_words(ReplayFilter::len(64)), [7; 16]);
-        let sign = |key, share, date| {
+        let sign_as = |key, share, date, is_retransmitted| {
+            let mut extensions = Extensions::default();
+            extensions.is_retransmitted = is_retransmitted;
             let hello = Trailer {
                 sender: "bob",
                 ..Trailer::default()
             };
             let digest = ShareDigest([share; 32]);
-            sign(key, hello, &Extensions::default(), &digest, date).unwrap()
+            sign(key, hello, &extensions, &digest, date).unwrap()
         };
+        let sign = |key, share, date| sign_as(key, share, date, false);
         let verdict = |suffix: &[u8], share| {
             let hello = Hello {
                 group: Group::named("qkd_x25519mlkem768").unwrap(),
                 digest: ShareDigest([share; 32]),
                 suffix,
             };
-            let admission = Trailer::decode(suffix).unwrap().admission;
-            let refusal = check(&keys, hello, admission, &served, 1000).err();
+            let (trailer, said) = Trailer::decode_with_extensions(suffix).unwrap();
+            let refusal = check(
+                &keys,
+                hello,
+                trailer.admission,
+                said.is_retransmitted,
+                &served,
+                1000,
+            )
+            .err();
             refusal.unwrap_or("admitted".into())
         };
 
@@ -107,5 +125,14 @@ mod tests {
         renamed[4] = b'r';
         assert!(verdict(&renamed, 3).contains("not signed by"));
         assert!(verdict(b"\x01\x01\x00\x03bob", 3).contains("is not signed;"));
+
+        assert_eq!(verdict(&sign_as(&old, 5, 805, true), 5), "admitted");
+        assert!(verdict(&sign_as(&old, 5, 805, true), 5).contains("served before"));
+        assert!(verdict(&sign_as(&old, 6, 804, true), 6).contains("196 s from"));
+        assert!(verdict(&sign_as(&old, 6, 1031, true), 6).contains("31 s from"));
+        // Only the signer can give a hello the longer life.
+        let mut prolonged = sign(&old, 6, 900);
+        prolonged.splice(7..7, [16, 0, 0]);
+        assert!(verdict(&prolonged, 6).contains("not signed by"));
     }
 }

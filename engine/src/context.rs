@@ -9,7 +9,9 @@ use qkdkem_hybrid::trailer::StoreName;
 use crate::budget::UnknownIds;
 use crate::ledger::{Held, Ledger, Stream};
 use crate::shared::{Block, Shared};
-use crate::{Call, Config, Error, HandshakeId, Key, KeyId, Name, Time, expansion, lookahead, loss};
+use crate::{
+    Call, Config, Error, HandshakeId, Key, KeyId, Name, Terms, Time, expansion, lookahead, loss,
+};
 
 /// The most peers to which one hello offers a stream.
 const MAX_SPARES: usize = 8;
@@ -30,9 +32,9 @@ pub(crate) struct Context<K> {
     pub(crate) shared: Shared,
     /// Whether the peers are still those for which `shared` has room.
     pub(crate) has_first_config: bool,
-    /// The peers that our hellos exempt from expansion, and those to which they offer a stream.
+    /// The peers that our hellos exempt from expansion, and those whose KMEs keep streams.
     pub(crate) exempt: Vec<Mark>,
-    pub(crate) with_streams: Vec<Name>,
+    with_streams: Vec<Name>,
     /// Tells clients which of their offers are meant for this engine.
     pub(crate) store: StoreName,
     values_made: u64,
@@ -124,6 +126,12 @@ impl<K: Key> Context<K> {
         }
     }
 
+    /// The peers to which a hello offers a stream.
+    pub(crate) fn with_streams(&self, terms: &Terms) -> Vec<Name> {
+        let allowed = self.with_streams.iter().filter(|it| terms.allow(it));
+        allowed.take(MAX_SPARES).cloned().collect()
+    }
+
     /// Drops the keys that are held from these peers.
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
         self.lookahead.forget(&is_gone);
@@ -163,9 +171,5 @@ fn with_streams(config: &Config) -> Vec<Name> {
         .filter(|(name, _)| config.kme_of(name).keeps_streams())
         .collect();
     peers.sort_by_key(|(_, peer)| peer.position);
-    peers
-        .iter()
-        .take(MAX_SPARES)
-        .map(|(name, _)| Name::clone(name))
-        .collect()
+    peers.iter().map(|(name, _)| Name::clone(name)).collect()
 }

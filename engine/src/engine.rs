@@ -13,7 +13,7 @@ use crate::handshake::{self, Handshake, Progress, Reserved, Step};
 use crate::site::Site;
 use crate::{
     Call, Config, Done, Error, Exchange, HandshakeId, Hello, Key, Name, Outcome, Record, Service,
-    Shared, Standing, Stock, Time,
+    Shared, Standing, Stock, Terms, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -93,16 +93,17 @@ impl<K: Key> Engine<K> {
         &mut self,
         group: &'static Group,
         digest: ShareDigest,
+        terms: &Terms,
         date: u64,
         now: Time,
     ) -> HandshakeId {
-        let handshake = self.begin(group, digest, Side::Client, Duration::ZERO, now);
+        let handshake = self.begin(group, digest, terms, Side::Client, now);
         self.run(handshake, |site, it| handshake::start(site, it, date))
     }
 
     /// A server needs the suffix of its reply, and the key. `date` is in seconds since 1970.
-    pub fn answer(&mut self, hello: Hello<'_>, date: u64, now: Time) -> HandshakeId {
-        let handshake = self.begin(hello.group, hello.digest, Side::Server, Duration::ZERO, now);
+    pub fn answer(&mut self, hello: Hello<'_>, terms: &Terms, date: u64, now: Time) -> HandshakeId {
+        let handshake = self.begin(hello.group, hello.digest, terms, Side::Server, now);
 
         self.run(handshake, |site, it| {
             handshake::answer(site, it, hello, date)
@@ -115,12 +116,13 @@ impl<K: Key> Engine<K> {
         hello: Hello<'_>,
         reservation: Option<HandshakeId>,
         reply: &[u8],
+        terms: &Terms,
         now: Time,
     ) -> HandshakeId {
         let reservation = reservation.and_then(|id| self.reservations.remove(&id));
         let (reserved, waited) = reservation.unzip();
-        let waited = waited.unwrap_or_default();
-        let handshake = self.begin(hello.group, hello.digest, Side::Client, waited, now);
+        let mut handshake = self.begin(hello.group, hello.digest, terms, Side::Client, now);
+        handshake.waited_before = waited.unwrap_or_default();
         self.run(handshake, |site, it| {
             let mut reserved = reserved.unwrap_or_else(|| Reserved::nothing(it));
             let progress = handshake::finish(site, it, hello, &mut reserved, reply);
@@ -234,7 +236,7 @@ impl<K: Key> Engine<K> {
         cx.config
             .kmes
             .keys()
-            .map(move |name| (name, kmes[name].check(cx)))
+            .map(move |name| (name, kmes[name].check(cx, &Terms::default())))
     }
 
     /// The peers that have been in use, or whose stock is watched.
@@ -279,8 +281,8 @@ impl<K: Key> Engine<K> {
         &mut self,
         group: &'static Group,
         digest: ShareDigest,
+        terms: &Terms,
         side: Side,
-        waited_before: Duration,
         now: Time,
     ) -> Handshake {
         let now = self.set_time(now);
@@ -290,11 +292,12 @@ impl<K: Key> Engine<K> {
             group,
             side,
             digest,
+            terms: terms.clone(),
             flow: None,
             peer: None,
             standing: Standing::Anonymous,
             began: now,
-            waited_before,
+            waited_before: Duration::ZERO,
             timeout: Duration::ZERO,
         }
     }
@@ -305,10 +308,12 @@ impl<K: Key> Engine<K> {
         step: impl FnOnce(&mut Site<K>, &mut Handshake) -> Result<Progress<K>, Error>,
     ) -> HandshakeId {
         let id = handshake.id;
+        let peers = &self.site.cx.config.peers;
         let progress = match self.is_shut_down {
             true => Err(Error::ShutDown),
-            false => step(&mut self.site, &mut handshake),
+            false => handshake.terms.check(|it| peers.contains_key(it)),
         };
+        let progress = progress.and_then(|()| step(&mut self.site, &mut handshake));
         self.advance(handshake, progress);
         self.settle();
         id

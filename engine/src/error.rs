@@ -48,8 +48,17 @@ pub enum Error {
     #[error("the SAE {0:?} is not listed; if it should be, add a [[peer]] with that sae_id")]
     UnknownPeer(Name),
     #[error(
+        "{0:?} is not among this service's only-peers; check which host was called, or add it with \
+         `qkdkem init --only-peer`"
+    )]
+    OtherPeer(Name),
+    #[error(
+        "a hello as {0:?} is meant for another site; check the client's address and its only-peers"
+    )]
+    OtherServer(Name),
+    #[error(
         "{peer:?} drew its key for {recipient:?}, and this is {us:?}; in the client flow a client \
-         reaches only its first [[peer]]; use the server flow"
+         reaches only its first only-peer, or else its first [[peer]]; use the server flow"
     )]
     WrongRecipient {
         peer: Name,
@@ -109,6 +118,8 @@ pub enum Error {
     LookupsPaused(Name),
 
     // Caused by this host.
+    #[error("the only-peer {0:?} is not listed; correct it, or add a [[peer]] with that sae_id")]
+    OnlyPeerUnlisted(Name),
     #[error(
         "this share's QKD key is gone: it was used already, the process forked, or the agent \
          restarted; start a new exchange"

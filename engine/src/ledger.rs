@@ -143,6 +143,10 @@ impl<K> Held<K> {
         &self.entry.id
     }
 
+    pub(crate) fn peer(&self) -> &Name {
+        &self.entry.peer
+    }
+
     pub(crate) fn age(&self, now: Time) -> Duration {
         now - self.since
     }

@@ -32,6 +32,7 @@ mod record;
 mod replay;
 mod shared;
 mod site;
+mod terms;
 mod time;
 
 pub use crate::call::{
@@ -46,6 +47,7 @@ pub use crate::ledger::Key;
 pub use crate::link::position_of;
 pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record, Standing};
 pub use crate::shared::{Shared, Words};
+pub use crate::terms::Terms;
 pub use crate::time::Time;
 
 /// The name of a peer or a KME, as the settings have it.

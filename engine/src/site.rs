@@ -11,7 +11,7 @@ use crate::kme::{Kme, any_ok};
 use crate::lookahead::Offers;
 use crate::peer::Peer;
 use crate::shared::Block;
-use crate::{Config, Error, HandshakeId, Key, Name, Shared, Time};
+use crate::{Config, Error, HandshakeId, Key, Name, Shared, Terms, Time};
 
 pub(crate) struct Site<K> {
     pub(crate) cx: Context<K>,
@@ -55,17 +55,18 @@ impl<K: Key> Site<K> {
         is_settled
     }
 
-    /// Fails if no peer's key could be collected now.
-    pub(crate) fn check_any_up(&self) -> Result<(), Error> {
+    /// Fails if no key that these terms allow could be collected now.
+    pub(crate) fn check_any_up(&self, terms: &Terms) -> Result<(), Error> {
         let in_use = self.cx.config.kmes.keys().map(|name| &self.kmes[name]);
-        any_ok(in_use.map(|kme| kme.check(&self.cx)))
+        let in_use = in_use.filter(|kme| kme.peers(&self.cx).any(|it| terms.allow(it)));
+        any_ok(in_use.map(|kme| kme.check(&self.cx, terms)))
     }
 
     /// Reserves the held keys that a hello offers.
-    pub(crate) fn offer(&mut self, hello: HandshakeId) -> Offers<K> {
+    pub(crate) fn offer(&mut self, hello: HandshakeId, terms: &Terms) -> Offers<K> {
         let Self { cx, kmes } = self;
         let conditions = |peer: &Name| collecting(&cx.config, kmes, peer, cx.now);
-        cx.lookahead.offer(hello, conditions)
+        cx.lookahead.offer(hello, terms, conditions)
     }
 
     pub(crate) fn collecting(&self, peer: &Name) -> Conditions {

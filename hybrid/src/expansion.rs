@@ -122,7 +122,7 @@ impl Mark {
         Self(std::array::from_fn(|i| hash.as_ref()[i]))
     }
 
-    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+    pub(crate) fn read(reader: &mut Reader<'_>) -> Option<Self> {
         reader.array().map(Self)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::str;
 
-use crate::expansion::{Agreement, Claim, Grant, MAX_CLAIMS};
+use crate::expansion::{Agreement, Claim, Grant, MAX_CLAIMS, Mark};
 
 /// The version that this code reads and writes.
 pub const VERSION: u8 = 1;
@@ -26,6 +26,8 @@ pub const MAX_MISSING: usize = 8;
 pub const LOSS_PROOF_LEN: usize = 16;
 /// The most kept streams in a trailer.
 pub const MAX_STREAMS: usize = 16;
+/// The most servers that a hello can be limited to.
+pub const MAX_SERVERS: usize = 255;
 
 const SENDER: u8 = 1;
 const RECIPIENT: u8 = 2;
@@ -42,6 +44,8 @@ const STREAMS: u8 = 12;
 const AGREEMENT: u8 = 13;
 const CLAIMS: u8 = 14;
 const GRANT: u8 = 15;
+const RETRANSMITTED: u8 = 16;
+const SERVERS: u8 = 17;
 
 /// The random name of a server's set of announced keys: one for each process or agent.
 pub type StoreName = [u8; 8];
@@ -86,6 +90,10 @@ pub struct Extensions<'a> {
     pub claims: Vec<Claim>,
     /// Present if the server has expanded the key that it names.
     pub grant: Option<Grant>,
+    /// Whether the client sends this hello again, unchanged, until it is answered.
+    pub is_retransmitted: bool,
+    /// If there are any, the client accepts no other server, which then need not spend a key.
+    pub servers: Vec<Mark>,
 }
 
 /// How far one end has read a kept stream.
@@ -210,6 +218,8 @@ impl<'a> Trailer<'a> {
             AGREEMENT => extensions.agreement = Some(Agreement::read(Reader(value))?),
             CLAIMS => extensions.claims = Reader(value).list(MAX_CLAIMS, Claim::read)?,
             GRANT => extensions.grant = Some(Grant::read(Reader(value))?),
+            RETRANSMITTED => extensions.is_retransmitted = value.is_empty().then_some(true)?,
+            SERVERS => extensions.servers = Reader(value).list(MAX_SERVERS, Mark::read)?,
             _ => {}
         }
         Some(())
@@ -248,6 +258,7 @@ impl<'a> Trailer<'a> {
         let agreement = extensions.agreement.as_ref().map(Agreement::encode);
         let claims: Vec<_> = extensions.claims.iter().flat_map(Claim::encode).collect();
         let grant = extensions.grant.as_ref().map(Grant::encode);
+        let servers: Vec<_> = extensions.servers.iter().flat_map(|it| it.0).collect();
         let admission = self
             .admission
             .map(|it| [&it.time.to_be_bytes()[..], &it.signature].concat());
@@ -266,6 +277,8 @@ impl<'a> Trailer<'a> {
         put(AGREEMENT, agreement.as_deref());
         put(CLAIMS, (!claims.is_empty()).then_some(&claims));
         put(GRANT, grant.as_deref());
+        put(RETRANSMITTED, extensions.is_retransmitted.then_some(&[]));
+        put(SERVERS, (!servers.is_empty()).then_some(&servers));
         put(ADMISSION, admission.as_deref());
         // The limits are stated once, in the parser.
         Trailer::decode(&out)?;
@@ -290,6 +303,8 @@ fn field_name(kind: u8) -> &'static str {
         AGREEMENT => "agreement",
         CLAIMS => "claims",
         GRANT => "grant",
+        RETRANSMITTED => "retransmitted",
+        SERVERS => "servers",
         _ => "unknown",
     }
 }

@@ -46,6 +46,8 @@ pub struct Qkd {
     setup: Arc<Setup>,
     /// The groups have only weak references, since rustls needs them to live for ever.
     endpoint: Arc<Endpoint>,
+    /// With their code points.
+    chosen: Vec<(&'static Group, u16)>,
     groups: Vec<&'static dyn SupportedKxGroup>,
 }
 
@@ -65,19 +67,24 @@ impl Qkd {
     /// Handshakes in a `LocalSet` on a multi-threaded tokio runtime need [`PlainHost`], since tokio
     /// panics there at the `block_in_place` that is otherwise used.
     pub fn with_host(settings: Settings, host: Arc<dyn Host>) -> Result<Self, Error> {
-        let setup = Arc::new(Setup::new(settings, host)?);
-        let endpoint = Arc::new(Endpoint::new(setup.clone()));
-        let groups = setup
-            .groups()
-            .iter()
-            .filter(|(group, _)| group.layout == Layout::Trailer)
-            .map(|&(group, code_point)| KxGroup::leak(group, code_point, &setup, &endpoint))
-            .collect();
-        Ok(Self {
-            setup,
-            endpoint,
-            groups,
-        })
+        let setup = Setup::new(settings, host)?;
+        let mut triple_hybrids = setup.groups().to_vec();
+        triple_hybrids.retain(|(group, _)| group.layout == Layout::Trailer);
+        Ok(Self::on(setup, triple_hybrids))
+    }
+
+    /// Has it take keys shared with these peers alone, as a client and as a server. In the client
+    /// flow and the paper's groups, the first is the one that is meant.
+    ///
+    /// Configurations that were made before this call stop working. An ID that is not a listed peer
+    /// is an error: here, or with an agent at each handshake.
+    pub fn with_only_peers(self, ids: &[&str]) -> Result<Self, Error> {
+        if ids.is_empty() {
+            let detail = "the list of only-peers is empty; name at least one";
+            return Err(Error::new(Reason::Settings, detail));
+        }
+        let setup = Setup::clone(&self.setup).only_peers(ids).checked()?;
+        Ok(Self::on(setup, self.chosen.clone()))
     }
 
     /// Has later configurations use these QKD groups in place of the three triple hybrids.
@@ -87,10 +94,8 @@ impl Qkd {
             let detail = "the list of groups is empty; name at least one";
             return Err(Error::new(Reason::Settings, detail));
         }
-        self.groups = names
-            .iter()
-            .map(|name| self.group(name))
-            .collect::<Result<_, _>>()?;
+        let chosen = names.iter().map(|name| self.group(name));
+        self.choose(chosen.collect::<Result<_, _>>()?);
         Ok(self)
     }
 
@@ -126,7 +131,27 @@ impl Qkd {
         found.map(|(group, _)| group.name)
     }
 
-    fn group(&self, name: &str) -> Result<&'static dyn SupportedKxGroup, Error> {
+    fn on(setup: Setup, groups: Vec<(&'static Group, u16)>) -> Self {
+        let setup = Arc::new(setup);
+        let mut qkd = Self {
+            endpoint: Arc::new(Endpoint::new(setup.clone())),
+            setup,
+            chosen: Vec::new(),
+            groups: Vec::new(),
+        };
+        qkd.choose(groups);
+        qkd
+    }
+
+    fn choose(&mut self, groups: Vec<(&'static Group, u16)>) {
+        let leak = |&(group, code_point): &_| {
+            KxGroup::leak(group, code_point, &self.setup, &self.endpoint)
+        };
+        self.groups = groups.iter().map(leak).collect();
+        self.chosen = groups;
+    }
+
+    fn group(&self, name: &str) -> Result<(&'static Group, u16), Error> {
         let named = Group::named(name);
         let mut groups = self.setup.groups().iter();
         let Some(&(group, code_point)) = groups.find(|(group, _)| Some(*group) == named) else {
@@ -136,12 +161,7 @@ impl Qkd {
             };
             return Err(Error::new(Reason::Settings, detail));
         };
-        Ok(KxGroup::leak(
-            group,
-            code_point,
-            &self.setup,
-            &self.endpoint,
-        ))
+        Ok((group, code_point))
     }
 }
 

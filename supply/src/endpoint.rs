@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::{mem, process};
 
 use etsi_client::KeyBytes;
-use qkdkem_engine::Shared;
+use qkdkem_engine::{Name, Shared, Terms};
+use qkdkem_hybrid::trailer::{MAX_ID_LEN, MAX_SERVERS};
 use qkdkem_hybrid::{
     BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, Share, ShareDigest, Side,
 };
@@ -23,7 +24,9 @@ use crate::{Error, Host, Reason, Settings, agent};
 ///
 /// Loading starts no thread, opens no connection, and does not fail: hosts ignore a provider that
 /// fails to load, and carry on without QKD. An error is kept instead, and fails each exchange.
+#[derive(Clone)]
 pub struct Setup {
+    terms: Terms,
     log: Arc<Log>,
     code_points: Vec<(&'static Group, u16)>,
     source: Result<Source, Error>,
@@ -31,9 +34,23 @@ pub struct Setup {
     program: Option<Arc<str>>,
 }
 
+#[derive(Clone)]
 enum Source {
     Kme(Arc<Config>, Shared, Arc<dyn Host>),
     Agent(agent::Address),
+}
+
+impl Source {
+    fn check(&self, terms: &Terms) -> Result<(), Error> {
+        if terms.only_peers.len() > MAX_SERVERS {
+            let detail = format!("a service can have at most {MAX_SERVERS} only-peers; name fewer");
+            return Err(Error::new(Reason::Settings, detail));
+        }
+        Ok(terms.check(|id| match self {
+            Self::Kme(config, ..) => config.settings.peers.find(id).is_some(),
+            Self::Agent(_) => (1..=MAX_ID_LEN).contains(&id.len()),
+        })?)
+    }
 }
 
 impl Setup {
@@ -45,9 +62,33 @@ impl Setup {
     /// Loads the files that `settings` name, for a host that can refuse to start. Unlike
     /// [`load`](Self::load), it returns the error.
     pub fn new(settings: Settings, host: Arc<dyn Host>) -> Result<Self, Error> {
-        let setup = Self::keeping_errors(Ok(settings), host);
-        setup.source.as_ref().map_err(Error::clone)?;
-        Ok(setup)
+        Self::keeping_errors(Ok(settings), host).checked()
+    }
+
+    /// Has this service take keys shared with these peers alone, or with any if there are none. The
+    /// first is the one that is meant in the client flow and in the paper's groups.
+    ///
+    /// An ID that is not listed is an error, which is kept like any other. Only an agent knows its
+    /// own list, so with one the error comes at each exchange.
+    pub fn only_peers(mut self, ids: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.terms.only_peers = ids.into_iter().map(|it| Name::from(it.as_ref())).collect();
+        self.source = self
+            .source
+            .and_then(|source| source.check(&self.terms).map(|()| source));
+        self
+    }
+
+    /// Says that this service sends a hello again, unchanged, until it is answered, as IKE does.
+    /// Servers then admit its signed hellos for as long as that can take.
+    pub fn retransmitting(mut self) -> Self {
+        self.terms.retransmits = true;
+        self
+    }
+
+    /// Returns the error that it has kept, if there is one.
+    pub fn checked(self) -> Result<Self, Error> {
+        self.source.as_ref().map_err(Error::clone)?;
+        Ok(self)
     }
 
     fn keeping_errors(settings: Result<Settings, Error>, host: Arc<dyn Host>) -> Self {
@@ -78,6 +119,7 @@ impl Setup {
         });
         let is_audited = matches!(&source, Ok(Source::Kme(config, ..)) if config.audit.is_some());
         Self {
+            terms: Terms::default(),
             program: is_audited.then(|| caller::program("self")).flatten(),
             log,
             code_points,
@@ -188,7 +230,9 @@ impl Endpoint {
                 host: host.clone(),
                 started: Mutex::new(None),
             }),
-            Source::Agent(address) => Supply::Agent(agent::Client::new(address.clone())),
+            Source::Agent(address) => {
+                Supply::Agent(agent::Client::new(address.clone()).on_terms(setup.terms.clone()))
+            }
         };
         Self {
             supply: setup.source.as_ref().map(supply).map_err(Error::clone),
@@ -200,13 +244,13 @@ impl Endpoint {
     /// Makes the client's share. In the client flow this draws a key.
     pub fn start(&self, group: &'static Group) -> Result<ClientExchange, Error> {
         self.setup.check_roles(group, true)?;
-        let supply = self.supply()?;
+        let (supply, terms) = (self.supply()?, &self.setup.terms);
         let key_pair = group.generate(&mut OsRandom)?;
         let digest = digest(group, key_pair.public());
         let (suffix, reservation) = match supply {
             Supply::Driver(driver) => driver
                 .get()?
-                .start(group, &digest, &self.caller())
+                .start(group, &digest, terms, &self.caller())
                 .map(|(it, reservation)| (it, reservation.map(Reservation::Driver))),
             Supply::Agent(agent) => agent
                 .start(group, &digest)
@@ -238,11 +282,13 @@ impl Endpoint {
         };
         let encapsulate = || group.encapsulate(base, &mut OsRandom);
         self.setup.check_roles(group, false)?;
+        let terms = &self.setup.terms;
         // Either way, all that can be wrong with the share is found before a key is touched.
         let ((mut share, secret), (suffix, key)) = match self.supply()? {
-            Supply::Driver(driver) => {
-                (encapsulate()?, driver.get()?.answer(hello, &self.caller())?)
-            }
+            Supply::Driver(driver) => (
+                encapsulate()?,
+                driver.get()?.answer(hello, terms, &self.caller())?,
+            ),
             Supply::Agent(agent) => {
                 group.check(Side::Client, base)?;
                 let call = agent.send(Request::Answer(hello), None)?;
@@ -274,6 +320,7 @@ impl Endpoint {
             let is_ours = Arc::ptr_eq(endpoint, &self.identity);
             is_ours.then(|| lock(reservation).take()).flatten()
         };
+        let terms = &self.setup.terms;
         match self.supply()? {
             Supply::Driver(driver) => {
                 let secret = key_pair.decapsulate(reply.base)?;
@@ -285,7 +332,7 @@ impl Endpoint {
                     secret,
                     driver
                         .get()?
-                        .finish(hello, held, reply.suffix, &self.caller())?,
+                        .finish(hello, held, reply.suffix, terms, &self.caller())?,
                 )
             }
             Supply::Agent(agent) => {

@@ -111,6 +111,8 @@ reasons! {
     23 AgentRefused "agent_refused" "the qkdkem agent connection was refused (check agent.users and agent.user)",
     24 Misuse "misuse" "a qkdkem key was used wrongly (make a new one for each exchange)",
     25 Internal "internal" "qkdkem failed internally (see its log)",
+    26 Locked "locked" "this process is locked to QKD (for other TLS, use qkdkem init --allow-other-tls)",
+    27 OtherPeer "other_peer" "the peer is not the one that is meant (check the address and --only-peer)",
 }
 
 impl Reason {
@@ -188,11 +190,12 @@ impl From<qkdkem_engine::Error> for Error {
             StreamGone(_) => Reason::KeyNotFound,
             NotAStream(_) | ExpansionRefused(_) | PastLimits { .. } => Reason::BadShare,
             UnknownPeer(_) | WrongRecipient { .. } => Reason::UnknownPeer,
+            OtherPeer(_) | OtherServer(_) => Reason::OtherPeer,
             FlowRefused { .. } | StreamsNotKept(_) | NoKeyNamed | OtherKeyNamed => Reason::Flow,
             NotAdmitted { .. } => Reason::Admission,
             KeyBudget(_) | LookupBudget(_) | LookupsPaused(_) => Reason::Budget,
             ReservationGone => Reason::Misuse,
-            Reconfigured(_) => Reason::Settings,
+            Reconfigured(_) | OnlyPeerUnlisted(_) => Reason::Settings,
             ShutDown | Encoding(_) => Reason::Internal,
         };
         Self::new(reason, error)

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 use qkdkem_hybrid::{Group, ShareDigest};
-use qkdkem_supply::agent::protocol::{Hello, Reply, Request, payload_len};
+use qkdkem_supply::agent::protocol::{Hello, Reply, Request, Terms, payload_len};
 use qkdkem_supply::{Reason, Settings};
 
 const PATH: &str = "/site/qkdkem.toml";
@@ -119,14 +119,15 @@ proptest! {
     }
 
     #[test]
-    fn requests_are_read_back(group in group(), digest: [u8; 32], suffix: Vec<u8>, reply: Vec<u8>) {
+    fn requests_are_read_back(group in group(), digest: [u8; 32], suffix: Vec<u8>, reply: Vec<u8>, peers in vec("\\PC{1,60}", 0..3), retransmits: bool) {
+        let terms = Terms { only_peers: peers.into_iter().map(Into::into).collect(), retransmits };
         let hello = Hello { group, digest: ShareDigest(digest), suffix: &suffix };
         for request in [Request::Start(group, hello.digest), Request::Answer(hello), Request::Finish(hello, &reply), Request::Status] {
-            let frame = request.encode();
+            let frame = request.encode_on(&terms);
             let (header, payload) = frame.split_first_chunk().unwrap();
             prop_assert_eq!(payload_len(*header, payload.len()), Ok(payload.len()));
             prop_assert!(payload_len(*header, payload.len() - 1).is_err());
-            prop_assert_eq!(Request::decode(payload), Ok(request));
+            prop_assert_eq!(Request::decode(payload), Ok((request, terms.clone())));
         }
     }
 
@@ -139,15 +140,15 @@ proptest! {
 
     #[test]
     fn a_message_has_one_encoding(
-        kind in select(vec![0, 1, 2, 3, 4, 129, 130, 132]),
+        kind in select(vec![0, 1, 2, 3, 4, 5, 129, 130, 132]),
         group in group(),
         body in vec(select(vec![0, 1, 255]), 0..48),
         cut: Option<Index>,
     ) {
         let mut payload = [&[1, kind][..], &group.code_point.to_be_bytes(), &body].concat();
         payload.truncate(cut.map_or(usize::MAX, |cut| cut.index(payload.len())));
-        if let Ok(request) = Request::decode(&payload) {
-            prop_assert_eq!(&request.encode()[4..], &payload);
+        if let Ok((request, terms)) = Request::decode(&payload) {
+            prop_assert_eq!(&request.encode_on(&terms)[4..], &payload);
         }
         if let Ok(reply) = Reply::decode(&payload) {
             prop_assert_eq!(&reply.encode()[4..], &payload);

@@ -19,7 +19,7 @@ use crate::ledger::Held;
 use crate::link::{Named, Purpose};
 use crate::peer::Peer;
 
-use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Record, Time};
+use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Record, Terms, Time};
 
 /// How long a key that no session needs is kept for replies that are still on their way.
 const LINGER: Duration = Duration::from_secs(10);
@@ -77,8 +77,13 @@ impl<K> Default for Client<K> {
 }
 
 impl<K: Key> Context<K> {
-    /// Adds our agreement to a hello, and a claim for each session, since any server may answer.
-    pub(crate) fn agree(&mut self, hello: &mut Extensions<'_>, digest: &ShareDigest) {
+    /// Adds our agreement to a hello, and a claim for each session whose server may answer.
+    pub(crate) fn agree(
+        &mut self,
+        hello: &mut Extensions<'_>,
+        digest: &ShareDigest,
+        terms: &Terms,
+    ) {
         let Some(limits) = self.config.expansion else {
             return;
         };
@@ -91,7 +96,7 @@ impl<K: Key> Context<K> {
             limits,
             exempt: self.exempt.clone(),
         });
-        for session in &client.sessions {
+        for session in client.sessions_on(terms) {
             let mut claim = Claim {
                 session: session.id,
                 ready: client
@@ -228,13 +233,13 @@ fn collect_once<K: Key>(
 impl<K: Key> Client<K> {
     /// Fails with `error`, the reason why the KME is down, unless some session still has a usable
     /// key.
-    pub(crate) fn excuse(&self, error: Error, now: Time) -> Result<(), Error> {
+    pub(crate) fn excuse(&self, error: Error, terms: &Terms, now: Time) -> Result<(), Error> {
         let has_key = |it: &Session<K>| {
             self.current(it).is_some_and(|key| key.may_serve(now)) || self.ready(it).is_some()
         };
-        match self.sessions.iter().any(has_key) {
+        match self.sessions_on(terms).any(has_key) {
             true => Ok(()),
-            false if self.sessions.is_empty() => Err(error),
+            false if self.sessions_on(terms).next().is_none() => Err(error),
             false => Err(Error::ExpansionEnded(error.into())),
         }
     }
@@ -281,6 +286,10 @@ impl<K: Key> Client<K> {
         sessions
             .filter_map(|it| self.current(it))
             .for_each(|key| service.add(key, now));
+    }
+
+    fn sessions_on(&self, terms: &Terms) -> impl Iterator<Item = &Session<K>> {
+        self.sessions.iter().filter(|it| terms.allow(&it.peer))
     }
 
     fn key(&self, name: &KeyName) -> Option<&Held<K>> {

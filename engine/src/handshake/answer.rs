@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use qkdkem_hybrid::expansion::Mark;
 use qkdkem_hybrid::trailer::{Extensions, Position, StoreName, TrailerError};
 use qkdkem_hybrid::{Layout, Trailer};
 
@@ -38,7 +39,7 @@ pub(crate) fn answer<K: Key>(
     hello: Hello<'_>,
     date: u64,
 ) -> Result<Progress<K>, Error> {
-    let first_peer = site.cx.config.first_peer.clone();
+    let first_peer = handshake.terms.first_peer(&site.cx.config);
     let (trailer, extensions, named) = match hello.group.layout {
         Layout::Paper => {
             let implied = Trailer {
@@ -64,7 +65,7 @@ pub(crate) fn answer<K: Key>(
     } else {
         Flow::Server
     });
-    handshake.standing = admit(site, handshake, hello, (&trailer, streams), flow, date)?;
+    handshake.standing = admit(site, handshake, hello, (&trailer, &extensions), flow, date)?;
 
     let mut peer = site.peer(trailer.sender)?;
     let has_spare = streams.is_some() && peer.device.config.keeps_streams();
@@ -127,13 +128,22 @@ fn admit<K>(
     site: &Site<K>,
     handshake: &mut Handshake,
     hello: Hello<'_>,
-    (trailer, streams): (&Trailer<'_>, Option<&[Position]>),
+    (trailer, extensions): (&Trailer<'_>, &Extensions<'_>),
     flow: Flow,
     date: u64,
 ) -> Result<Standing, Error> {
     let config = &site.cx.config;
     let peer = handshake.set_peer(config, trailer.sender)?;
     let (listed, kme) = (config.peer(&peer)?.1, config.kme_of(&peer));
+    let Extensions {
+        streams,
+        servers,
+        is_retransmitted,
+        ..
+    } = extensions;
+    if !servers.is_empty() && !servers.contains(&Mark::of(&config.sae_id)) {
+        return Err(Error::OtherServer(peer));
+    }
     if kme.opens_streams && streams.is_some() && !kme.keeps_streams() {
         return Err(Error::StreamsNotKept(peer));
     }
@@ -153,8 +163,15 @@ fn admit<K>(
         return Ok(Standing::Anonymous);
     }
     let served = &site.cx.shared.hellos;
-    admission::check(&listed.admission, hello, trailer.admission, served, date)
-        .map_err(|why| Error::NotAdmitted { peer, why })?;
+    admission::check(
+        &listed.admission,
+        hello,
+        trailer.admission,
+        *is_retransmitted,
+        served,
+        date,
+    )
+    .map_err(|why| Error::NotAdmitted { peer, why })?;
     Ok(Standing::Signed)
 }
 

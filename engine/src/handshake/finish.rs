@@ -57,7 +57,8 @@ pub(crate) fn finish<K: Key>(
         peer.collect(named, purpose, handshake.deadline())
     };
     if hello.group.layout == Layout::Paper {
-        handshake.set_peer(&site.cx.config, &site.cx.config.first_peer)?;
+        let config = &site.cx.config;
+        handshake.set_peer(config, &handshake.terms.first_peer(config))?;
         let flow = if hello.suffix == NO_ID {
             Flow::Server
         } else {

@@ -19,7 +19,7 @@ use crate::expansion::Input;
 use crate::ledger::Held;
 use crate::link::Named;
 use crate::site::Site;
-use crate::{Config, Error, Exchange, Flow, Key, KeyId, KeyUse, Name, Standing, Time};
+use crate::{Config, Error, Exchange, Flow, Key, KeyId, KeyUse, Name, Standing, Terms, Time};
 
 /// The paper's suffix for "no key".
 const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -57,6 +57,7 @@ pub(crate) struct Handshake {
     pub(crate) group: &'static Group,
     pub(crate) side: Side,
     pub(crate) digest: ShareDigest,
+    pub(crate) terms: Terms,
     /// These two are unknown until the share has been read.
     pub(crate) flow: Option<Flow>,
     pub(crate) peer: Option<Name>,
@@ -109,10 +110,15 @@ impl<K: Key> Step<K> {
 }
 
 impl Handshake {
-    /// Notes who the other end is. `sae_id` may be a stranger's text.
+    /// Notes who the other end is, and fails unless this handshake may take its keys.
+    /// `sae_id` may be a stranger's text.
     pub(crate) fn set_peer(&mut self, config: &Config, sae_id: &str) -> Result<Name, Error> {
         self.timeout = config.kme_of(sae_id).timeout;
-        Ok(self.peer.insert(config.peer(sae_id)?.0.clone()).clone())
+        let peer = self.peer.insert(config.peer(sae_id)?.0.clone()).clone();
+        match self.terms.allow(&peer) {
+            true => Ok(peer),
+            false => Err(Error::OtherPeer(peer)),
+        }
     }
 
     /// Notes that the other end has shown a key of the link. A signature says more.

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use qkdkem_hybrid::expansion::Mark;
 use qkdkem_hybrid::trailer::{Extensions, MAX_STREAMS, Position};
 use qkdkem_hybrid::{Layout, ShareDigest, Trailer};
 use uuid::Uuid;
@@ -32,7 +33,8 @@ pub(crate) fn start<K: Key>(
 ) -> Result<Progress<K>, Error> {
     let config = &site.cx.config;
     let has_trailer = handshake.group.layout == Layout::Trailer;
-    let keeps_streams = config.kme_of(&config.first_peer).keeps_streams();
+    let first_peer = handshake.terms.first_peer(config);
+    let keeps_streams = config.kme_of(&first_peer).keeps_streams();
     // The paper's layout has no room to offer a stream, so it must name one.
     let flow = if keeps_streams && !has_trailer {
         Flow::Client
@@ -45,7 +47,7 @@ pub(crate) fn start<K: Key>(
     }
     let config = &site.cx.config;
     if *handshake.flow.insert(flow) == Flow::Client {
-        let name = handshake.set_peer(config, &config.first_peer)?;
+        let name = handshake.set_peer(config, &first_peer)?;
         let mut peer = site.peer(&name)?;
         let (pool, now) = (&peer.link.pool, peer.cx.now);
         let may_draw = !keeps_streams
@@ -60,14 +62,14 @@ pub(crate) fn start<K: Key>(
         };
     }
 
-    let mut reserved = Reserved::nothing(handshake);
+    let (mut reserved, terms) = (Reserved::nothing(handshake), &handshake.terms);
     if has_trailer && config.looks_ahead() {
-        reserved.offers = site.offer(handshake.id);
+        reserved.offers = site.offer(handshake.id, terms);
     }
     // Fail now if we could not collect the key, or the server would spend one for nothing.
-    if let (true, Err(down)) = (reserved.offers.is_empty(), site.check_any_up()) {
+    if let (true, Err(down)) = (reserved.offers.is_empty(), site.check_any_up(terms)) {
         match has_trailer {
-            true => site.cx.expansion.excuse(down, site.cx.now)?,
+            true => site.cx.expansion.excuse(down, terms, site.cx.now)?,
             false => return Err(down),
         }
     }
@@ -76,20 +78,23 @@ pub(crate) fn start<K: Key>(
     }
 
     let mut extensions = Extensions::default();
-    site.cx.agree(&mut extensions, &handshake.digest);
-    let peers = site.cx.with_streams.clone();
+    extensions.servers = terms.only_peers.iter().map(|it| Mark::of(it)).collect();
+    site.cx.agree(&mut extensions, &handshake.digest, terms);
+    let peers = site.cx.with_streams(terms);
     if !peers.is_empty() {
-        let streams = extensions.streams.insert(positions(site));
-        let is_needed = streams.is_empty() && site.cx.config.peers.len() == 1;
+        let streams = extensions.streams.insert(positions(site, &peers));
+        let is_needed =
+            streams.is_empty() && (site.cx.config.peers.len() == 1 || terms.only_peers.len() == 1);
         reserved.spare = Some(offer_spare(site, handshake, &peers, is_needed)?);
     }
-    site.cx.reports.add_to(&mut extensions);
+
     let trailer = Trailer {
         want: reserved.offers.want,
         offers: reserved.offers.encode(&handshake.digest),
         ..Trailer::default()
     };
-    let suffix = encode(site, handshake, trailer, &extensions, date)?;
+    site.cx.reports.add_to(&mut extensions);
+    let suffix = encode(site, handshake, trailer, extensions, date)?;
     Ok(reserved.with_suffix(suffix))
 }
 
@@ -133,7 +138,7 @@ pub(crate) fn name_key<K: Key>(
     };
     let suffix = match handshake.group.layout {
         Layout::Paper => paper_suffix(id.unwrap_or(&key_id(handshake.spare_for(&name), 0)))?,
-        Layout::Trailer => encode(site, handshake, trailer, &extensions, date)?,
+        Layout::Trailer => encode(site, handshake, trailer, extensions, date)?,
     };
     Ok(reserved.with_suffix(suffix))
 }
@@ -141,25 +146,20 @@ pub(crate) fn name_key<K: Key>(
 /// Ends a reservation that no reply has used.
 pub(crate) fn release<K: Key>(site: &mut Site<K>, reserved: Reserved<K>) {
     site.cx.lookahead.give_back(reserved.offers);
-    if let Some(Supplied::Key(_)) = reserved.named
-        && let Ok(peer) = site.peer(&site.cx.config.first_peer.clone())
+    if let Some(Supplied::Key(key)) = reserved.named
+        && let Ok(peer) = site.peer(key.peer())
     {
         peer.link.pool.doubt(peer.cx.now);
     }
 }
 
 /// The kept streams that this end collects from, with the latest in use first.
-fn positions<K: Key>(site: &Site<K>) -> Vec<Position> {
+fn positions<K: Key>(site: &Site<K>, peers: &[Name]) -> Vec<Position> {
     let kmes = site
         .kmes
         .values()
         .filter(|kme| kme.device.config.keeps_streams());
-    let links = kmes.flat_map(|kme| {
-        site.cx
-            .with_streams
-            .iter()
-            .filter_map(|name| kme.links.get(name))
-    });
+    let links = kmes.flat_map(|kme| peers.iter().filter_map(|name| kme.links.get(name)));
     let mut all: Vec<_> = links.flat_map(|link| link.streams.positions()).collect();
     all.sort_by_key(|(last_used, _)| Reverse(*last_used));
     all.into_iter()
@@ -190,14 +190,17 @@ fn encode<K>(
     site: &Site<K>,
     handshake: &Handshake,
     trailer: Trailer<'_>,
-    extensions: &Extensions<'_>,
+    mut extensions: Extensions<'_>,
     date: u64,
 ) -> Result<Vec<u8>, Error> {
     let sender = &site.cx.config.sae_id;
     let trailer = Trailer { sender, ..trailer };
     let suffix = match &site.cx.config.admission_key {
-        Some(key) => admission::sign(key, trailer, extensions, &handshake.digest, date),
-        None => trailer.encode_with_extensions(extensions),
+        Some(key) => {
+            extensions.is_retransmitted = handshake.terms.retransmits;
+            admission::sign(key, trailer, &extensions, &handshake.digest, date)
+        }
+        None => trailer.encode_with_extensions(&extensions),
     };
     suffix.map_err(Error::Encoding)
 }

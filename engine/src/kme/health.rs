@@ -12,7 +12,7 @@ use super::{Kme, MAX_CALLS, SECOND};
 use crate::breaker::{Breaker, Evidence, Probe};
 use crate::context::Context;
 use crate::link::Link;
-use crate::{Cause, Delivery, Error, Failure, Key, Name, Record, Request};
+use crate::{Cause, Delivery, Error, Failure, Key, Name, Record, Request, Terms};
 
 /// The most links that are probed in one second.
 const MAX_PROBES: usize = 4;
@@ -232,7 +232,7 @@ impl<K: Key> Kme<K> {
         self.send(cx, name.clone(), request, job);
     }
 
-    pub(super) fn peers<'a>(
+    pub(crate) fn peers<'a>(
         &'a self,
         cx: &'a Context<K>,
     ) -> impl Iterator<Item = &'a Name> + Clone {
@@ -241,15 +241,15 @@ impl<K: Key> Kme<K> {
         ours.map(|(name, _)| name)
     }
 
-    /// Fails if no handshake can get a key from this KME now.
-    pub(crate) fn check(&self, cx: &Context<K>) -> Result<(), Error> {
+    /// Fails if no handshake on these terms can get a key from this KME now.
+    pub(crate) fn check(&self, cx: &Context<K>, terms: &Terms) -> Result<(), Error> {
         self.device.breaker.check(cx.now)?;
         let check = |name| {
             self.links
                 .get(name)
                 .map_or(Ok(()), |it| it.breaker.check(cx.now))
         };
-        any_ok(self.peers(cx).map(check))
+        any_ok(self.peers(cx).filter(|it| terms.allow(it)).map(check))
     }
 
     pub(super) fn drop_pools(&mut self) {

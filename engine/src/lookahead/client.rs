@@ -11,7 +11,7 @@ use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, MAX_OFFERS, Offer, StoreName};
 use crate::bursts::Bursts;
 use crate::demand::{Conditions, Demand};
 use crate::ledger::{Held, expire_old};
-use crate::{HandshakeId, Key, Name, Time};
+use crate::{HandshakeId, Key, Name, Terms, Time};
 
 /// After this long without a reply, the keys that a hello asked for are no longer expected.
 const ASK_LIFETIME: Duration = Duration::from_secs(1);
@@ -70,17 +70,19 @@ impl<K> Default for Client<K> {
 }
 
 impl<K: Key> Client<K> {
-    /// Reserves one key of each store, as the client cannot know which it is calling.
+    /// Reserves one key of each store that may answer, as the client cannot know which it is calling.
     pub(crate) fn offer(
         &mut self,
         hello: HandshakeId,
+        terms: &Terms,
         conditions: impl Fn(&Name) -> Conditions,
     ) -> Offers<K> {
         // With more stores in use than a hello has offers, many keys would expire unoffered.
-        let crowd = self.stocks.get(MAX_OFFERS);
+        let may_answer = |stock: &&mut Stock<K>| terms.allow(&stock.store.peer);
+        let crowd = self.stocks.iter_mut().filter(may_answer).nth(MAX_OFFERS);
         let may_ask = crowd.is_none_or(|stock| self.handshakes - stock.last_used >= IN_USE);
         let mut offers = Offers::none(hello);
-        for (place, stock) in self.stocks.iter_mut().enumerate() {
+        for (place, stock) in self.stocks.iter_mut().filter(may_answer).enumerate() {
             if offers.keys.len() == MAX_OFFERS {
                 break;
             }

@@ -9,6 +9,7 @@ mod kme;
 mod limits;
 mod lookahead;
 mod losses;
+mod only_peers;
 mod outages;
 mod random;
 mod rare;

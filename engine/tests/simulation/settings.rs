@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
-use qkdkem_engine::{Config, Flow, KmeConfig, Name, PeerConfig, Rate};
+use qkdkem_engine::{Config, Flow, KmeConfig, Name, PeerConfig, Rate, Terms};
 use qkdkem_hybrid::expansion::Limits;
 
 use crate::secs;
@@ -11,6 +11,8 @@ use crate::secs;
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) peers: Vec<Name>,
+    /// Those of the service that makes its handshakes.
+    pub(crate) terms: Terms,
     pub(crate) flow: Flow,
     pub(crate) timeout: Duration,
     pub(crate) max_key_age: Duration,
@@ -38,6 +40,7 @@ impl Settings {
     pub(crate) fn new(peers: &[&str]) -> Self {
         Self {
             peers: peers.iter().map(|peer| Name::from(*peer)).collect(),
+            terms: Terms::default(),
             flow: Flow::Server,
             timeout: secs(2),
             max_key_age: secs(60),

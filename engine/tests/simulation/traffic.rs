@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qkdkem_engine::{Error, Flow, HandshakeId, Hello};
+use qkdkem_engine::{Error, Flow, HandshakeId, Hello, Terms};
 use qkdkem_hybrid::expansion::{Agreement, Limits};
 use qkdkem_hybrid::trailer::Extensions;
 use qkdkem_hybrid::{Group, Layout, ShareDigest, Side, Trailer};
@@ -122,7 +122,7 @@ impl World {
             Layout::Paper => ShareDigest([0; 32]),
             Layout::Trailer => self.digest(),
         };
-        let process = self.any_process(site);
+        let (process, terms) = (self.any_process(site), self.terms(site));
         let then = move |world: &mut Self, result: StepResult| match result {
             Ok((id, done)) => {
                 let sent = Sent {
@@ -140,7 +140,7 @@ impl World {
         self.step(
             process,
             None,
-            |it, now| it.start(group, digest, DATE, now),
+            |it, now| it.start(group, digest, &terms, DATE, now),
             then,
         );
     }
@@ -177,7 +177,7 @@ impl World {
         hello: Hello<'_>,
         then: impl FnOnce(&mut Self, StepResult) + 'static,
     ) {
-        let process = self.any_process(server);
+        let (process, terms) = (self.any_process(server), self.terms(server));
         let asked = Trailer::decode_with_extensions(hello.suffix)
             .ok()
             .and_then(|it| it.1.agreement);
@@ -185,7 +185,7 @@ impl World {
         self.step(
             process,
             None,
-            |it, now| it.answer(hello, DATE, now),
+            |it, now| it.answer(hello, &terms, DATE, now),
             move |world, result| {
                 if let Ok((_, done)) = &result {
                     world.spend(done.key.as_ref().unwrap(), Side::Server, limits);
@@ -197,7 +197,7 @@ impl World {
 
     /// `servers_key` is `None` if the reply is a false server's.
     fn reply(&mut self, sent: Sent, reply: &[u8], servers_key: Option<u64>) {
-        let (site, reservation) = (sent.site, sent.reservation);
+        let (site, reservation, terms) = (sent.site, sent.reservation, self.terms(sent.site));
         let granted = Trailer::decode_with_extensions(reply)
             .ok()
             .and_then(|it| it.1.grant);
@@ -215,7 +215,7 @@ impl World {
         self.step(
             sent.process,
             reservation,
-            |it, now| it.finish(sent.hello(), reservation, reply, now),
+            |it, now| it.finish(sent.hello(), reservation, reply, &terms, now),
             then,
         );
     }
@@ -392,6 +392,10 @@ impl World {
             results.succeeded > 0 && results.failures.is_empty(),
             "{results:?}"
         );
+    }
+
+    fn terms(&self, site: usize) -> Terms {
+        self.sites[site].settings.terms.clone()
     }
 
     fn any_process(&mut self, site: usize) -> usize {

@@ -131,7 +131,7 @@ proptest! {
     }
 
     #[test]
-    fn what_is_accepted_can_be_encoded_again(fields in vec((0u8..17, vec(0u8..4, 0..80)), 0..4)) {
+    fn what_is_accepted_can_be_encoded_again(fields in vec((0u8..19, vec(0u8..4, 0..80)), 0..4)) {
         let bytes = from_alice(&fields.iter().map(|(kind, value)| field(*kind, value)).collect::<Vec<_>>());
         if let Ok(trailer) = Trailer::decode(&bytes) {
             let again = trailer.encode().unwrap();

@@ -103,3 +103,32 @@ fn dropping_the_supply_ends_a_handshake_that_waits() {
     let error = waiting.join().unwrap();
     assert!(error.contains("shut"), "{error}");
 }
+
+#[test]
+fn only_peers_hold_for_clients_and_servers_whatever_the_order_of_the_calls() {
+    let lab = Lab::new(Spec::default().sites(["alice", "carol", "bob"]));
+    let [alice, bob, carol] = ["alice", "bob", "carol"].map(|it| lab.host(it).without_pool());
+    for ids in [&["dave"][..], &[]] {
+        let error = qkd(&alice).with_only_peers(ids).unwrap_err();
+        assert_eq!(error.reason(), Reason::Settings);
+    }
+    let is_served = |client: &Qkd, server: &Qkd| {
+        let server = ends::Server::start(ends::server(server.server_builder(), &bob));
+        fetch(&ends::client(client.client_builder(), &alice), server.port).is_ok()
+    };
+    let for_all = qkd(&alice).with_groups(&[PAPER, TRIPLE]).unwrap();
+    let made_before = ends::client(for_all.client_builder(), &alice);
+    let for_bob = for_all.with_only_peers(&["bob"]).unwrap();
+    assert!(begin(&made_before).is_err());
+    assert!(is_served(
+        &for_bob,
+        &qkd(&bob).with_groups(&[PAPER]).unwrap()
+    ));
+
+    let for_bob = for_bob.with_groups(&[TRIPLE]).unwrap();
+    for (other, expected) in [(qkd(&bob), true), (qkd(&carol), false)] {
+        assert_eq!(is_served(&for_bob, &other), expected);
+        assert_eq!(is_served(&other, &for_bob), expected);
+    }
+    assert_eq!(lab.keys(), (3, 3));
+}

@@ -14,7 +14,7 @@ use nix::unistd::Uid;
 use qkdkem_hybrid::{Group, ShareDigest};
 use zeroize::Zeroizing;
 
-use super::protocol::{self, Reply, Request};
+use super::protocol::{self, Reply, Request, Terms};
 use crate::descriptor::Descriptor;
 use crate::settings::AgentSettings;
 use crate::sync::lock;
@@ -96,6 +96,7 @@ impl Address {
 
 pub(crate) struct Client {
     address: Address,
+    terms: Terms,
     idle: Mutex<Vec<Connection>>,
     /// A status request, sent after a timeout. Until it is answered, calls fail at once.
     probe: Mutex<Option<Connection>>,
@@ -105,9 +106,14 @@ impl Client {
     pub(crate) fn new(address: Address) -> Self {
         Self {
             address,
+            terms: Terms::default(),
             idle: Mutex::default(),
             probe: Mutex::default(),
         }
+    }
+
+    pub(crate) fn on_terms(self, terms: Terms) -> Self {
+        Self { terms, ..self }
     }
 
     /// If the agent reserves keys for the hello, they belong to the connection that is returned.
@@ -116,11 +122,23 @@ impl Client {
         group: &'static Group,
         digest: &ShareDigest,
     ) -> Result<(Vec<u8>, Option<Connection>), Error> {
-        let call = self.send(Request::Start(group, *digest), None)?;
-        call.receive(|reply, connection| match reply {
-            Reply::Started(suffix, holds) => Some((suffix.to_vec(), connection.take_if(|_| holds))),
-            _ => None,
-        })
+        let request = Request::Start(group, *digest);
+        let start = |terms: &Terms| {
+            let call = self.send_frame(request.encode_on(terms), None)?;
+            call.receive(|reply, connection| match reply {
+                Reply::Started(suffix, holds) => {
+                    Some((suffix.to_vec(), connection.take_if(|_| holds)))
+                }
+                _ => None,
+            })
+        };
+        match start(&self.terms) {
+            // An agent of 0.2 knows no terms. Without this one, a hello only has a shorter life.
+            Err(error) if self.terms.retransmits && error.reason() == Reason::AgentRefused => {
+                start(&self.only_peers())
+            }
+            started => started,
+        }
     }
 
     /// Sends a request, on the connection that `held` keys belong to if there is one. The caller can
@@ -130,11 +148,25 @@ impl Client {
         request: Request<'_>,
         held: Option<Connection>,
     ) -> Result<Call<'_>, Error> {
+        self.send_frame(request.encode_on(&self.only_peers()), held)
+    }
+
+    /// The terms without the one that only the making of a hello needs.
+    fn only_peers(&self) -> Terms {
+        Terms {
+            retransmits: false,
+            ..self.terms.clone()
+        }
+    }
+
+    fn send_frame(
+        &self,
+        request: Zeroizing<Vec<u8>>,
+        held: Option<Connection>,
+    ) -> Result<Call<'_>, Error> {
         self.check_probe()?;
-        let (request, deadline) = (
-            request.encode(),
-            Instant::now() + self.address.timeout + GRACE,
-        );
+
+        let deadline = Instant::now() + self.address.timeout + GRACE;
         let kept = held.or_else(|| lock(&self.idle).pop());
         let is_new = kept.is_none();
         let connection = kept.map_or_else(|| self.address.connect(), Ok)?;

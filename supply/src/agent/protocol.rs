@@ -1,12 +1,16 @@
 //! The messages on the agent's socket. `docs/protocol.md` specifies them.
 
+pub use qkdkem_engine::Terms;
 use qkdkem_hybrid::{Group, KEY_ONLY, QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroizing;
 
 use crate::{Error, Reason};
 
 const VERSION: u8 = 1;
-/// The most bytes in a request: two trailers and a little more.
+/// The kind of a message that holds terms, and then a request. An agent that does not know it
+/// refuses it, and so cannot overlook the terms.
+const ON_TERMS: u8 = 5;
+/// The most bytes in a request: two trailers, and as much again for the rest.
 pub const MAX_REQUEST: usize = 32 << 10;
 /// The most bytes in a reply. Only a status with thousands of peers comes near.
 pub const MAX_REPLY: usize = 32 << 20;
@@ -72,10 +76,48 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// The whole frame, for a service with these terms.
+    pub fn encode_on(&self, terms: &Terms) -> Zeroizing<Vec<u8>> {
+        let plain = self.encode();
+        if *terms == Terms::default() {
+            return plain;
+        }
+        let mut head = vec![terms.retransmits.into(), terms.only_peers.len() as u8];
+        for peer in &*terms.only_peers {
+            head.push(peer.len() as u8);
+            head.extend_from_slice(peer.as_bytes());
+        }
+        frame(ON_TERMS, &[&head, &plain[5..]])
+    }
+
     /// Parses a frame's payload.
-    pub fn decode(payload: &'a [u8]) -> Result<Self, Error> {
-        let (kind, body) = open(payload)?;
-        Self::body(kind, body).ok_or_else(malformed)
+    pub fn decode(payload: &'a [u8]) -> Result<(Self, Terms), Error> {
+        let request = match open(payload)? {
+            (ON_TERMS, body) => Self::body_on_terms(body),
+            (kind, body) => Self::body(kind, body).map(|it| (it, Terms::default())),
+        };
+        request.ok_or_else(malformed)
+    }
+
+    fn body_on_terms(mut body: &'a [u8]) -> Option<(Self, Terms)> {
+        let (&[retransmits @ (0 | 1), count], rest) = body.split_first_chunk()? else {
+            return None;
+        };
+        body = rest;
+        let peer = |_| {
+            let len = *body.split_off_first()?;
+            Some(
+                str::from_utf8(body.split_off(..usize::from(len))?)
+                    .ok()?
+                    .into(),
+            )
+        };
+        let terms = Terms {
+            only_peers: (0..count).map(peer).collect::<Option<_>>()?,
+            retransmits: retransmits == 1,
+        };
+        let (kind, body) = body.split_first().filter(|_| terms != Terms::default())?;
+        Some((Self::body(*kind, body)?, terms))
     }
 
     fn body(kind: u8, body: &'a [u8]) -> Option<Self> {

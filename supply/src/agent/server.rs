@@ -18,7 +18,7 @@ use nix::unistd::Uid;
 use zeroize::Zeroizing;
 
 use super::idle::Idle;
-use super::protocol::{self, Reply, Request};
+use super::protocol::{self, Reply, Request, Terms};
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::driver::{Driver, Reservation};
@@ -205,8 +205,9 @@ impl Agent {
                 Err(error) => return stream.write_all(&self.refuse(&error)),
             }
             reader.read_exact(&mut payload)?;
-            let reply = Request::decode(&payload)
-                .and_then(|request| self.handle(request, &mut reservation, caller));
+            let reply = Request::decode(&payload).and_then(|(request, terms)| {
+                self.handle(request, &terms, &mut reservation, caller)
+            });
             stream.write_all(&reply.unwrap_or_else(|error| self.refuse(&error)))?;
             zeroize::zeroize_stack::<STACK_TO_WIPE>();
         }
@@ -216,6 +217,7 @@ impl Agent {
     fn handle(
         &self,
         request: Request<'_>,
+        terms: &Terms,
         reservation: &mut Option<Reservation>,
         caller: &Caller,
     ) -> Result<Zeroizing<Vec<u8>>, Error> {
@@ -230,15 +232,15 @@ impl Agent {
         match request {
             Request::Start(group, digest) => {
                 let suffix;
-                (suffix, *reservation) = self.driver.start(group, &digest, caller)?;
+                (suffix, *reservation) = self.driver.start(group, &digest, terms, caller)?;
                 Ok(Reply::Started(&suffix, reservation.is_some()).encode())
             }
             Request::Answer(hello) => self
                 .driver
-                .answer(hello, caller)
+                .answer(hello, terms, caller)
                 .and_then(|(suffix, key)| with_key(key, &suffix)),
             Request::Finish(hello, reply) => {
-                with_key(self.driver.finish(hello, held, reply, caller)?, &[])
+                with_key(self.driver.finish(hello, held, reply, terms, caller)?, &[])
             }
             Request::Status => {
                 let json = serde_json::to_vec(&self.status())

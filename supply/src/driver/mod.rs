@@ -1,7 +1,8 @@
 //! Runs the engine: gives it events and the time under one lock, and does what it asks afterwards.
 //!
 //! Handshakes call it on their own threads, and one that finds its key ready never leaves that
-//! thread. KME calls and the timer run on a second thread, and the logs are written by a third.
+//! thread. KME calls and the timer run on a second thread. A third writes the log, and what waits
+//! for the audit log.
 
 mod journal;
 mod report;
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{
-    self as engine, Call, Done, Engine, HandshakeId, Outcome, Output, Record, Shared, Time,
+    self as engine, Call, Done, Engine, HandshakeId, Outcome, Output, Record, Shared, Terms, Time,
 };
 use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
@@ -115,10 +116,11 @@ impl Driver {
         self: &Arc<Self>,
         group: &'static Group,
         digest: &ShareDigest,
+        terms: &Terms,
         caller: &Caller,
     ) -> Result<(Vec<u8>, Option<Reservation>), Error> {
         let (id, done) = self.step(caller, |engine, now| {
-            engine.start(group, *digest, date(), now)
+            engine.start(group, *digest, terms, date(), now)
         })?;
         let reservation = done.has_reservation.then(|| Reservation {
             driver: self.clone(),
@@ -130,10 +132,11 @@ impl Driver {
     pub(crate) fn answer(
         self: &Arc<Self>,
         hello: Hello<'_>,
+        terms: &Terms,
         caller: &Caller,
     ) -> Result<(Vec<u8>, KeyBytes), Error> {
         let (_, done) = self.step(caller, |engine, now| {
-            engine.answer(hello.into(), date(), now)
+            engine.answer(hello.into(), terms, date(), now)
         })?;
         Ok((done.suffix, key_bytes(done.key)?))
     }
@@ -143,6 +146,7 @@ impl Driver {
         hello: Hello<'_>,
         mut reservation: Option<Reservation>,
         reply: &[u8],
+        terms: &Terms,
         caller: &Caller,
     ) -> Result<KeyBytes, Error> {
         // One from before a shut-down belongs to another engine.
@@ -151,7 +155,7 @@ impl Driver {
             .filter(|it| Arc::ptr_eq(&it.driver, self));
         let reserved = ours.and_then(|it| it.id.take());
         let (_, done) = self.step(caller, |engine, now| {
-            engine.finish(hello.into(), reserved, reply, now)
+            engine.finish(hello.into(), reserved, reply, terms, now)
         })?;
         key_bytes(done.key)
     }

@@ -1,11 +1,12 @@
 //! The engine on a real KME's connections, and on real threads. Its decisions have their own tests.
 
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
-use qkdkem_hybrid::Side;
+use qkdkem_hybrid::{Side, Trailer};
+use qkdkem_supply::admission::SigningKey;
 use qkdkem_supply::agent::Agent;
-use qkdkem_supply::{Reason, Settings};
+use qkdkem_supply::{Reason, Settings, Setup};
 use qkdkem_tests::{Api, Fault, Lab, Spec, until};
 
 use crate::lab::*;
@@ -166,13 +167,9 @@ fn a_client_of_more_servers_than_it_remembers_wastes_no_key() {
 
 #[test]
 fn a_reply_with_an_invalid_point_costs_no_lookup_with_an_agent_or_without() {
-    for section in ["", "[agent]\nsocket = \"agent.sock\"\n"] {
+    for has_agent in [false, true] {
         let lab = Lab::default();
-        let alice = host(&lab, "alice").with(section);
-        if !section.is_empty() {
-            let agent = Agent::bind(Settings::load(&alice.settings()).unwrap()).unwrap();
-            thread::spawn(move || agent.serve());
-        }
+        let alice = with_agent(host(&lab, "alice"), has_agent);
         let (client, server) = (endpoint_on(&alice), endpoint(&lab, "bob"));
         let exchange = client.start(triple()).unwrap();
         let (reply, secret) = server.answer(triple(), exchange.share()).unwrap();
@@ -215,4 +212,72 @@ fn a_stream_is_closed_at_a_kme_that_a_reload_has_removed() {
     drop(exchange);
     until("the stream is closed", || site.counts().open_streams == 0);
     agent.shut_down();
+}
+
+#[test]
+fn services_on_one_host_keep_their_own_only_peers() {
+    for has_agent in [false, true] {
+        let lab = Lab::new(Spec::default().sites(["alice", "carol", "bob"]));
+        let alice = with_agent(host(&lab, "alice").without_pool(), has_agent);
+        let [bob, carol] = ["bob", "carol"].map(|it| endpoint_on(&host(&lab, it).without_pool()));
+        let only = |ids: &[&str]| service_on(&alice, |it| it.only_peers(ids));
+        let (for_bob, for_all) = (only(&["bob"]), only(&[]));
+        let refusal = |client, server| handshake(client, server, triple()).err().unwrap();
+
+        assert_eq!(refusal(&for_bob, &carol).reason(), Reason::OtherPeer);
+        assert_eq!(refusal(&carol, &for_bob).reason(), Reason::OtherPeer);
+        for (ids, cause) in [
+            (&["bob", "dave"][..], "\"dave\" is not listed"),
+            (&[""], "\"\" is not listed"),
+            (&[&"b".repeat(256)], "is not listed"),
+            (&["bob"; 256], "at most 255"),
+        ] {
+            let error = handshake(&only(ids), &bob, triple()).err().unwrap();
+            assert!(error.reason() == Reason::Settings && error.detail().contains(cause));
+        }
+        assert_eq!(lab.keys(), (0, 0));
+
+        // Carol answers a hello from which she has cut what she does not like.
+        let exchange = for_bob.start(triple()).unwrap();
+        let hello = rewrite(Side::Client, exchange.share(), |_| {});
+        let (reply, _) = carol.answer(triple(), &hello).unwrap();
+        let error = for_bob.finish(&exchange, &reply).unwrap_err();
+        assert_eq!((error.reason(), lab.keys()), (Reason::OtherPeer, (1, 0)));
+
+        handshake(&for_all, &carol, triple()).unwrap();
+        for group in [triple(), paper()] {
+            handshake(&for_bob, &bob, group).unwrap();
+            handshake(&bob, &for_bob, group).unwrap();
+        }
+        assert_eq!(lab.counts().link("alice", "bob").collected, 4);
+    }
+}
+
+#[test]
+fn only_a_service_that_retransmits_says_so_in_its_signed_hello() {
+    for has_agent in [false, true] {
+        let lab = Lab::default();
+        let alice = host(&lab, "alice");
+        let key = alice.file("pem");
+        fs::write(&key, SigningKey::generate().unwrap().to_pem()).unwrap();
+        let alice = with_agent(
+            alice.with(&format!("[admission]\nkey = {key:?}")),
+            has_agent,
+        );
+        let services = [
+            endpoint_on(&alice),
+            service_on(&alice, Setup::retransmitting),
+        ];
+        let says_so = services.map(|client| {
+            let hello = handshake(&client, &endpoint(&lab, "bob"), triple())
+                .unwrap()
+                .hello;
+            let suffix = triple().split(Side::Client, &hello).unwrap().suffix;
+            Trailer::decode_with_extensions(suffix)
+                .unwrap()
+                .1
+                .is_retransmitted
+        });
+        assert_eq!(says_so, [false, true]);
+    }
 }

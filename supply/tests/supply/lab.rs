@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::thread;
 
 use qkdkem_hybrid::{Group, Side, Trailer};
-use qkdkem_supply::{Endpoint, Error, PlainHost, Setup};
+use qkdkem_supply::agent::Agent;
+use qkdkem_supply::{Endpoint, Error, PlainHost, Settings, Setup};
 use qkdkem_tests::{Host, Lab, PAPER, TRIPLE};
 
 pub(crate) fn triple() -> &'static Group {
@@ -23,8 +25,24 @@ pub(crate) fn host(lab: &Lab, sae_id: &str) -> Host {
 
 /// An endpoint with a host's settings.
 pub(crate) fn endpoint_on(host: &Host) -> Endpoint {
+    service_on(host, |setup| setup)
+}
+
+/// The same for a service that has terms of its own.
+pub(crate) fn service_on(host: &Host, terms: impl FnOnce(Setup) -> Setup) -> Endpoint {
     let setup = Setup::load(Some(&host.settings()), &|_| None, Arc::new(PlainHost));
-    Endpoint::new(Arc::new(setup))
+    Endpoint::new(Arc::new(terms(setup)))
+}
+
+/// Gives a host an agent if `is_wanted`, on a thread of this process.
+pub(crate) fn with_agent(host: Host, is_wanted: bool) -> Host {
+    if !is_wanted {
+        return host;
+    }
+    let host = host.with("[agent]\nsocket = \"agent.sock\"\n");
+    let agent = Agent::bind(Settings::load(&host.settings()).unwrap()).unwrap();
+    thread::spawn(move || agent.serve());
+    host
 }
 
 /// An endpoint on a new host.
