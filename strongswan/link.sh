@@ -13,8 +13,12 @@ fail() {
 [ -f "$source/config.h" ] || fail "$source has no config.h; run ./configure in strongSwan's source first"
 [ -f "$headers/crypto/key_exchange.h" ] || fail "the plugin needs the source of strongSwan 5.9.7 or later"
 
+# The controller's functions gained an argument within 5.9, and the version is no number to test.
+controller=$(grep -q max_level "$source/src/libcharon/control/controller.h" && echo HAS || echo LACKS)
+
 # The Rust half's symbols stay hidden. Its thread-local destructors outlast the plugin, hence nodelete.
 "${CC:-cc}" -shared -fPIC -O2 -Wall -Wno-format -fvisibility=hidden -D_GNU_SOURCE \
-    -include "$source/config.h" -isystem "$headers" -o "$output" \
+    "-DCONTROLLER_${controller}_LEVEL" -include "$source/config.h" \
+    -isystem "$headers" -isystem "$source/src/libcharon" -o "$output" \
     "$(dirname "$0")"/c/*.c "$build/libqkdkem_strongswan.a" -lm -ldl -lpthread \
     -Wl,--exclude-libs,ALL,--gc-sections,--strip-debug,-z,nodelete,-z,relro

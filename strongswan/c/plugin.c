@@ -4,6 +4,7 @@
 #include <plugins/plugin.h>
 
 #include "abi.h"
+#include "restart.h"
 #include "rust.h"
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -15,46 +16,56 @@ typedef struct {
     key_exchange_t public;
     key_exchange_method_t method;
     qkdkem_exchange_t *rust;
+    /* Its connection's name, if this end is the initiator. */
+    char *initiated;
+    bool has_secret;
 } exchange_t;
 
-static qkdkem_exchange_t *rust(key_exchange_t *this)
+/* The daemon frees what it is given. */
+static chunk_t copy(qkdkem_bytes_t bytes)
 {
-    return ((exchange_t *)this)->rust;
+    return chunk_clone(chunk_create(bytes.ptr, bytes.len));
 }
 
-/* The daemon frees what it is given. */
-static bool copy(bool (*get)(qkdkem_exchange_t *, qkdkem_bytes_t *), key_exchange_t *this, chunk_t *out)
+static bool get_public_key(key_exchange_t *public, chunk_t *payload)
 {
-    qkdkem_bytes_t bytes = {0};
-    if (!get(rust(this), &bytes))
-        return false;
-    *out = chunk_clone(chunk_create(bytes.ptr, bytes.len));
+    exchange_t *this = (exchange_t *)public;
+    if (!this->has_secret && !this->initiated)
+        this->initiated = restart_current_connection();
+    *payload = copy(qkdkem_exchange_payload(this->rust));
     return true;
 }
 
-static bool get_public_key(key_exchange_t *this, chunk_t *payload)
+static bool set_public_key(key_exchange_t *public, chunk_t payload)
 {
-    return copy(qkdkem_exchange_payload, this, payload);
+    exchange_t *this = (exchange_t *)public;
+    this->has_secret = qkdkem_exchange_receive(this->rust, (qkdkem_bytes_t){payload.ptr, payload.len});
+    if (this->initiated && !this->has_secret)
+        restart_note_lost_answer();
+    return this->has_secret;
 }
 
-static bool set_public_key(key_exchange_t *this, chunk_t payload)
+static bool get_shared_secret(key_exchange_t *public, chunk_t *secret)
 {
-    return qkdkem_exchange_receive(rust(this), (qkdkem_bytes_t){payload.ptr, payload.len});
+    qkdkem_bytes_t bytes = {0};
+    if (!qkdkem_exchange_secret(((exchange_t *)public)->rust, &bytes))
+        return false;
+    *secret = copy(bytes);
+    return true;
 }
 
-static bool get_shared_secret(key_exchange_t *this, chunk_t *secret)
+static key_exchange_method_t get_method(key_exchange_t *public)
 {
-    return copy(qkdkem_exchange_secret, this, secret);
+    return ((exchange_t *)public)->method;
 }
 
-static key_exchange_method_t get_method(key_exchange_t *this)
+static void destroy_exchange(key_exchange_t *public)
 {
-    return ((exchange_t *)this)->method;
-}
-
-static void destroy_exchange(key_exchange_t *this)
-{
-    qkdkem_exchange_free(rust(this));
+    exchange_t *this = (exchange_t *)public;
+    if (this->initiated && !this->has_secret)
+        restart_later(this->initiated);
+    qkdkem_exchange_free(this->rust);
+    free(this->initiated);
     free(this);
 }
 
@@ -110,6 +121,7 @@ static char *get_name(plugin_t *this)
 
 static void destroy_plugin(plugin_t *this)
 {
+    restart_deinit();
     qkdkem_close(qkdkem);
     qkdkem = NULL;
 }
@@ -135,6 +147,7 @@ EXPORTED plugin_t *qkdkem_plugin_create(void)
     qkdkem = qkdkem_open(config, log_line);
     if (!qkdkem)
         return NULL;
+    restart_init();
 
     const char *keyword;
     uint16_t id;

@@ -24,7 +24,8 @@ void qkdkem_close(qkdkem_t *qkdkem);
 
 /* Returns null for an unknown method. The calls that return false have logged why. */
 qkdkem_exchange_t *qkdkem_exchange_new(const qkdkem_t *qkdkem, uint16_t id);
-bool qkdkem_exchange_payload(qkdkem_exchange_t *exchange, qkdkem_bytes_t *out);
+/* Without a key, this logs why, and returns a payload that the responder refuses. */
+qkdkem_bytes_t qkdkem_exchange_payload(qkdkem_exchange_t *exchange);
 bool qkdkem_exchange_receive(qkdkem_exchange_t *exchange, qkdkem_bytes_t payload);
 bool qkdkem_exchange_secret(qkdkem_exchange_t *exchange, qkdkem_bytes_t *out);
 void qkdkem_exchange_free(qkdkem_exchange_t *exchange);

@@ -9,7 +9,7 @@ use std::{env, slice};
 
 use qkdkem_supply::{Endpoint, Error, PlainHost, Reason, Setup};
 
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, NO_KEY};
 use crate::method::{KEYWORDS, Method};
 
 /// Writes a line to the daemon's log.
@@ -40,8 +40,11 @@ struct Bytes {
 }
 
 impl Bytes {
-    fn lend(&mut self, bytes: &[u8]) {
-        (self.ptr, self.len) = (bytes.as_ptr(), bytes.len());
+    fn of(bytes: &[u8]) -> Self {
+        Self {
+            ptr: bytes.as_ptr(),
+            len: bytes.len(),
+        }
     }
 }
 
@@ -121,9 +124,13 @@ extern "C" fn qkdkem_exchange_new(plugin: &Loaded, id: u16) -> Option<Box<Handle
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn qkdkem_exchange_payload(handle: &mut Handle, out: &mut Bytes) -> bool {
-    handle
-        .run(|exchange, endpoint, method| exchange.payload(endpoint, method).map(|it| out.lend(it)))
+extern "C" fn qkdkem_exchange_payload(handle: &mut Handle) -> Bytes {
+    let mut out = Bytes::of(NO_KEY);
+    handle.run(|exchange, endpoint, method| {
+        out = Bytes::of(exchange.payload(endpoint, method)?);
+        Ok(())
+    });
+    out
 }
 
 /// # Safety
@@ -147,7 +154,7 @@ unsafe extern "C" fn qkdkem_exchange_receive(handle: &mut Handle, payload: Bytes
 
 #[unsafe(no_mangle)]
 extern "C" fn qkdkem_exchange_secret(handle: &mut Handle, out: &mut Bytes) -> bool {
-    handle.run(|exchange, _, _| exchange.secret().map(|it| out.lend(it)))
+    handle.run(|exchange, _, _| exchange.secret().map(|it| *out = Bytes::of(it)))
 }
 
 #[unsafe(no_mangle)]

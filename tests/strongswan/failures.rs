@@ -42,8 +42,9 @@ fn when_a_kme_is_down() {
 fn when_the_peer_lacks_the_method() {
     for release in releases() {
         let lab = Lab::default();
-        let method = format!("{}{TRIPLE}", release.prefix);
-        let mut classical = Plan::new(&lab, "bob", release).replace(&method, "x25519");
+        let mut classical = Plan::new(&lab, "bob", release)
+            .as_printed()
+            .method("x25519");
         classical.plugin = "/missing.so".into();
         let (alice, bob) = pair(Plan::new(&lab, "alice", release), classical);
         alice.fail_to_connect(&bob);
@@ -58,36 +59,15 @@ fn when_the_peer_lacks_the_method() {
 fn a_child_is_not_rekeyed_without_a_key() {
     for release in releases() {
         let lab = Lab::default();
-        let with_method = format!("= aes256gcm16-{}{TRIPLE}", release.prefix);
+        let with_method = format!("= aes256gcm16-{TRIPLE}");
         let lax = Plan::new(&lab, "bob", release).replace(&with_method, "= aes256gcm16");
         let (alice, bob) = pair(Plan::new(&lab, "alice", release), lax);
         alice.connect(&bob);
-        let before = alice.associations(Sa::Child);
+        let before = alice.only(Sa::Child);
         bob.ask_for_rekey(&alice, Sa::Child);
         bob.daemon.wait_for("received NO_PROPOSAL_CHOSEN");
-        assert_eq!(alice.associations(Sa::Child), before);
+        assert_eq!(alice.only(Sa::Child), before);
         assert_eq!(lab.keys(), (1, 1));
-    }
-}
-
-#[test]
-fn no_sa_is_replaced_while_a_kme_is_down() {
-    for release in releases() {
-        for (sa, failure) in [
-            (Sa::Child, "failed to establish CHILD_SA"),
-            (Sa::Ike, "IKE_SA rekeying failed"),
-        ] {
-            let lab = Lab::default();
-            let (alice, bob) = gateways(&lab, release);
-            alice.connect(&bob);
-            let before = alice.associations(sa);
-            lab.site("bob").inject(Fault::Down);
-            alice.ask_for_rekey(&bob, sa);
-            alice.daemon.wait_for(failure);
-            bob.logs("KME is unreachable");
-            assert!(alice.associations(sa).iter().all(|it| before.contains(it)));
-            assert_eq!(lab.keys(), (1, 1));
-        }
     }
 }
 

@@ -43,7 +43,7 @@ impl Plan {
             release,
             daemon: release.libraries().join("charon"),
             plugin: release.plugin().into(),
-            recipe: recipe.replace(TRIPLE, &format!("{}{TRIPLE}", release.prefix)),
+            recipe: recipe.replace("prfsha384-", &format!("prfsha384-{}", release.prefix)),
             options: "",
         }
     }
@@ -52,6 +52,12 @@ impl Plan {
         assert!(self.recipe.contains(old), "the recipe lacks {old}");
         self.recipe = self.recipe.replace(old, new);
         self
+    }
+
+    /// Takes back the additional exchange that the recipe's comment suggests for 6.0.
+    pub(crate) fn as_printed(self) -> Self {
+        let additional = format!("prfsha384-{}", self.release.prefix);
+        self.replace(&additional, "prfsha384-")
     }
 
     pub(crate) fn method(self, keyword: &str) -> Self {
@@ -265,15 +271,28 @@ impl Gateway {
     /// Waits until both ends have replaced their only SA of this kind, and pings through the tunnel.
     #[track_caller]
     pub(crate) fn rekey(&self, peer: &Self, sa: Sa) {
-        let before = [self, peer].map(|end| (end, end.associations(sa)));
+        let before = [self, peer].map(|end| (end, end.only(sa)));
         self.ask_for_rekey(peer, sa);
         for (end, old) in before {
-            until("the SA is replaced", || {
-                let new = end.associations(sa);
-                new.len() == 1 && new != old
-            });
+            end.wait_until_replaced(sa, &old);
         }
         self.ping(peer).succeeded();
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_until_replaced(&self, sa: Sa, old: &str) {
+        until(
+            "the SA is replaced",
+            || matches!(&self.associations(sa)[..], [new] if new != old),
+        );
+    }
+
+    /// Its SA of this kind, of which it must have exactly one.
+    #[track_caller]
+    pub(crate) fn only(&self, sa: Sa) -> String {
+        let mut all = self.associations(sa);
+        assert_eq!(all.len(), 1, "{all:?}");
+        all.remove(0)
     }
 
     /// The headings of the SAs that are in use or being replaced, up to their unique numbers.
@@ -307,7 +326,7 @@ impl Gateway {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Sa {
     Ike,
     Child,

@@ -44,7 +44,7 @@ fn another_layout_of_the_same_version_is_refused() {
     }
     // The headers as --without-testable-ke leaves them in later releases.
     let source = tempfile::tempdir().unwrap();
-    let copy = "cp --parents config.h $(find src/libstrongswan -name '*.h') \"$0\"";
+    let copy = "cp --parents config.h $(find src/libstrongswan src/libcharon -name '*.h') \"$0\"";
     run(Command::new("sh")
         .current_dir(V6.source())
         .args(["-c", copy])

@@ -3,6 +3,7 @@
 mod failures;
 mod gateway;
 mod loading;
+mod rekeys;
 mod release;
 mod supply;
 mod tunnels;
