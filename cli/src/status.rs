@@ -17,7 +17,7 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Fail unless keys can be had for every peer
+    /// Fail unless keys can be had for every peer, and the audit log is complete
     #[arg(long)]
     check: bool,
 }
@@ -55,6 +55,12 @@ fn summary(status: &Status) -> String {
         rows.extend(kme(status, name, state));
     }
     rows.extend(status.version.clone().map(|it| ["Version".into(), it]));
+    rows.extend(
+        status
+            .audit_error
+            .clone()
+            .map(|it| ["Audit log".into(), it]),
+    );
     if status.sum("last_reload_successful", &[]) == 0.0 {
         rows.push([
             "Reload".into(),

@@ -9,7 +9,7 @@ use std::{iter, thread};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-/// Pauses while the threads that write audit logs catch up with the handshakes so far.
+/// Pauses while the threads that write audit logs catch up with the keys dropped so far.
 pub fn let_writers_catch_up() {
     thread::sleep(Duration::from_millis(60));
 }

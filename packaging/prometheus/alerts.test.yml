@@ -14,6 +14,8 @@ tests:
       - {series: 'qkdkem_link_up{instance="bad",kme="south",peer="carol"}', values: 0+0x90}
       - {series: 'qkdkem_link_up{instance="bad",kme="north",peer="dave"}', values: 0+0x90}
       - {series: 'qkdkem_link_up{instance="good",peer="bob"}', values: 1+0x90}
+      - {series: 'qkdkem_audit_ok{instance="bad"}', values: 1+0x85 0+0x5}
+      - {series: 'qkdkem_audit_ok{instance="good"}', values: 1+0x89 0}
       - {series: 'qkdkem_log_lines_dropped_total{instance="bad"}', values: 0+0x85 7+0x5}
       - {series: 'qkdkem_log_lines_dropped_total{instance="good"}', values: 7+0x90}
       - {series: 'qkdkem_key_exchanges_total{instance="bad",peer="bob",result="derived"}', values: 0+100x90}
@@ -114,6 +116,12 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: The agent refused its new settings and runs on the old ones. See its log.
+      - alertname: QkdkemAuditLogFailing
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: The audit log cannot be written, or has lost lines. qkdkem status shows the cause.
       - alertname: QkdkemLogLinesDropped
         eval_time: 90m
         exp_alerts:
@@ -123,22 +131,48 @@ tests:
   # One peer is busy, one has stopped, one has never had a key, and one is no longer listed.
   - interval: 1m
     input_series:
-      - {series: 'qkdkem_peer_info{instance="hub",peer="busy"}', values: 1+0x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="signs"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="signs",hello="signed"}', values: 0+1x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="proves"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="proves",hello="proved"}', values: 0+1x90}
       - {series: 'qkdkem_peer_info{instance="hub",peer="stopped"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="stopped",hello="proved"}', values: 0+1x10 10+0x79}
       - {series: 'qkdkem_peer_info{instance="hub",peer="never"}', values: 1+0x90}
-      - {series: 'qkdkem_keys_used_total{instance="hub",peer="busy"}', values: 0+1x90}
-      - {series: 'qkdkem_keys_used_total{instance="hub",peer="stopped"}', values: 0+1x10 10+0x79}
-      - {series: 'qkdkem_keys_used_total{instance="hub",peer="removed"}', values: 5+0x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="imitated"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="imitated",hello="proved"}', values: 0+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="imitated",hello="anonymous"}', values: 0+1x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="hub",peer="imitated",group="qkd_x25519mlkem768",flow="server",role="server",result="derived"}', values: 0+1x90}
+      - {series: 'qkdkem_keys_used_total{instance="hub",peer="imitated"}', values: 0+1x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="imitated-in-paper"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="imitated-in-paper",hello="proved"}', values: 0+1x10 10+0x79}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="imitated-in-paper",hello="anonymous"}', values: 0+1x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="hub",peer="imitated-in-paper",group="qkd_mlkem768",flow="server",role="server",result="derived"}', values: 0+1x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="paper"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="paper",hello="proved"}', values: 0+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="paper",hello="anonymous"}', values: 0+1x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="hub",peer="paper",group="qkd_mlkem768",flow="server",role="server",result="derived"}', values: 0+1x90}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="paper-stopped"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="paper-stopped",hello="anonymous"}', values: 0+1x10 10+0x79}
+      - {series: 'qkdkem_key_exchanges_total{instance="hub",peer="paper-stopped",group="qkd_mlkem768",flow="server",role="server",result="derived"}', values: 0+1x10 10+0x79}
+      - {series: 'qkdkem_peer_info{instance="hub",peer="client-flow"}', values: 1+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="client-flow",hello="anonymous"}', values: 0+1x90}
+      - {series: 'qkdkem_key_exchanges_total{instance="hub",peer="client-flow",group="qkd_x25519mlkem768",flow="client",role="server",result="derived"}', values: 0+1x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="removed",hello="proved"}', values: 5+0x90}
     alert_rule_test:
       - alertname: QkdkemPeerSilent
         eval_time: 90m
         exp_alerts:
           - exp_labels: {instance: hub, severity: warning, peer: stopped}
-            exp_annotations:
-              summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
+            exp_annotations: &silent
+              summary: No handshake in the last hour has shown that this peer uses QKD. Run qkdkem probe --strict. If it does, give it an admission key.
           - exp_labels: {instance: hub, severity: warning, peer: never}
-            exp_annotations:
-              summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
+            exp_annotations: *silent
+          - exp_labels: {instance: hub, severity: warning, peer: imitated}
+            exp_annotations: *silent
+          - exp_labels: {instance: hub, severity: warning, peer: imitated-in-paper}
+            exp_annotations: *silent
+          - exp_labels: {instance: hub, severity: warning, peer: paper-stopped}
+            exp_annotations: *silent
   # With max_age = "2m", one link stops at 0 s, and one makes a key in 20 s.
   - interval: 15s
     input_series:
@@ -161,6 +195,7 @@ tests:
     input_series:
       - {series: 'qkdkem_peer_info{instance="hub",peer="bob"}', values: 1+0x90}
       - {series: 'qkdkem_keys_used_total{instance="hub",peer="bob"}', values: 0+0x90}
+      - {series: 'qkdkem_hellos_total{instance="hub",peer="bob",hello="proved"}', values: 0+100x90}
       - {series: 'qkdkem_key_exchanges_expanded_total{instance="hub",peer="bob"}', values: 0+100x90}
       - {series: 'qkdkem_kme_stored_keys{instance="hub",peer="bob"}', values: 0+0x90}
       - {series: 'qkdkem_kme_max_keys{instance="hub",peer="bob"}', values: 100+0x90}

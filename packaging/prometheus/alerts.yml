@@ -44,15 +44,25 @@ groups:
 
       # A program that has fallen back to classical TLS fails nothing, so only this shows it. If a
       # peer is often quiet for longer, lengthen the hour or leave it out: {peer!="carol"}.
+      #
+      # A stranger can send an anonymous hello. So those count only where there are no others: for a
+      # peer that has never signed or proved one, in the paper's groups or at a client flow's server.
       - alert: QkdkemPeerSilent
         expr: |
           qkdkem_peer_info
-            unless on (instance, peer) increase(qkdkem_keys_used_total[1h]) > 0
-            unless on (instance, peer) increase(qkdkem_key_exchanges_expanded_total[1h]) > 0
+            unless on (instance, peer) increase(qkdkem_hellos_total{hello=~"signed|proved"}[1h]) > 0
+            unless on (instance, peer) (
+              increase(qkdkem_hellos_total{hello="anonymous"}[1h]) > 0
+                and on (instance, peer) (
+                  qkdkem_key_exchanges_total{result="derived", group!~"qkd_(x25519|p256|p384)mlkem.*"}
+                    or qkdkem_key_exchanges_total{result="derived", flow="client", role="server"}
+                )
+                unless on (instance, peer) qkdkem_hellos_total{hello=~"signed|proved"} > 0
+            )
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: No handshake with this peer has used a QKD key for an hour. Run qkdkem probe --strict.
+          summary: No handshake in the last hour has shown that this peer uses QKD. Run qkdkem probe --strict. If it does, give it an admission key.
 
       # Expansion takes each key of a poor link as it is made. QkdkemExpandedKeyOverdue watches that.
       - alert: QkdkemKmeStockLow
@@ -97,6 +107,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent refused its new settings and runs on the old ones. See its log.
+
+      - alert: QkdkemAuditLogFailing
+        expr: qkdkem_audit_ok == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The audit log cannot be written, or has lost lines. qkdkem status shows the cause.
 
       - alert: QkdkemLogLinesDropped
         expr: increase(qkdkem_log_lines_dropped_total[10m]) > 0

@@ -9,13 +9,16 @@ use qkdkem_engine::{Exchange, Fate, Origin};
 use serde::Serialize;
 
 use crate::caller::Caller;
-use crate::log::{Line, Log};
+use crate::log::Log;
 use crate::sink::LogFile;
 use crate::{Error, Reason};
 
+const VERSION: u8 = 1;
+
 pub(crate) struct Audit {
-    file: LogFile,
-    log: Arc<Log>,
+    pub(crate) file: LogFile,
+    /// Where trouble with the file is reported.
+    pub(crate) log: Arc<Log>,
 }
 
 #[derive(Default, Serialize)]
@@ -33,6 +36,8 @@ struct Entry<'a> {
     program: Option<&'a str>,
     #[serde(flatten)]
     kind: Option<Kind>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hello: Option<&'a str>,
 }
 
 /// Whether a handshake had its key to itself.
@@ -46,8 +51,8 @@ enum Kind {
 impl<'a> Entry<'a> {
     fn new(peer: &'a str, key_id: &'a str, origin: Origin, result: &'a str) -> Self {
         Self {
-            version: 1,
-            time: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            version: VERSION,
+            time: timestamp(),
             peer,
             key_id,
             origin: match origin {
@@ -69,57 +74,60 @@ impl Audit {
         let log = log.clone();
         Ok(Arc::new(Self { file, log }))
     }
+}
 
-    /// The line for a key exchange, if it got a key.
-    pub(crate) fn used(self: &Arc<Self>, exchange: &Exchange, caller: Option<&Caller>) -> Line {
-        let (Ok(key), Some(peer)) = (&exchange.result, &exchange.peer) else {
-            return Line::default();
-        };
-        let is_first = key.expanded.is_none_or(|it| it.is_first);
-        self.line(Entry {
-            group: Some(exchange.group.name),
-            waited_us: Some(exchange.waited.as_micros()),
-            pid: caller.and_then(|it| it.pid),
-            uid: caller.map(|it| it.uid),
-            program: caller.and_then(|it| it.program.as_deref()),
-            kind: Some(key.expanded.map_or(Kind::Fresh, |it| Kind::Expanded {
-                key_use: it.number,
-                key_age_ms: it.age.as_millis(),
-            })),
-            ..Entry::new(
-                peer,
-                &key.id,
-                key.origin,
-                if is_first { "used" } else { "expanded" },
-            )
-        })
+/// The line for a key exchange, if it got a key.
+pub(crate) fn used(exchange: &Exchange, caller: Option<&Caller>) -> Option<String> {
+    let (key, peer) = (exchange.result.as_ref().ok()?, exchange.peer.as_ref()?);
+    let is_first = key.expanded.is_none_or(|it| it.is_first);
+    let result = if is_first { "used" } else { "expanded" };
+    Some(line(&Entry {
+        group: Some(exchange.group.name),
+        waited_us: Some(exchange.waited.as_micros()),
+        pid: caller.and_then(|it| it.pid),
+        uid: caller.map(|it| it.uid),
+        program: caller.and_then(|it| it.program.as_deref()),
+        kind: Some(key.expanded.map_or(Kind::Fresh, |it| Kind::Expanded {
+            key_use: it.number,
+            key_age_ms: it.age.as_millis(),
+        })),
+        hello: Some(exchange.hello.name()),
+        ..Entry::new(peer, &key.id, key.origin, result)
+    }))
+}
+
+/// The line for a key that is gone, if no handshake got it.
+pub(crate) fn unused(peer: &str, key_id: &str, origin: Origin, fate: Fate) -> Option<String> {
+    let result = match fate {
+        Fate::Used => return None,
+        Fate::Expired => "expired",
+        Fate::Lost => "lost",
+    };
+    Some(line(&Entry::new(peer, key_id, origin, result)))
+}
+
+/// The line that stands in for lines which were lost.
+pub(crate) fn gap(lost_lines: u64) -> String {
+    #[derive(Serialize)]
+    struct Gap {
+        version: u8,
+        time: String,
+        result: &'static str,
+        lost_lines: u64,
     }
 
-    /// The line for a key that is gone, if no handshake got it.
-    pub(crate) fn unused(
-        self: &Arc<Self>,
-        peer: &str,
-        key_id: &str,
-        origin: Origin,
-        fate: Fate,
-    ) -> Line {
-        match fate {
-            Fate::Used => Line::default(),
-            Fate::Expired => self.line(Entry::new(peer, key_id, origin, "expired")),
-            Fate::Lost => self.line(Entry::new(peer, key_id, origin, "lost")),
-        }
-    }
+    line(&Gap {
+        version: VERSION,
+        time: timestamp(),
+        result: "gap",
+        lost_lines,
+    })
+}
 
-    fn line(self: &Arc<Self>, entry: Entry<'_>) -> Line {
-        let (audit, json) = (self.clone(), serde_json::to_string(&entry));
-        Line::new(move || {
-            let json = json.map_err(|error| error.to_string());
-            if let Err(cause) = json.and_then(|json| audit.file.write(&json)) {
-                let fix =
-                    "check the disk under log.audit, and that the program's user may write there";
-                let message = format_args!("cannot write the audit log: {cause}; {fix}");
-                audit.log.warn(message).write();
-            }
-        })
-    }
+fn line(entry: &impl Serialize) -> String {
+    serde_json::to_string(entry).expect("text and numbers are valid JSON") + "\n"
+}
+
+fn timestamp() -> String {
+    humantime::format_rfc3339_micros(SystemTime::now()).to_string()
 }

@@ -1,6 +1,6 @@
 //! Our own log. Hosts hide or shorten what is on OpenSSL's error queue.
 //!
-//! It takes no lock, so a fork at any moment leaves it usable in the child.
+//! It waits for no lock, so a fork at any moment leaves it usable in the child.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -86,7 +86,8 @@ impl Log {
             return self.stderr.write(line);
         };
         let file = file.as_ref().map_err(String::clone);
-        if let Err(cause) = file.and_then(|file| file.write(line)) {
+        let append = |file: &LogFile| file.append(&format!("{line}\n"), 0).map_err(|it| it.cause);
+        if let Err(cause) = file.and_then(append) {
             self.stderr.write(&format!("{line} (log.file: {cause})"));
         }
     }
@@ -99,7 +100,7 @@ impl Log {
 pub(crate) struct Line(Option<Box<dyn FnOnce() + Send>>);
 
 impl Line {
-    pub(crate) fn new(write: impl FnOnce() + Send + 'static) -> Self {
+    fn new(write: impl FnOnce() + Send + 'static) -> Self {
         Self(Some(Box::new(write)))
     }
 

@@ -12,6 +12,7 @@ use crate::settings::DEFAULT_KME;
 pub(crate) struct Metrics {
     registry: Registry,
     pub(crate) exchanges: IntCounterVec,
+    pub(crate) hellos: IntCounterVec,
     pub(crate) waited: IntCounter,
     pub(crate) wait_seconds: Histogram,
     pub(crate) drawn: IntCounterVec,
@@ -34,6 +35,9 @@ pub(crate) struct Metrics {
     pub(crate) credential_expiry: GaugeVec,
     pub(crate) reload_ok: IntGauge,
     pub(crate) lines_dropped: IntCounter,
+    pub(crate) audit_ok: IntGauge,
+    pub(crate) audit_waiting: IntGauge,
+    pub(crate) audit_lost: IntCounter,
     pub(crate) peers: IntGaugeVec,
 }
 
@@ -53,17 +57,10 @@ impl Metrics {
             |name, help, labels: &[&str]| add(r, IntGaugeVec::new(opts(name, help), labels));
         let gauge = |name, help, labels: &[&str]| add(r, GaugeVec::new(opts(name, help), labels));
         let flag = |name, help| add(r, IntGauge::with_opts(opts(name, help)));
-        let waited = opts(
-            "key_exchanges_waited_total",
-            "Key exchanges that waited for the KME.",
-        );
+        let total = |name, help| add(r, IntCounter::with_opts(opts(name, help)));
         let wait = seconds(
             "handshake_wait_seconds",
             "Time that a key exchange spent getting its key.",
-        );
-        let dropped = opts(
-            "log_lines_dropped_total",
-            "Lines of the logs that a slow disk had no room for.",
         );
         let latency = seconds("kme_request_seconds", "Time that the KME took to answer.");
         level("build_info", "The version of qkdkem.", &["version"])?
@@ -75,7 +72,15 @@ impl Metrics {
                 "Key exchanges that derived a secret, or failed for a cause.",
                 &["group", "flow", "role", "peer", "result"],
             )?,
-            waited: add(r, IntCounter::with_opts(waited))?,
+            hellos: counter(
+                "hellos_total",
+                "Derived secrets, by what the other end's hello showed of its sender.",
+                &["peer", "hello"],
+            )?,
+            waited: total(
+                "key_exchanges_waited_total",
+                "Key exchanges that waited for the KME.",
+            )?,
             wait_seconds: add(r, Histogram::with_opts(wait))?,
             drawn: keys("keys_drawn_total", "New keys received from the KME.")?,
             collected: keys(
@@ -143,7 +148,22 @@ impl Metrics {
                 "last_reload_successful",
                 "0 if the last reload was refused.",
             )?,
-            lines_dropped: add(r, IntCounter::with_opts(dropped))?,
+            lines_dropped: total(
+                "log_lines_dropped_total",
+                "Lines of the log and the audit log that were lost.",
+            )?,
+            audit_ok: flag(
+                "audit_ok",
+                "0 while the audit log cannot be written, and from a loss until a reload.",
+            )?,
+            audit_waiting: flag(
+                "audit_lines_waiting",
+                "Lines that wait for the audit log's disk.",
+            )?,
+            audit_lost: total(
+                "audit_lines_lost_total",
+                "Lines of the audit log that were lost.",
+            )?,
             peers: level("peer_info", "1 for each peer in the settings.", &["peer"])?,
             registry,
         })

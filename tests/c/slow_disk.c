@@ -1,6 +1,7 @@
 /*
  * A library for LD_PRELOAD. While the file $SLOW_DISK exists, a write to a file whose name ends in
  * .jsonl does not return, as on a disk that has stalled. Each such write adds a byte to $SLOW_DISK.
+ * With $SLOW_DISK_MS, it returns after that many milliseconds instead.
  */
 
 #include <fcntl.h>
@@ -14,7 +15,7 @@
 
 static void stall(int fd)
 {
-    const char *flag = getenv("SLOW_DISK");
+    const char *flag = getenv("SLOW_DISK"), *millis = getenv("SLOW_DISK_MS");
     char link[32], path[PATH_MAX];
     ssize_t len;
     int mark;
@@ -27,7 +28,9 @@ static void stall(int fd)
         return;
     syscall(SYS_write, mark, "x", 1);
     close(mark);
-    while (access(flag, F_OK) == 0)
+    if (millis)
+        usleep(1000 * atoi(millis));
+    while (!millis && access(flag, F_OK) == 0)
         usleep(5000);
 }
 

@@ -1,4 +1,4 @@
-//! Trouble on the host itself: no thread to be had, and a disk that has stalled.
+//! Trouble on the host itself: no thread to be had.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -67,49 +67,4 @@ fn the_want_of_a_thread_is_named_and_service_returns_with_one() {
     prlimit(&format!("--nproc={}:", usual.trim()));
     until("service is back", || flood(server.port, 1) == 1);
     assert_eq!(flood(server.port, 20), 20);
-}
-
-fn handshakes_finish_while_the_audit_log_is_stalled(with_agent: bool) {
-    let lab = Lab::default();
-    let [alice, mut bob] = ["alice", "bob"].map(|name| lab.host(name).groups(TRIPLE));
-    let (library, flag) = (bob.file("so"), bob.file("stalled"));
-    let mut cc = Command::new("cc");
-    cc.args(["-Wall", "-Werror", "-shared", "-fPIC", "-o"])
-        .arg(&library);
-    run(cc.arg(root().join("tests/c/slow_disk.c"))).succeeded();
-    let slow_disk = [("LD_PRELOAD", &library), ("SLOW_DISK", &flag)];
-    if with_agent {
-        bob = bob.with_agent("");
-    }
-    let _agent = with_agent.then(|| Agent::start_with(qkdkem().envs(slow_disk), &bob));
-    let serve = "s_server -www -accept 127.0.0.1:0 -cert server.pem -key server.key";
-    let mut server = bob.command("openssl");
-    let server = Server::start(
-        server
-            .current_dir(bob.site.dir())
-            .envs(slow_disk)
-            .args(serve.split(' ')),
-    );
-
-    fs::write(&flag, "").unwrap();
-    for _ in 0..20 {
-        run(alice.curl(server.port).args(["--max-time", "20"])).succeeded();
-        until("a write is stalled", || {
-            fs::metadata(&flag).unwrap().len() > 0
-        });
-    }
-    assert_eq!(bob.audit().len(), 0);
-    fs::remove_file(&flag).unwrap();
-    until("every line is written", || bob.used_keys().len() == 20);
-    assert_eq!(bob.used_keys(), alice.used_keys());
-}
-
-#[test]
-fn an_agent_does_not_wait_for_its_audit_log() {
-    handshakes_finish_while_the_audit_log_is_stalled(true);
-}
-
-#[test]
-fn a_provider_does_not_wait_for_its_audit_log() {
-    handshakes_finish_while_the_audit_log_is_stalled(false);
 }

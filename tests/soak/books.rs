@@ -17,12 +17,12 @@ pub(crate) struct Gap {
     pub(crate) room: usize,
 }
 
-/// The cause of a gap that has room for `lines` missing lines of a key drawn at `time`.
-fn take_room(gaps: &mut [Gap], time: Instant, lines: usize) -> Option<&'static str> {
+/// The cause of a gap that has room for a key drawn at `time`.
+fn take_room(gaps: &mut [Gap], time: Instant) -> Option<&'static str> {
     let gap = gaps
         .iter_mut()
-        .find(|gap| gap.time.contains(&time) && gap.room >= lines)?;
-    gap.room -= lines;
+        .find(|gap| gap.time.contains(&time) && gap.room > 0)?;
+    gap.room -= 1;
     Some(gap.cause)
 }
 
@@ -31,8 +31,6 @@ pub(crate) struct Books {
     /// When each key was first seen to be drawn.
     drawn: HashMap<String, Instant>,
     pub(crate) gaps: Vec<Gap>,
-    /// The only gaps in which the server's line for a finished handshake may be missing.
-    pub(crate) kills: Vec<Gap>,
 }
 
 impl Books {
@@ -92,30 +90,21 @@ impl Books {
             *handshakes.entry(id).or_default() += 1;
         }
         for (id, count) in handshakes {
-            let [at_server, at_client] = [true, false].map(|end| used.contains(&(id.clone(), end)));
-            assert!(at_client, "a handshake finished without its key {id}");
-            let numbers = [true, false].map(|end| uses.get(&(id.clone(), end)));
-            let (fate, most, at_both_ends) = match numbers {
-                [None, None] => ("in a finished handshake", 1, usize::from(at_server)),
-                [Some(server), Some(client)] => {
-                    (EXPANDED, client.len(), server.intersection(client).count())
-                }
-                [None, Some(client)] if !at_server => (EXPANDED, client.len(), 0),
+            let is_at_both_ends = [true, false].map(|end| used.contains(&(id.clone(), end)));
+            assert_eq!(is_at_both_ends, [true; 2], "an end has not logged {id}");
+            let (fate, most) = match [true, false].map(|end| uses.get(&(id.clone(), end))) {
+                [None, None] => ("in a finished handshake", 1),
+                [Some(server), Some(client)] => (EXPANDED, server.intersection(client).count()),
                 _ => panic!("only one end has expanded {id}"),
             };
             assert!(
                 count <= most,
                 "{id} served {count} handshakes, and {most} are logged"
             );
-            let fate = match count.saturating_sub(at_both_ends) {
-                0 => fate,
-                lines => take_room(&mut self.kills, self.drawn[id], lines)
-                    .unwrap_or_else(|| panic!("the server has not logged {lines} uses of {id}")),
-            };
-            // The end that drew it has no line only if it is a killed agent.
             let first = fates.insert(id.clone(), fate.into());
-            assert!(
-                first.map_or(!at_server, |it| it == "used"),
+            assert_eq!(
+                first.as_deref(),
+                Some("used"),
                 "{id} was dropped, yet served"
             );
         }
@@ -127,7 +116,7 @@ impl Books {
             let fate = match fates.remove(id) {
                 Some(fate) if fate == "used" => "in a handshake that then failed".into(),
                 Some(fate) => fate,
-                None => take_room(&mut self.gaps, *time, 1)
+                None => take_room(&mut self.gaps, *time)
                     .unwrap_or_else(|| panic!("the key {id} is unaccounted for"))
                     .into(),
             };

@@ -18,8 +18,6 @@ const MAX_KEY_AGE: Duration = Duration::from_secs(3);
 /// A hang outlasts this, so an expanded key runs out in it. The other faults are bridged.
 const MAX_EXPANDED_AGE: Duration = Duration::from_secs(2);
 const POOL: usize = 64;
-/// The agent replies before its log thread writes, so a kill can take the last few lines.
-const MAX_UNWRITTEN: usize = 16;
 const POLL: Duration = Duration::from_millis(50);
 /// The run fails if no handshake finishes for this long.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -169,11 +167,6 @@ impl<'a> Run<'a> {
             // Keys are pruned once a second.
             let oldest = killed - MAX_KEY_AGE - Duration::from_secs(1);
             self.allow_gap("held by a killed agent", oldest, POOL + 4 + 2);
-            self.books.kills.push(Gap {
-                cause: "in a finished handshake whose line a killed agent had not yet written",
-                time: oldest..Instant::now(),
-                room: MAX_UNWRITTEN,
-            });
             self.agent = Some(Agent::start(&self.server));
             self.recover("kill");
         }

@@ -37,6 +37,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 
     let agent = Agent::bind(settings()?)?;
     let outcome = (|| {
+        agent.account_for_audit_lines()?;
         let mut ready = format!("listening on {}", agent.listening().socket.display());
         if let Some(address) = agent.listening().metrics {
             let bound = metrics::serve(agent.clone(), address).with_context(|| {

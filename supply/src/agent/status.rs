@@ -31,6 +31,9 @@ pub struct Status {
     /// The peers for which a KME refuses this host or the peer's name, and why.
     #[serde(default)]
     pub refusals: BTreeMap<String, String>,
+    /// Why the audit log is behind or has a gap, if so.
+    #[serde(default)]
+    pub audit_error: Option<String>,
     /// Its metrics. Of a histogram there are the `_sum` and the `_count`.
     pub samples: Vec<Sample>,
 }
@@ -93,8 +96,13 @@ impl Status {
         self
     }
 
-    /// Why no key can be had now for one of the peers, as far as the agent knows.
+    /// Why the agent is not healthy: a peer can get no key, or keys go unrecorded.
     pub fn obstacle(&self) -> Option<String> {
+        self.lack_of_keys().or_else(|| self.audit_error.clone())
+    }
+
+    /// Why no key can be had now for one of the peers, as far as the agent knows.
+    fn lack_of_keys(&self) -> Option<String> {
         if let Some(error) = &self.kme_error {
             return Some(error.clone());
         }
@@ -138,6 +146,14 @@ pub fn status(settings: &Settings) -> Result<Status, Error> {
 }
 
 impl Agent {
+    /// Reports the audit lines that the last agent at this socket ended without writing, and
+    /// keeps count for the next one. Call it once, before [`serve`](Self::serve).
+    pub fn account_for_audit_lines(&self) -> Result<(), Error> {
+        let mut path = self.listening().socket.clone().into_os_string();
+        path.push(".unwritten");
+        self.driver.keep_tally(path.into())
+    }
+
     /// The metrics in Prometheus's text format.
     pub fn metrics_text(&self) -> String {
         // Encoding fails only for a family without samples, and `gather` returns none such.
@@ -196,6 +212,7 @@ impl Agent {
             kmes: kmes.collect(),
             samples,
             refusals: self.driver.refusals(),
+            audit_error: self.driver.audit_error(),
         }
     }
 

@@ -1,13 +1,17 @@
 //! From what the engine records to the metrics, the log and the audit log.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use etsi_client::tls::Credentials;
-use qkdkem_engine::{Call, Exchange, Fate, Flow, KeyUse, Origin, PeerState, Record};
+use qkdkem_engine::{Call, Exchange, Fate, Flow, KeyUse, Origin, PeerState, Record, Standing};
 use qkdkem_hybrid::Side;
 
 use super::Driver;
+use super::journal::Urgency;
+use crate::audit::{self, Audit};
 use crate::backend::{Backend, Cause, Delivery, Failure, Request};
 use crate::caller::Caller;
 use crate::config::Config;
@@ -36,8 +40,12 @@ impl Driver {
                 };
                 counter.with_label_values(&[&peer]).inc();
                 metrics.held.with_label_values(&[&peer]).dec();
-                let Some(audit) = &config.audit else { return };
-                audit.unused(&peer, &id, origin, fate)
+                if let Some(file) = &config.audit
+                    && let Some(line) = audit::unused(&peer, &id, origin, fate)
+                {
+                    self.audit(file, line, Urgency::Later);
+                }
+                return;
             }
             Record::Unconfirmed(peer, count) => {
                 return metrics.unconfirmed.with_label_values(&[&peer]).inc_by(count as u64);
@@ -74,14 +82,22 @@ impl Driver {
     }
 
     fn report_exchange(&self, config: &Config, exchange: Exchange, caller: Option<&Caller>) {
-        if let Some(audit) = &config.audit {
-            self.write_later(audit.used(&exchange, caller));
+        if let Some(file) = &config.audit
+            && let Some(line) = audit::used(&exchange, caller)
+        {
+            // A step that has waited ends on the KME thread, which all handshakes depend on.
+            let urgency = match exchange.waited.is_zero() {
+                true => Urgency::Write,
+                false => Urgency::Await,
+            };
+            self.audit(file, line, urgency);
         }
         let Exchange {
             group,
             side,
             flow,
             peer,
+            hello,
             waited,
             result,
             ..
@@ -89,6 +105,10 @@ impl Driver {
         let (metrics, peer) = (&self.metrics, peer.as_deref().unwrap_or_default());
         let outcome = match result {
             Ok(KeyUse { id, expanded, .. }) => {
+                metrics
+                    .hellos
+                    .with_label_values(&[peer, hello.name()])
+                    .inc();
                 if expanded.is_some() {
                     metrics.expanded.with_label_values(&[peer]).inc();
                 }
@@ -158,6 +178,31 @@ impl Driver {
         }
     }
 
+    fn audit(&self, file: &Arc<Audit>, line: String, urgency: Urgency) {
+        if !self.journal.audit(file, line, urgency) {
+            self.count_lost_audit_lines(1);
+        }
+    }
+
+    fn count_lost_audit_lines(&self, count: u64) {
+        self.metrics.lines_dropped.inc_by(count);
+        self.metrics.audit_lost.inc_by(count);
+    }
+
+    /// What is wrong with the audit log, if anything is.
+    pub(crate) fn audit_error(&self) -> Option<String> {
+        self.journal.backlog().error()
+    }
+
+    /// Keeps the number of unwritten audit lines at `path`, and reports those that it finds there.
+    pub(crate) fn keep_tally(&self, path: PathBuf) -> Result<(), Error> {
+        let lost = self
+            .journal
+            .keep_tally(path, self.config().audit.as_ref())?;
+        self.count_lost_audit_lines(lost);
+        Ok(())
+    }
+
     /// Brings the gauges up to date. Returns the label of each KME that is down, with the cause.
     pub(crate) fn read_gauges(&self) -> BTreeMap<String, Error> {
         let state = lock(&self.state);
@@ -170,6 +215,9 @@ impl Driver {
         let (config, backends) = (state.config.clone(), state.backends.clone());
         drop(state);
 
+        let backlog = self.journal.backlog();
+        self.metrics.audit_waiting.set(backlog.waiting() as i64);
+        self.metrics.audit_ok.set(backlog.error().is_none().into());
         for peer in config.settings.peers.iter() {
             self.metrics.peers.with_label_values(&[&peer.sae_id]).set(1);
         }
@@ -204,8 +252,10 @@ impl Driver {
         }
     }
 
-    /// Removes the gauges that new settings may not have. The next reading sets the others again.
+    /// Forgets what went wrong under the old settings, and the gauges that new ones may not have.
+    /// The next reading sets the others again.
     pub(super) fn clear_gauges(&self) {
+        self.journal.backlog().reload(self.config().audit.as_ref());
         lock(&self.refusals).clear();
         let metrics = &self.metrics;
         metrics.peers.reset();
@@ -269,6 +319,9 @@ impl Driver {
             &metrics.unconfirmed,
         ] {
             counter.with_label_values(&[name]);
+        }
+        for hello in [Standing::Signed, Standing::Proved, Standing::Anonymous] {
+            metrics.hellos.with_label_values(&[name, hello.name()]);
         }
     }
 }

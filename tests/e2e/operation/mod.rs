@@ -1,5 +1,7 @@
 //! What an operator and a service manager can learn: who got a key, and whether keys can be had.
 
+mod audit_log;
+
 use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
@@ -35,6 +37,40 @@ fn audit_lines_name_the_process_that_got_the_key() {
             );
         }
     }
+}
+
+#[test]
+fn lines_and_metrics_tell_a_strangers_hello_from_the_peers() {
+    let lab = Lab::default();
+    let pair = Pair::start(&lab, |it| it);
+    let (bob, agent) = (&pair.bob, &pair.bob_agent);
+    let last_hello = |host: &Host| {
+        let used = host.audit().into_iter().rfind(|it| it["result"] == "used");
+        used.unwrap()["hello"].clone()
+    };
+    let counts = || ["signed", "proved", "anonymous"].map(|it| agent.metric("hellos_total", it));
+
+    assert!(is_served(pair.nginx.port, "alice", None));
+    assert_eq!((last_hello(bob), counts()), (json!("anonymous"), [0, 0, 1]));
+
+    until("alice offers a key", || {
+        pair.fetches() && last_hello(bob) == "proved"
+    });
+    assert_eq!(counts()[..2], [0, 1]);
+    assert_eq!(last_hello(&pair.alice), "proved");
+
+    let key = pair.alice.file("pem");
+    let made = run(qkdkem().arg("admission-key").arg(&key));
+    let public = made.succeeded().text.lines().next().unwrap();
+    pair.alice
+        .clone()
+        .with(&format!("[admission]\nkey = {key:?}"));
+    let peer = format!("[[peer]]\nadmission = {public:?}\n");
+    bob.clone().edit(|it| it.replace("[[peer]]\n", &peer));
+    pair.alice_agent.reload();
+    agent.reload();
+    pair.curl().succeeded();
+    assert_eq!((last_hello(bob), counts()[0]), (json!("signed"), 1));
 }
 
 #[test]

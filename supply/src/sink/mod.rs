@@ -1,12 +1,11 @@
-//! Where lines go: a file, standard error or syslog. None takes a lock, writes to a file of the
-//! host's, or lets a failed write send the host a signal.
+//! Where lines go: a file, standard error or syslog. None waits for a mutex, writes to a file of
+//! the host's, or lets a failed write send the host a signal.
 
-use std::fs::File;
+mod file;
+
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
@@ -15,48 +14,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage, getsockname};
 use nix::sys::stat::{SFlag, fstat};
 
-use crate::descriptor::{Descriptor, Identity};
-
-/// A file that lines are appended to.
-pub(crate) struct LogFile {
-    path: PathBuf,
-    descriptor: Descriptor,
-}
-
-impl LogFile {
-    pub(crate) fn open(path: &Path) -> Result<Self, String> {
-        let file =
-            append(path).map_err(|error| format!("cannot open {}: {error}", path.display()))?;
-        Ok(Self {
-            path: path.into(),
-            descriptor: Descriptor::new(file),
-        })
-    }
-
-    /// If the host has closed the file, it is opened for this one line.
-    pub(crate) fn write(&self, line: &str) -> Result<(), String> {
-        let path = self.path.display();
-        let written = match self.descriptor.get() {
-            Some(fd) => write_line(fd, line),
-            None => {
-                let file = append(&self.path).map_err(|error| {
-                    format!("the program has closed {path}, and cannot open it again: {error}")
-                })?;
-                write_line(file.as_fd(), line)
-            }
-        };
-        written.map_err(|error| format!("cannot write to {path}: {error}"))
-    }
-}
-
-fn append(path: &Path) -> io::Result<File> {
-    File::options()
-        .append(true)
-        .create(true)
-        .mode(0o640)
-        .custom_flags(nix::libc::O_NONBLOCK)
-        .open(path)
-}
+pub(crate) use self::file::{LogFile, Unfinished};
+use crate::descriptor::Identity;
 
 /// Standard error for as long as the host has one, and then syslog.
 pub(crate) struct Stderr {
@@ -78,7 +37,7 @@ impl Stderr {
     pub(crate) fn write(&self, line: &str) {
         let stderr = io::stderr();
         if !self.is_usable(stderr.as_fd()).unwrap_or(false)
-            || write_line(stderr.as_fd(), line).is_err()
+            || write(stderr.as_fd(), &mut format!("{line}\n").as_bytes()).is_err()
         {
             // A failure here has nowhere to go.
             let _ = syslog(line);
@@ -125,13 +84,14 @@ fn syslog(line: &str) -> io::Result<usize> {
     socket.send_to(format!("<{PRIORITY}>qkdkem: {line}").as_bytes(), "/dev/log")
 }
 
+/// Writes `bytes`, and leaves in it what was not written.
+///
 /// A pipe without a reader, or a file at the process's size limit, raises a signal that would end
 /// the host. It is blocked for the write, and taken if it came.
-fn write_line(fd: BorrowedFd<'_>, line: &str) -> io::Result<()> {
+fn write(fd: BorrowedFd<'_>, bytes: &mut &[u8]) -> io::Result<()> {
     let signals = SigSet::from_iter([Signal::SIGPIPE, Signal::SIGXFSZ]);
     let mask = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    // One write for a line keeps processes from interleaving.
-    let written = write_all(fd, format!("{line}\n").as_bytes());
+    let written = write_all(fd, bytes);
     if written.is_err() {
         let pending =
             SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC);
@@ -141,11 +101,11 @@ fn write_line(fd: BorrowedFd<'_>, line: &str) -> io::Result<()> {
     written
 }
 
-fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
+fn write_all(fd: BorrowedFd<'_>, bytes: &mut &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match nix::unistd::write(fd, bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
-            Ok(count) => bytes = &bytes[count..],
+            Ok(count) => *bytes = &bytes[count..],
             Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }

@@ -1,0 +1,266 @@
+//! The audit log's lines on their way to the file: in order, and by one writer at a time.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::disk::{Disk, PATIENCE};
+use super::{MAX_QUEUED, Urgency};
+use crate::audit::{self, Audit};
+use crate::sink::Unfinished;
+use crate::sync::lock;
+
+/// One write takes lines up to this many bytes, which a pipe never splits.
+const MAX_WRITE: usize = nix::libc::PIPE_BUF;
+const RETRY_PERIOD: Duration = Duration::from_millis(100);
+const FIX: &str = "check the disk under log.audit, and that the program's user may write there";
+
+#[derive(Default)]
+pub(in crate::driver) struct Backlog {
+    state: Mutex<State>,
+    /// Tells handshakes that a write has ended.
+    write_ended: Condvar,
+    /// Tells the tally that a line was left behind.
+    fell_behind: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    audit: Option<Arc<Audit>>,
+    /// Each line, and how many it stands for: one, unless it marks a gap.
+    lines: VecDeque<(String, u64)>,
+    /// How many bytes of the first line are in the file.
+    torn: usize,
+    /// Lost lines that no line marks yet.
+    unmarked: u64,
+    /// Lost lines since the last reload.
+    lost: u64,
+    /// All lines so far, and those of them that the file has or marks as lost.
+    added: u64,
+    settled: u64,
+    is_writing: bool,
+    disk: Disk,
+    /// Whether the log has been told that the disk is not healthy.
+    has_warned: bool,
+}
+
+impl Backlog {
+    /// Adds a line, and says whether there was room for it. `wake` calls the log's thread.
+    pub(super) fn add(
+        &self,
+        audit: &Arc<Audit>,
+        line: String,
+        urgency: Urgency,
+        wake: impl Fn(),
+    ) -> bool {
+        let mut state = lock(&self.state);
+        state.audit.get_or_insert_with(|| audit.clone());
+        if state.lines.len() >= MAX_QUEUED {
+            state.lose(1);
+            return false;
+        }
+        state.mark_gap();
+        state.lines.push_back((line, 1));
+        state.added += 1;
+
+        let (ours, deadline) = (state.added, Instant::now() + PATIENCE);
+        while urgency != Urgency::Later && state.settled < ours && state.disk.is_healthy() {
+            let now = Instant::now();
+            if now >= deadline {
+                state.disk.failed("the disk does not answer".into());
+            } else if urgency == Urgency::Write && !state.is_writing && state.disk.is_proven(now) {
+                state = self.write(state);
+            } else {
+                if !state.is_writing {
+                    wake();
+                }
+                let waited = self.write_ended.wait_timeout(state, deadline - now);
+                state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            }
+        }
+        if state.settled < ours {
+            self.fell_behind.notify_one();
+        }
+        if !state.lines.is_empty() && !state.is_writing {
+            wake();
+        }
+        true
+    }
+
+    /// Makes one write for the log's thread. Returns when the next is due, if one is.
+    pub(super) fn catch_up(&self) -> Option<Duration> {
+        let mut state = lock(&self.state);
+        // The writer wakes the thread again if it leaves lines behind.
+        if state.is_writing || state.lines.is_empty() {
+            return None;
+        }
+        state = self.write(state);
+        let (is_healthy, log) = (state.disk.is_healthy(), state.audit.as_ref()?.log.clone());
+        let has_changed = mem::replace(&mut state.has_warned, !is_healthy) == is_healthy;
+        let news = has_changed.then(|| match (is_healthy, state.disk.fault()) {
+            (true, _) => log.notice("the audit log takes lines at once again"),
+            (false, Some(cause)) => log.warn(format_args!(
+                "cannot write the audit log: {cause}; lines wait in memory, so {FIX}"
+            )),
+            (false, None) => log.warn(
+                "the audit log is slow, so keys leave before their lines are written; check the \
+                 disk under log.audit",
+            ),
+        });
+        let pause = state.disk.fault().map_or(Duration::ZERO, |_| RETRY_PERIOD);
+        let next = (!state.lines.is_empty()).then_some(pause);
+        drop(state);
+        news.unwrap_or_default().write();
+        next
+    }
+
+    /// Writes the first few lines. The lock is released meanwhile.
+    fn write<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        let audit = state.audit.clone().expect("each line comes with a file");
+        let (text, torn) = (state.next_write(), state.torn);
+        state.is_writing = true;
+        drop(state);
+        let began = Instant::now();
+        let result = audit.file.append(&text, torn);
+        let ended = Instant::now();
+
+        let mut state = lock(&self.state);
+        state.is_writing = false;
+        match result {
+            Ok(()) => {
+                state.disk.wrote(began, ended);
+                state.remove(text.len());
+            }
+            Err(Unfinished { written, cause }) => {
+                state.disk.failed(cause);
+                state.remove(written);
+            }
+        }
+        self.write_ended.notify_all();
+        state
+    }
+
+    /// Has a gap marked for lines that an earlier process has lost.
+    pub(super) fn inherit_loss(&self, audit: &Arc<Audit>, count: u64) {
+        let mut state = lock(&self.state);
+        state.audit = Some(audit.clone());
+        state.lose(count);
+        state.mark_gap();
+    }
+
+    /// Sends waiting lines to the file of the new settings, and takes past losses as known.
+    pub(in crate::driver) fn reload(&self, audit: Option<&Arc<Audit>>) {
+        let mut state = lock(&self.state);
+        state.lost = 0;
+        let _old = audit.map(|it| state.audit.replace(it.clone()));
+        drop(state);
+    }
+
+    /// What the health check reports.
+    pub(in crate::driver) fn error(&self) -> Option<String> {
+        let state = lock(&self.state);
+        match (state.disk.fault(), state.lost) {
+            (None, 0) => None,
+            (Some(cause), 0) => Some(format!("the audit log is behind: {cause}; {FIX}")),
+            (_, lost) => Some(format!(
+                "the audit log has lost {lost} lines; check the disk under log.audit, and then \
+                 reload the agent to clear this"
+            )),
+        }
+    }
+
+    pub(in crate::driver) fn waiting(&self) -> usize {
+        lock(&self.state).lines.len()
+    }
+
+    /// How many lines the file neither has nor marks as lost.
+    pub(super) fn unwritten(&self) -> u64 {
+        let state = lock(&self.state);
+        state.added - state.settled
+    }
+
+    pub(super) fn wait_until_behind(&self) {
+        let is_level = |state: &mut State| state.added == state.settled;
+        drop(self.fell_behind.wait_while(lock(&self.state), is_level));
+    }
+}
+
+impl State {
+    fn lose(&mut self, count: u64) {
+        self.added += count;
+        self.unmarked += count;
+        self.lost += count;
+    }
+
+    fn mark_gap(&mut self) {
+        if let count @ 1.. = mem::take(&mut self.unmarked) {
+            self.lines.push_back((audit::gap(count), count));
+        }
+    }
+
+    fn next_write(&self) -> String {
+        let mut text = String::new();
+        for (line, _) in &self.lines {
+            if !text.is_empty() && text.len() + line.len() > MAX_WRITE {
+                break;
+            }
+            text += line;
+        }
+        text
+    }
+
+    /// Removes the lines that the first `written` bytes complete.
+    fn remove(&mut self, mut written: usize) {
+        while let Some((line, count)) = self.lines.front().filter(|it| it.0.len() <= written) {
+            written -= line.len();
+            self.settled += count;
+            self.lines.pop_front();
+        }
+        self.torn = written;
+        if self.lines.len() < MAX_QUEUED {
+            self.mark_gap();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use serde_json::Value;
+
+    use super::*;
+    use crate::log::Log;
+    use crate::settings::{Level, LogSettings};
+
+    #[test]
+    fn lines_beyond_the_limit_are_counted_and_marked_in_their_place() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("audit");
+        let log = Arc::new(Log::open(&LogSettings {
+            level: Level::Off,
+            ..LogSettings::default()
+        }));
+        let (audit, backlog) = (Audit::open(&path, &log).unwrap(), Backlog::default());
+        let add = |number| backlog.add(&audit, format!("{number}\n"), Urgency::Later, || ());
+        fs::remove_dir_all(&dir).unwrap();
+        assert_eq!((0..MAX_QUEUED + 7).filter(|it| !add(*it)).count(), 7);
+        assert_eq!(backlog.catch_up(), Some(RETRY_PERIOD));
+
+        fs::create_dir(&dir).unwrap();
+        assert_eq!(backlog.catch_up(), Some(Duration::ZERO));
+        assert!(add(MAX_QUEUED));
+        while backlog.catch_up().is_some() {}
+        let text = fs::read_to_string(&path).unwrap();
+        let mut lines = Vec::from_iter(text.lines().map(|it| it.parse::<Value>().unwrap()));
+        let gap = lines.remove(MAX_QUEUED);
+        assert!(gap["result"] == "gap" && gap["lost_lines"] == 7, "{gap}");
+        assert!(lines.into_iter().eq(0..=MAX_QUEUED));
+        assert_eq!(backlog.unwritten(), 0);
+
+        assert!(backlog.error().unwrap().contains("lost 7 lines"));
+        backlog.reload(Some(&audit));
+        assert_eq!(backlog.error(), None);
+    }
+}
