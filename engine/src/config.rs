@@ -86,6 +86,9 @@ pub struct KmeConfig {
     pub max_held_age: Duration,
     /// Whether a key or an ID that was seen before is used all the same.
     pub allows_repeats: bool,
+    /// Whether it stands for the KMEs at both ends of a link, as under the reference's variables. One
+    /// process may then collect a key that it has drawn itself.
+    pub is_both_ends: bool,
 }
 
 impl KmeConfig {

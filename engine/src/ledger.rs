@@ -71,28 +71,44 @@ impl Ledger {
             origin,
             fate: Fate::Lost,
         };
-        let is_new = |kind, value: &[u8]| kme.allows_repeats || self.seen.insert(kind, value);
+        if !kme.allows_repeats {
+            self.remember(peer, id, &key.fingerprint(), origin, kme)?;
+        }
+        Ok(Held {
+            key,
+            since: now,
+            entry,
+        })
+    }
+
+    /// Fails if these bytes have come before, in either direction and for any peer, or if this ID
+    /// has been collected before.
+    fn remember(
+        &self,
+        peer: &Name,
+        id: KeyId,
+        fingerprint: &[u8],
+        origin: Origin,
+        kme: &KmeConfig,
+    ) -> Result<(), Error> {
+        let scoped = scoped(peer, &id);
+        let with_id = || [fingerprint, &scoped].concat();
         // Only an ID that the KME has honoured is remembered, so invented ones push nothing out.
-        let (kind, id_is_new) = match origin {
-            // A KME may give the streams of both directions the same bytes, so check them against
-            // each other.
-            Origin::Drawn if kme.keeps_streams() => (Kind::CollectedKey, true),
-            Origin::Drawn => (Kind::DrawnKey, true),
-            Origin::Collected => (
-                Kind::CollectedKey,
-                is_new(Kind::CollectedId, &scoped(peer, &id)),
-            ),
-        };
-        match (is_new(kind, &key.fingerprint()), id_is_new) {
-            (false, _) => Err(Error::RepeatedKey(id)),
-            (true, false) => Err(Error::RepeatedId {
+        let id_is_new = origin == Origin::Drawn || self.seen.insert(Kind::CollectedId, &scoped);
+        let is_own = origin == Origin::Collected
+            && kme.is_both_ends
+            && self.seen.contains(Kind::OwnDraw, &with_id());
+        if !is_own && !self.seen.insert(Kind::Key, fingerprint) {
+            return Err(Error::RepeatedKey(id));
+        }
+        if origin == Origin::Drawn && kme.is_both_ends {
+            self.seen.insert(Kind::OwnDraw, &with_id());
+        }
+        match id_is_new {
+            true => Ok(()),
+            false => Err(Error::RepeatedId {
                 peer: peer.clone(),
                 id,
-            }),
-            (true, true) => Ok(Held {
-                key,
-                since: now,
-                entry,
             }),
         }
     }

@@ -17,8 +17,9 @@ const RING_WORDS: usize = 16;
 /// Entries of different kinds never match.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    DrawnKey,
-    CollectedKey,
+    Key,
+    /// A key with its ID, as this process drew it.
+    OwnDraw,
     CollectedId,
     Hello,
 }
@@ -126,9 +127,9 @@ mod tests {
     fn remembers_the_stated_window_apart_for_each_kind() {
         let recent = filter();
         let keys = || (0..32_768u32).map(u32::to_le_bytes);
-        assert!(keys().all(|key| recent.insert(Kind::DrawnKey, &key)));
-        assert!(keys().all(|key| recent.insert(Kind::CollectedKey, &key)));
-        assert!(!keys().any(|key| recent.insert(Kind::DrawnKey, &key)));
+        assert!(keys().all(|key| recent.insert(Kind::Key, &key)));
+        assert!(keys().all(|key| recent.insert(Kind::CollectedId, &key)));
+        assert!(!keys().any(|key| recent.insert(Kind::Key, &key)));
     }
 
     #[test]
@@ -139,10 +140,7 @@ mod tests {
             for _ in 0..4 {
                 scope.spawn(|| {
                     for (i, wins) in wins.iter().enumerate() {
-                        wins.fetch_add(
-                            recent.insert(Kind::DrawnKey, &i.to_le_bytes()).into(),
-                            SeqCst,
-                        );
+                        wins.fetch_add(recent.insert(Kind::Key, &i.to_le_bytes()).into(), SeqCst);
                     }
                 });
             }

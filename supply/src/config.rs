@@ -178,6 +178,7 @@ impl Config {
             max_key_age: kme.max_key_age,
             max_held_age: self.settings.pool.max_held_age.unwrap_or(kme.max_held_age),
             allows_repeats: kme.danger_allow_repeated_keys,
+            is_both_ends: self.slave.is_some(),
         }
     }
 }

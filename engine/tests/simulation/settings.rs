@@ -93,6 +93,7 @@ impl Settings {
             max_key_age: self.max_key_age,
             max_held_age: self.max_held_age,
             allows_repeats: false,
+            is_both_ends: false,
         };
         let mut accept_flows = vec![Flow::Client];
         accept_flows.extend((!self.opens_streams || self.keeps_streams).then_some(Flow::Server));

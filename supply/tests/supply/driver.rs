@@ -1,12 +1,13 @@
 //! The engine on a real KME's connections, and on real threads. Its decisions have their own tests.
 
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
 use qkdkem_hybrid::{Side, Trailer};
 use qkdkem_supply::admission::SigningKey;
 use qkdkem_supply::agent::Agent;
-use qkdkem_supply::{Reason, Settings, Setup};
+use qkdkem_supply::{Endpoint, PlainHost, Reason, Settings, Setup};
 use qkdkem_tests::{Api, Fault, Lab, Spec, until};
 
 use crate::lab::*;
@@ -279,5 +280,57 @@ fn only_a_service_that_retransmits_says_so_in_its_signed_hello() {
                 .is_retransmitted
         });
         assert_eq!(says_so, [false, true]);
+    }
+}
+
+#[test]
+fn bytes_that_served_one_direction_are_refused_in_the_other() {
+    for (api, flow) in [
+        (Api::Etsi014, "server"),
+        (Api::Etsi014, "client"),
+        (Api::Etsi004, "client"),
+    ] {
+        let lab = Lab::new(Spec::default().api(api));
+        lab.sites()
+            .iter()
+            .for_each(|it| it.inject(Fault::RepeatedKeys));
+        let new = |name| endpoint_on(&host(&lab, name).flow(flow));
+        let (alice, bob) = (new("alice"), new("bob"));
+        handshake(&alice, &bob, triple()).unwrap();
+        // Either end's memory is enough.
+        for (client, server) in [(&bob, &new("alice")), (&new("bob"), &alice)] {
+            let error = handshake(client, server, triple()).err().unwrap();
+            assert_eq!(error.reason(), Reason::KeyRepeated, "{api:?} {flow}");
+        }
+    }
+}
+
+#[test]
+fn under_the_references_variables_one_process_can_be_both_ends_of_a_key_once() {
+    let lab = Lab::default();
+    let variable = |name: &str| {
+        let (role, what) = name.strip_prefix("QKD_")?.split_once('_')?;
+        let sae_id = [("MASTER", "bob"), ("SLAVE", "alice")]
+            .into_iter()
+            .find(|it| it.0 == role)?
+            .1;
+        let site = lab.site(sae_id);
+        Some(match what {
+            "SAE" => sae_id.into(),
+            "KME_HOSTNAME" => site.url(Api::Etsi014).into(),
+            "CERT_PATH" => site.cert().into(),
+            "KEY_PATH" => site.key().into(),
+            "CA_CERT_PATH" => site.ca().into(),
+            _ => return None,
+        })
+    };
+    let both = Endpoint::new(Setup::load(None, &variable, Arc::new(PlainHost)).into());
+    lab.site("bob").inject(Fault::RepeatedKeys);
+    handshake(&both, &both, paper()).unwrap();
+
+    let elsewhere = endpoint(&lab, "bob");
+    for server in [&both, &elsewhere] {
+        let error = handshake(&both, server, paper()).err().unwrap();
+        assert_eq!(error.reason(), Reason::KeyRepeated);
     }
 }
