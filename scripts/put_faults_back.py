@@ -18,6 +18,7 @@ PARTS = [
     "losses",
     "strangers",
     "only_peers",
+    "jumps",
     "lookahead",
     "streams",
     "limits",
@@ -113,6 +114,15 @@ FAULTS: dict[str, list[Edit]] = {
     ],
     "a service takes the key of any listed peer": [
         ("handshake/mod.rs", "self.terms.allow(&peer)", "true"),
+    ],
+    "a server renews with an overdue key": [
+        ("expansion/server.rs", "expire_old(&mut session.ahead, peer.device.config.max_held_age, now);", ""),
+    ],
+    "a client expands an overdue key": [
+        ("expansion/client.rs", "unused.remove().expire();", ""),
+    ],
+    "a reply from before a jump of the clocks is used": [
+        ("kme/mod.rs", "flight.reload == Some(Reload::StartedOver)", "false"),
     ],
     "an index of a kept stream is skipped": [
         ("link/streams.rs", "Ok(_) => cursor.next += 1,", "Ok(_) => cursor.next += 2,"),

@@ -95,6 +95,11 @@ impl KmeConfig {
     pub(crate) fn keeps_streams(&self) -> bool {
         self.kept_stream_ttl.is_some()
     }
+
+    /// The age of a key that a handshake took at the last moment, and used at its deadline.
+    pub(crate) fn longest_age(&self) -> Duration {
+        self.max_key_age.max(self.max_held_age) + self.timeout
+    }
 }
 
 /// An SAE at another site.

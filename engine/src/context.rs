@@ -138,6 +138,15 @@ impl<K: Key> Context<K> {
         self.expansion.forget(&is_gone);
     }
 
+    /// Forgets all that it has from servers. A new `store` also keeps two copies of this engine from
+    /// making the same nonces.
+    pub(crate) fn start_over(&mut self, store: StoreName) {
+        self.store = store;
+        self.lookahead = lookahead::Client::default();
+        self.expansion = expansion::Client::default();
+        self.reports = loss::Reports::default();
+    }
+
     pub(crate) fn expire_held_keys(&mut self) {
         let config = &self.config;
         let limit = if config.lookahead { config.max_keys } else { 0 };

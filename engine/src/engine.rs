@@ -12,8 +12,8 @@ use crate::expansion::{self, Input};
 use crate::handshake::{self, Handshake, Progress, Reserved, Step};
 use crate::site::Site;
 use crate::{
-    Call, Config, Done, Error, Exchange, HandshakeId, Hello, Key, Name, Outcome, Record, Service,
-    Shared, Standing, Stock, Terms, Time,
+    Call, Config, Done, Error, Exchange, HandshakeId, Hello, Jump, Key, Name, Outcome, Record,
+    Service, Shared, Standing, Stock, Terms, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -187,6 +187,23 @@ impl<K: Key> Engine<K> {
         self.settle();
     }
 
+    /// The clocks have jumped, so a copy of this engine may have used whatever it holds. Fails all
+    /// handshakes, and drops all keys, streams and sessions. `store` must be random.
+    pub fn clock_jumped(&mut self, jump: Jump, store: StoreName, now: Time) {
+        if self.is_shut_down {
+            return;
+        }
+        self.set_time(now);
+        let error = Error::ClockJumped(jump);
+        self.end_handshakes(&error);
+        let Site { cx, kmes } = &mut self.site;
+        kmes.values_mut().for_each(|kme| kme.start_over(cx, &error));
+        cx.start_over(store);
+        cx.ledger
+            .record(Record::BackgroundFailure("dropping all keys", error));
+        self.settle();
+    }
+
     /// From now on, asks the KMEs for their stock every 15 s.
     pub fn watch_stock(&mut self, now: Time) {
         self.stock_watch = Some((self.set_time(now), Name::default()));
@@ -199,11 +216,7 @@ impl<K: Key> Engine<K> {
     pub fn shut_down(&mut self, now: Time) {
         self.set_time(now);
         self.is_shut_down = true;
-        for id in self.waiting.keys() {
-            self.site.cx.fail(*id, Error::ShutDown);
-        }
-        self.resume_resolved();
-        self.reservations.clear();
+        self.end_handshakes(&Error::ShutDown);
         self.site.cx.forget(|_| true);
         self.site.kmes.values_mut().for_each(|kme| kme.shut_down());
         self.settle();
@@ -271,6 +284,14 @@ impl<K: Key> Engine<K> {
         self.waiting.len() + self.reservations.len() + at_kmes
     }
 
+    fn end_handshakes(&mut self, error: &Error) {
+        for id in self.waiting.keys() {
+            self.site.cx.fail(*id, error.clone());
+        }
+        self.resume_resolved();
+        self.reservations.clear();
+    }
+
     /// Never moves time backwards: a thread may read the clock first and yet get here second.
     fn set_time(&mut self, now: Time) -> Time {
         self.site.cx.now = self.site.cx.now.max(now);
@@ -322,6 +343,7 @@ impl<K: Key> Engine<K> {
     /// Parks a step that must wait, or ends it.
     fn advance(&mut self, handshake: Handshake, progress: Result<Progress<K>, Error>) {
         let (id, now) = (handshake.id, self.site.cx.now);
+        let progress = progress.and_then(|it| it.unless_overdue(&self.site.cx));
         let (suffix, key, has_reservation) = match progress {
             Ok(Progress::Waiting(step)) => {
                 self.deadlines.insert((handshake.deadline(), id));

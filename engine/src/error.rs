@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use qkdkem_hybrid::trailer::TrailerError;
 
-use crate::{Failure, Flow, KeyId, Name};
+use crate::{Failure, Flow, Jump, KeyId, Name};
 
 /// Why a handshake gets no key. Each message says what happened and what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -121,10 +121,12 @@ pub enum Error {
     #[error("the only-peer {0:?} is not listed; correct it, or add a [[peer]] with that sae_id")]
     OnlyPeerUnlisted(Name),
     #[error(
-        "this share's QKD key is gone: it was used already, the process forked, or the agent \
-         restarted; start a new exchange"
+        "this share's QKD key is gone: it was used already, it grew too old, the process forked, \
+         or the agent restarted; start a new exchange"
     )]
     ReservationGone,
+    #[error("{0}, so the keys that it held may be overdue or used; a new handshake gets a new key")]
+    ClockJumped(Jump),
     #[error("the settings for {0:?} changed during the handshake; try again")]
     Reconfigured(Name),
     #[error("the key supply is shutting down")]

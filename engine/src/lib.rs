@@ -48,7 +48,7 @@ pub use crate::link::position_of;
 pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record, Standing};
 pub use crate::shared::{Shared, Words};
 pub use crate::terms::Terms;
-pub use crate::time::Time;
+pub use crate::time::{Jump, Time};
 
 /// The name of a peer or a KME, as the settings have it.
 pub type Name = std::sync::Arc<str>;

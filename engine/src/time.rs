@@ -22,3 +22,15 @@ impl Sub for Time {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
     }
 }
+
+/// What a host's clocks show when time has passed that its processes did not live through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum Jump {
+    #[error("this host was suspended")]
+    Suspended,
+    #[error("this host's clock was set, as it is after a snapshot is restored")]
+    WallClock,
+    #[error("this process has stood still, as it does in a snapshot")]
+    StoodStill,
+}

@@ -113,6 +113,7 @@ reasons! {
     25 Internal "internal" "qkdkem failed internally (see its log)",
     26 Locked "locked" "this process is locked to QKD (for other TLS, use qkdkem init --allow-other-tls)",
     27 OtherPeer "other_peer" "the peer is not the one that is meant (check the address and --only-peer)",
+    28 ClockJumped "clock_jumped" "the host was suspended or its clock was set (try again)",
 }
 
 impl Reason {
@@ -194,6 +195,7 @@ impl From<qkdkem_engine::Error> for Error {
             FlowRefused { .. } | StreamsNotKept(_) | NoKeyNamed | OtherKeyNamed => Reason::Flow,
             NotAdmitted { .. } => Reason::Admission,
             KeyBudget(_) | LookupBudget(_) | LookupsPaused(_) => Reason::Budget,
+            ClockJumped(_) => Reason::ClockJumped,
             ReservationGone => Reason::Misuse,
             Reconfigured(_) | OnlyPeerUnlisted(_) => Reason::Settings,
             ShutDown | Encoding(_) => Reason::Internal,

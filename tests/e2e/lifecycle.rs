@@ -1,6 +1,7 @@
 //! Living in someone else's process: load, fork, unload and exit.
 
 use std::collections::HashSet;
+use std::fs;
 use std::process::Command;
 
 use qkdkem_tests::*;
@@ -121,6 +122,48 @@ fn a_child_shares_neither_pooled_keys_nor_randomness_with_its_parent() {
         .collect();
     assert_eq!(halves.len(), 2 * secrets.len());
     bob.exit();
+}
+
+#[test]
+fn no_pooled_key_serves_after_a_suspend_or_a_restored_snapshot() {
+    let lab = Lab::default();
+    let library = lab.dir().join("clock_jump.so");
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Werror", "-shared", "-fPIC", "-o"])
+        .arg(&library);
+    run(cc.arg(root().join("tests/c/clock_jump.c"))).succeeded();
+
+    for (with_agent, jump, cause) in [
+        (false, "SUSPENDED", "this host was suspended"),
+        (true, "RESTORED", "this host's clock was set"),
+    ] {
+        let mut bob = lab.host("bob").kme("max_key_age = \"1h\"");
+        let flag = bob.file("jump");
+        let clocks = [("LD_PRELOAD", &library), (jump, &flag)];
+        if with_agent {
+            bob = bob.with_agent("");
+        }
+        let agent = with_agent.then(|| Agent::start_with(qkdkem().envs(clocks), &bob));
+        let mut command = OpenSsl::system().command(&bob);
+        let serve = "s_server -www -accept 127.0.0.1:0 -cert server.pem -key server.key";
+        command.current_dir(bob.site.dir()).args(serve.split(' '));
+        let server = Server::start(command.envs(clocks));
+        let named_key = || match send_hello(server.port, PAPER, &share()) {
+            Reply::Share(share) => hex::encode(&share[share.len() - 16..]),
+            alert => panic!("{alert:?}"),
+        };
+        let (earlier, mut served) = (lab.key_ids().len(), 0);
+        until("keys are drawn ahead", || {
+            named_key();
+            served += 1;
+            lab.key_ids().len() - earlier > served + 2
+        });
+
+        let drawn_before = lab.key_ids().concat().replace('-', "");
+        fs::write(&flag, "").unwrap();
+        assert!(!drawn_before.contains(&named_key()));
+        agent.as_deref().unwrap_or(&server).wait_for(cause);
+    }
 }
 
 #[test]

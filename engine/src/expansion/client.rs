@@ -3,6 +3,7 @@
 //! Anyone can send a reply. A forged one can make us collect a key, and make us report a key that
 //! we have not used yet as failed. Its server then tries to draw another.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
@@ -145,6 +146,11 @@ pub(crate) fn accept<K: Key>(
         .limits
         .min(ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?);
     let name = (server.clone(), reply.id.clone());
+    if let Entry::Occupied(unused) = peer.cx.expansion.unused.entry(name.clone())
+        && unused.get().age(now) > peer.device.config.longest_age()
+    {
+        unused.remove().expire();
+    }
     let Some(held) = peer.cx.expansion.key(&name) else {
         collect_once(
             peer,

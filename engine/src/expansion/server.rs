@@ -68,6 +68,7 @@ pub(crate) fn expand<K: Key>(
         .claim
         .filter(|(claimed, _)| *claimed == id)
         .map(|(_, ready)| ready);
+    expire_old(&mut session.ahead, peer.device.config.max_held_age, now);
     session.renew(ready, peer.device.config.timeout, now);
     let mut drawn = Ok(());
     if session.needs_key() && session.waiting.is_none() {

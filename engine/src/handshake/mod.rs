@@ -14,7 +14,7 @@ use uuid::fmt::Hyphenated;
 pub(crate) use self::answer::answer;
 pub(crate) use self::finish::finish;
 pub(crate) use self::start::{Reserved, release, start};
-use crate::context::Supplied;
+use crate::context::{Context, Supplied};
 use crate::expansion::Input;
 use crate::ledger::Held;
 use crate::link::Named;
@@ -84,6 +84,20 @@ pub(crate) enum Step<K> {
     Start { date: u64 },
     Answer(answer::Reply),
     Finish(finish::Check<K>),
+}
+
+impl<K> Progress<K> {
+    /// The last check of a fresh key's age. A hello may hold its key for any length of time, and the
+    /// timer that drops old keys may be late.
+    pub(crate) fn unless_overdue(self, cx: &Context<K>) -> Result<Self, Error> {
+        match self {
+            Self::Keyed(_, key) if key.age(cx.now) > cx.config.kme_of(key.peer()).longest_age() => {
+                key.expire();
+                Err(Error::ReservationGone)
+            }
+            progress => Ok(progress),
+        }
+    }
 }
 
 impl<K: Key> Step<K> {

@@ -16,7 +16,7 @@ pub(crate) struct Flight {
     /// Until this time, new requests of the same kind wait, to be sent together as the next batch.
     pub(crate) merges_until: Time,
     pub(crate) overdue_at: Time,
-    /// How the settings have changed since it was sent.
+    /// What has changed since it was sent.
     pub(crate) reload: Option<Reload>,
 }
 
@@ -63,6 +63,8 @@ pub(crate) struct Closing {
 pub(crate) enum Reload {
     SameKme,
     OtherKme,
+    /// The clocks have jumped, so its reply may have been read before.
+    StartedOver,
 }
 
 impl Request {

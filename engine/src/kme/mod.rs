@@ -180,6 +180,9 @@ impl<K: Key> Kme<K> {
             return;
         };
         let flight = self.flights.remove(place);
+        if flight.reload == Some(Reload::StartedOver) && !matches!(flight.job, Job::Close(_)) {
+            return drop(self.enter_in_ledger(cx, call, &flight.job, outcome.result));
+        }
         if flight.reload.is_none() && !self.device.config.opens_streams {
             self.device.batch = outcome.batch;
         }
@@ -332,6 +335,17 @@ impl<K: Key> Kme<K> {
             link.reconfigure(cx, is_same && stays(&link.name));
         }
         is_same
+    }
+
+    /// Drops all keys and streams, and what the calls under way will bring. Those who wait get `error`.
+    pub(crate) fn start_over(&mut self, cx: &mut Context<K>, error: &Error) {
+        for flight in &mut self.flights {
+            flight.reload = Some(Reload::StartedOver);
+            (flight.overdue_at, flight.merges_until) = (cx.now, cx.now);
+        }
+        self.links
+            .values_mut()
+            .for_each(|link| link.start_over(cx, error));
     }
 
     /// Drops all keys, and has all streams closed.

@@ -182,6 +182,14 @@ impl<K: Key> Link<K> {
         self.expire(cx);
     }
 
+    pub(crate) fn start_over(&mut self, cx: &mut Context<K>, error: &Error) {
+        self.pool.clear();
+        self.announced.truncate(0);
+        self.sessions.clear(cx);
+        self.lookups.fail_all(cx, error);
+        self.streams.end_all(cx, error);
+    }
+
     /// Whether anything waits for a call.
     pub(crate) fn has_queue(&self) -> bool {
         self.pool.waiting() > 0

@@ -387,8 +387,12 @@ impl<K: Key> Streams<K> {
         let ttl = cx.config.kme_of(&self.peer).kept_stream_ttl;
         let lifetime = ttl.unwrap_or_default() / 2;
         if std::mem::replace(&mut self.lifetime, lifetime) != lifetime || !has_same_kme {
-            self.end_if(cx, &Error::Reconfigured(self.peer.clone()), |_, _| true);
+            self.end_all(cx, &Error::Reconfigured(self.peer.clone()));
         }
+    }
+
+    pub(super) fn end_all(&mut self, cx: &mut Context<K>, error: &Error) {
+        self.end_if(cx, error, |_, _| true);
     }
 
     fn end_if(

@@ -211,6 +211,8 @@ impl Budget {
 #[derive(Default)]
 pub(crate) struct Used {
     inputs: BTreeSet<(u64, bool)>,
+    /// The serial number of the key behind the last one.
+    pub(crate) last_key: u64,
     /// When each expanded key was first used, and how often.
     expanded: BTreeMap<(u64, bool), (Time, u32)>,
 }
@@ -229,6 +231,7 @@ impl Used {
             self.inputs.insert((bytes, side)),
             "the input {bytes} has served two handshakes"
         );
+        self.last_key = input.source.as_ref().map_or(bytes, |it| it.0);
         let Some((key, _)) = input.source else {
             return false;
         };

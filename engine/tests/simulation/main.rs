@@ -5,6 +5,7 @@
 
 mod checks;
 mod expansion;
+mod jumps;
 mod kme;
 mod limits;
 mod lookahead;

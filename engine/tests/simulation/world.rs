@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use qkdkem_engine::{
-    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, KeyId,
-    Name, Outcome, Output, Request, Shared, Time, Words,
+    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, Jump,
+    KeyId, Name, Outcome, Output, Request, Shared, Time, Words,
 };
 
 use crate::checks::{Budget, Ledger, Spent, Tally, TestKey, Used};
@@ -178,6 +178,26 @@ impl World {
         self.drive(id, |it, now| it.reconfigure(config, now));
     }
 
+    /// Tells a site's engines that its clocks have jumped.
+    pub(crate) fn jump(&mut self, index: usize) {
+        for id in self.sites[index].processes.clone() {
+            let store = self.rng.u64(..).to_be_bytes();
+            self.drive(id, |it, now| it.clock_jumped(Jump::Suspended, store, now));
+        }
+    }
+
+    /// Lets time pass while no timer runs, and tells no engine.
+    pub(crate) fn sleep(&mut self, time: Duration) {
+        self.now = self.now + time;
+        let events = std::mem::take(&mut self.events).into_iter();
+        self.events = events
+            .map(|((at, step), it)| ((at + time, step), it))
+            .collect();
+        for process in self.processes.iter_mut().flatten() {
+            process.armed = process.armed.map(|at| at + time);
+        }
+    }
+
     pub(crate) fn after(&mut self, delay: Duration, event: impl FnOnce(&mut Self) + 'static) {
         self.at(self.now + delay, event);
     }
@@ -190,7 +210,7 @@ impl World {
     pub(crate) fn run_for(&mut self, time: Duration) {
         let end = self.now + time;
         while let Some(next) = self.events.first_entry().filter(|it| it.key().0 <= end) {
-            self.now = next.key().0;
+            self.now = self.now.max(next.key().0);
             next.remove()(self);
         }
         self.now = end;

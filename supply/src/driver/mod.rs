@@ -4,6 +4,7 @@
 //! thread. KME calls and the timer run on a second thread. A third writes the log, and what waits
 //! for the audit log.
 
+mod clocks;
 mod journal;
 mod report;
 mod thread;
@@ -11,7 +12,7 @@ mod vault;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{
@@ -21,6 +22,7 @@ use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
 use tokio::task::JoinError;
 
+use self::clocks::{Clocks, date, now};
 use self::journal::Journal;
 use self::thread::KmeThread;
 use self::vault::{Slot, Vault};
@@ -60,6 +62,8 @@ struct State {
     callers: BTreeMap<HandshakeId, Caller>,
     /// When the timer will next wake the engine.
     armed: Time,
+    /// As they stood at the last event.
+    clocks: Clocks,
 }
 
 /// What a hello has reserved until the server answers. Dropping it releases that.
@@ -97,6 +101,7 @@ impl Driver {
                 waiters: BTreeMap::new(),
                 callers: BTreeMap::new(),
                 armed: Time::default(),
+                clocks: Clocks::read(),
             }),
             rearm: Arc::default(),
             thread: KmeThread::start()?,
@@ -214,7 +219,8 @@ impl Driver {
         begin: impl FnOnce(&mut Engine<Slot>, Time) -> HandshakeId,
     ) -> Result<(HandshakeId, Done<Slot>), Error> {
         let mut state = lock(&self.state);
-        let id = begin(&mut state.engine, now());
+        let now = state.read_clocks()?;
+        let id = begin(&mut state.engine, now);
         state.callers.insert(id, caller.clone());
         let mut effects = state.take_effects();
         let result = match effects.unclaimed.remove(&id) {
@@ -251,7 +257,9 @@ impl Driver {
     /// Gives the engine one event.
     fn drive<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, Time) -> T) -> T {
         let mut state = lock(&self.state);
-        let value = event(&mut state, now());
+        // If this fails, so does each step until it has succeeded.
+        let now = state.read_clocks().unwrap_or_else(|_| now());
+        let value = event(&mut state, now);
         let effects = state.take_effects();
         drop(state);
         self.perform(effects);
@@ -329,6 +337,17 @@ struct Effects {
 }
 
 impl State {
+    /// The time of an event. If the clocks have jumped since the last, the engine hears of that first.
+    fn read_clocks(&mut self) -> Result<Time, Error> {
+        let clocks = Clocks::read();
+        if let Some(jump) = clocks.jump_since(&self.clocks) {
+            self.engine
+                .clock_jumped(jump, crate::random()?, clocks.time());
+        }
+        self.clocks = clocks;
+        Ok(clocks.time())
+    }
+
     fn take_effects(&mut self) -> Effects {
         let wake_at = self.engine.wake_at();
         let mut effects = Effects {
@@ -411,16 +430,4 @@ impl<'a> From<Hello<'a>> for engine::Hello<'a> {
             suffix,
         }
     }
-}
-
-/// The clock that all processes of a host agree on. Keys also age while the host is suspended.
-fn now() -> Time {
-    let now = nix::time::ClockId::CLOCK_BOOTTIME.now();
-    Time::default() + now.map(Duration::from).unwrap_or_default()
-}
-
-/// Seconds since 1970.
-fn date() -> u64 {
-    let elapsed = SystemTime::now().duration_since(UNIX_EPOCH);
-    elapsed.unwrap_or_default().as_secs()
 }
