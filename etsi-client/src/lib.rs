@@ -33,6 +33,7 @@
 //! - Every call ends by its deadline, and every reply is bounded in size and checked.
 //! - A request for new keys is never repeated once it may have been served.
 //!   [`Error::may_have_spent_keys`] tells when keys may have been lost.
+//! - An error quotes a KME's words without whatever could be a key, in any usual encoding.
 //! - There is no global state, system trust store, proxy or redirect. Building a client needs no
 //!   runtime and opens no connection.
 //! - Calls need a Tokio runtime with I/O and time, and a client's kept connections belong to the
@@ -50,6 +51,7 @@
 mod error;
 mod key;
 mod link;
+mod redact;
 pub mod tls;
 pub mod v004;
 pub mod v014;

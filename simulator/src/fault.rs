@@ -71,6 +71,8 @@ faults! {
     LateKeys = "late-keys",
     /// 014: hands out the last key drawn again, under the same ID.
     RepeatedIds = "repeated-ids",
+    /// 014: answers with 500, and quotes the keys in URL-safe base64.
+    QuotesKeys = "quotes-keys",
     /// 014: labels a collected key with another ID than was asked for.
     WrongIds = "wrong-ids",
     /// 014: spells key IDs in upper case.

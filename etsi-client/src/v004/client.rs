@@ -77,9 +77,9 @@ impl Client {
         let reply = qubip::get_key_reply(&self.link.call(&request, deadline).await?)?;
         if let GetKeyReply::Key(chunk) = &reply {
             if chunk.index != index {
+                // Its number is not quoted: in another layout, those bytes are the key's.
                 return Err(Error::bad_reply(format_args!(
-                    "has index {}, not {index}",
-                    chunk.index
+                    "has another index than {index}"
                 )));
             }
             chunk.key.check_not_blank()?;

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use percent_encoding::percent_decode_str;
 use reqwest::header::{self, HeaderValue};
 use reqwest::tls::TlsInfo;
 use reqwest::{Client, StatusCode, Version};
@@ -10,7 +11,7 @@ use tower::BoxError;
 use zeroize::{Zeroize, Zeroizing};
 
 use super::address::ROUTES;
-use super::refusal::{Call, refusal};
+use super::refusal::{Call, refusal_of};
 use crate::Error;
 use crate::link::{self, Target};
 use crate::tls::CertificateInfo;
@@ -79,12 +80,19 @@ impl Request {
             request = request.header(header::AUTHORIZATION, authorization);
         }
         let request = request.header(header::ACCEPT, "application/json");
-        Response::read(self.call, request.send().await?).await
+        Response::read(self, request.send().await?).await
+    }
+
+    /// The names and IDs that it sends, as text.
+    fn asked(&self) -> String {
+        let url = format!("{} {}", self.peer, self.query);
+        let body = String::from_utf8_lossy(self.body.as_deref().unwrap_or_default());
+        format!("{} {body}", percent_decode_str(&url).decode_utf8_lossy())
     }
 }
 
 impl Response {
-    async fn read(call: Call, mut response: reqwest::Response) -> Result<Self, BoxError> {
+    async fn read(request: &Request, mut response: reqwest::Response) -> Result<Self, BoxError> {
         let (status, headers) = (response.status(), response.headers());
         let challenged =
             status == StatusCode::UNAUTHORIZED && headers.contains_key(header::WWW_AUTHENTICATE);
@@ -100,7 +108,13 @@ impl Response {
         let body = read_body(response, is_framed).await?;
         let reply = match status.is_success() {
             true => Ok(body),
-            false => Err(refusal(call, status.as_u16(), challenged, &body)),
+            false => Err(refusal_of(
+                request.call,
+                &request.asked(),
+                status.as_u16(),
+                challenged,
+                &body,
+            )),
         };
         Ok(Self {
             reply,

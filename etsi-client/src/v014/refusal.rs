@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::reply::without_bom;
 use crate::error::quote;
+use crate::redact::redact;
 use crate::{Error, ErrorKind};
 
 /// How much of a refusal's text is looked at, in characters.
@@ -101,15 +102,32 @@ struct Said {
 /// The error for a reply with a status other than 2xx. `challenged` is whether it had a
 /// `WWW-Authenticate` header.
 pub fn refusal(call: Call, code: u16, challenged: bool, body: &[u8]) -> Error {
+    refusal_of(call, "", code, challenged, body)
+}
+
+/// Like [`refusal`], where `asked` has the names and IDs in the request.
+pub(super) fn refusal_of(
+    call: Call,
+    asked: &str,
+    code: u16,
+    challenged: bool,
+    body: &[u8],
+) -> Error {
     let said = Said::read(body);
     let kind = match challenged {
         true => ErrorKind::Refused,
         false => by_wording(call, code, &said).unwrap_or_else(|| by_code(call, code, &said)),
     };
     let (meaning, fix) = advice(kind, code);
-    let text = match format!("{} {}", said.message, said.details).trim() {
+    let text = match redact(&format!("{} {}", said.message, said.details), asked).trim() {
         "" => String::new(),
-        text => format!(": {}", quote(&redact(text))),
+        text => format!(
+            ": {}",
+            quote(&match said.html {
+                true => Vec::from_iter(text.split_whitespace()).join(" "),
+                false => text.to_owned(),
+            })
+        ),
     };
     let cause = format!("the KME {meaning} (HTTP {code} to {}{text})", call.route());
     // A server that fails halfway may already have taken the keys from its store.
@@ -263,24 +281,15 @@ impl Said {
         let between_tags = text
             .split('<')
             .filter_map(|part| Some(part.split_once('>')?.1));
-        let words: Vec<_> = between_tags.flat_map(str::split_whitespace).collect();
+        // Line breaks stay, since they show where a key was folded.
+        let words: Vec<_> = between_tags
+            .map(str::trim)
+            .filter(|it| !it.is_empty())
+            .collect();
         Self {
             message: words.join(" "),
             html: true,
             ..Self::default()
         }
     }
-}
-
-/// Drops whatever could be a key in base64 or hex, in case a KME puts one in its message.
-fn redact(text: &str) -> String {
-    let is_base64 = |c: char| c.is_ascii_alphanumeric() || matches!(c, '+' | '/' | '=' | '\\');
-    let pieces = text.split_inclusive(|c| !is_base64(c)).map(|piece| {
-        let run = piece.trim_end_matches(|c| !is_base64(c));
-        match run.len() >= 32 || (run.len() >= 24 && run.ends_with('=')) {
-            true => format!("[redacted]{}", &piece[run.len()..]),
-            false => piece.to_owned(),
-        }
-    });
-    pieces.collect()
 }

@@ -78,6 +78,9 @@ pub fn key_container(body: &[u8]) -> Result<KeyContainer, Error> {
         let bytes = decode(Zeroizing::new(wire.key.into_owned().into_bytes()))
             .ok_or_else(|| Error::bad_reply("has a key that is not base64"))?;
         bytes.check_not_blank()?;
+        if spells(&wire.id, bytes.expose()) {
+            return Err(Error::bad_reply("has a key ID that gives the key away"));
+        }
         Ok(DeliveredKey {
             key: Key { id, bytes },
             id_extension: wire.id_extension,
@@ -87,6 +90,15 @@ pub fn key_container(body: &[u8]) -> Result<KeyContainer, Error> {
     Ok(KeyContainer {
         keys: keys.collect::<Result<_, _>>()?,
         extension: container.key_container_extension,
+    })
+}
+
+/// Whether an ID has the start of its key in base64 or hex. IDs are logged, and sent in clear.
+fn spells(id: &str, key: &[u8]) -> bool {
+    key.first_chunk::<12>().is_some_and(|start| {
+        let [base64, hex] = [STANDARD_NO_PAD.encode(start), hex::encode(start)].map(Zeroizing::new);
+        id.replace('-', "+").replace('_', "/").contains(&*base64)
+            || id.replace('-', "").to_ascii_lowercase().contains(&*hex)
     })
 }
 

@@ -7,6 +7,7 @@ mod habits;
 mod mock;
 mod parsers;
 mod pki;
+mod redaction;
 mod replies;
 mod standard;
 mod streams;

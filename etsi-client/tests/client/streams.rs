@@ -276,7 +276,7 @@ async fn bad_replies_are_refused() {
     let cases: [(Script, &str); 8] = [
         (|frame| frame.key(5, &[0; 32]), "all zero"),
         (|frame| frame.key(5, &[9; 31]), "31 bytes instead of 32"),
-        (|frame| frame.key(6, &[9; 32]), "index 6, not 5"),
+        (|frame| frame.key(6, &[9; 32]), "another index than 5"),
         (
             |frame| frame.answer(0, &[&words(&[5, u32::MAX])]),
             "middle of a field",

@@ -30,6 +30,7 @@ pub(crate) enum Refusal {
     },
     NotFound(String),
     Expired(String),
+    Internal(String),
 }
 
 impl Refusal {
@@ -66,6 +67,7 @@ impl Refusal {
             Self::NoSuchRoute => (404, "no such route", None),
             Self::MethodNotAllowed => (405, "method not allowed", None),
             Self::BadRequest(message) => (400, message.as_str(), None),
+            Self::Internal(message) => (500, message.as_str(), None),
             Self::Parameter {
                 name,
                 value,

@@ -1,6 +1,9 @@
 //! The three calls of ETSI GS QKD 014.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE},
+};
 use hyper::{Method, http::request::Parts};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -55,6 +58,13 @@ pub(crate) fn answer(
         Route::EncKeys => enc_keys(ledger, keys, site, peer, KeyRequest::parse(head, body)?)?,
         Route::DecKeys => dec_keys(ledger, keys, site, peer, &request::key_ids(head, body)?)?,
     };
+    if ledger.strikes(site, Fault::QuotesKeys) {
+        let quote =
+            |(id, key): &(_, Vec<u8>)| format!("cannot store {id} as {}", URL_SAFE.encode(key));
+        return Err(Refusal::Internal(
+            Vec::from_iter(delivered.iter().map(quote)).join("; "),
+        ));
+    }
     Ok(container(ledger, site, delivered))
 }
 

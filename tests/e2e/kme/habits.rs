@@ -46,6 +46,28 @@ fn harmless_habits_cost_no_handshake_and_no_key() {
 }
 
 #[test]
+fn keys_that_a_kme_quotes_in_an_error_reach_no_log() {
+    for faults in [&[][..], &[Fault::NonUuidIds]] {
+        let lab = lab_with(Spec::default(), faults);
+        let server = serve(&lab.host("bob").groups(TRIPLE).without_pool());
+        let alice = lab.host("alice").groups(TRIPLE);
+        alice.site.inject(Fault::QuotesKeys);
+        // Three keys in four have a `-` or `_` in this alphabet.
+        for _ in 0..6 {
+            let output = fetch(&alice, &server);
+            let id = lab.key_ids().pop().unwrap();
+            output
+                .failed()
+                .says(&format!("\"cannot store {id} as [redacted]\")"));
+            assert_eq!(
+                output.text.matches("cannot store").count(),
+                output.text.matches(" as [redacted]\")").count()
+            );
+        }
+    }
+}
+
+#[test]
 fn ids_that_are_not_uuids_need_a_triple_hybrid() {
     let lab = lab_with(Spec::default(), &[Fault::NonUuidIds, Fault::GetOnly]);
     let server = serve(&lab.host("bob").groups(&format!("{TRIPLE}:{PAPER}")));
