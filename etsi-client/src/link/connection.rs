@@ -168,7 +168,7 @@ pub(crate) async fn resolve(target: &Target, deadline: Instant) -> Result<Vec<So
         .await
         .map_err(|_| timed_out(target, "get its name resolved"))?
         .map_err(|e| unreachable(target, e, "check the host name and this machine's DNS"))?;
-    Ok(remotes.collect())
+    Ok(remotes.filter(|it| target.may_be_at(it.ip())).collect())
 }
 
 /// Tries each IP address, giving each its share of the time. Also returns how long the last took.

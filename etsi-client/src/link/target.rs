@@ -1,6 +1,7 @@
 //! The parts of an address, for both APIs.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use hyper::Uri;
 use rustls::pki_types::ServerName;
@@ -70,6 +71,20 @@ impl Target {
             path: uri.path().trim_end_matches('/').to_owned(),
         })
     }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        let host = self.host.to_str();
+        host == "localhost" || host.parse().is_ok_and(is_loopback)
+    }
+
+    /// Without TLS, `localhost` stays on this machine, whatever a resolver says.
+    pub(crate) fn may_be_at(&self, ip: IpAddr) -> bool {
+        self.tls || !self.is_loopback() || is_loopback(ip)
+    }
+}
+
+fn is_loopback(ip: IpAddr) -> bool {
+    ip.to_canonical().is_loopback()
 }
 
 /// `host:port`.
@@ -79,5 +94,22 @@ impl fmt::Display for Target {
             host if host.contains(':') => write!(f, "[{host}]:{}", self.port),
             host => write!(f, "{host}:{}", self.port),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn localhost_without_tls_is_only_ever_on_loopback() {
+        let may_be_at = |host, ip: &str| {
+            Target::parse(host, false, 1, "")
+                .unwrap()
+                .may_be_at(ip.parse().unwrap())
+        };
+        assert!(may_be_at("localhost", "127.0.0.1") && may_be_at("localhost", "::1"));
+        assert!(!may_be_at("localhost", "192.0.2.1"));
+        assert!(may_be_at("kme.example", "192.0.2.1"));
     }
 }

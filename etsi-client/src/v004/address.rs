@@ -20,6 +20,11 @@ impl Address {
     pub fn is_tls(&self) -> bool {
         self.0.tls
     }
+
+    /// Whether the host is a loopback address or `localhost`. Any other name may lead anywhere.
+    pub fn is_loopback(&self) -> bool {
+        self.0.is_loopback()
+    }
 }
 
 impl FromStr for Address {

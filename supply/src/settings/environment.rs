@@ -11,6 +11,8 @@ use super::flows::no_server_flow_in_004;
 use super::{Api, DEFAULT_KME, Environment, Flow, KmeSettings, PeerSettings, Settings};
 use crate::{Error, Reason};
 
+const PLAINTEXT: &str = "QKDKEM_DANGER_ALLOW_PLAINTEXT";
+
 /// The reference draws as the "master" and collects as the "slave", each at a KME of its own.
 /// A process needs only the variables of the role that it plays.
 #[derive(Clone, Debug)]
@@ -108,6 +110,11 @@ impl Variables<'_> {
             .parse()
             .map_err(|error| invalid("QKD_DEST_URI", error))?;
         let kme = KmeSettings::new(Api::V004(vec![address], qos));
+        let is_allowed = self.switch(PLAINTEXT, "to let keys travel in clear")? == Some(true);
+        if let Some(danger) = kme.plaintext_danger().filter(|_| !is_allowed) {
+            let fix = format!("set {} for TLS, or {PLAINTEXT}=ON", names.join(", "));
+            return Err(invalid("QKD_DEST_URI", format!("{danger}; {fix}")));
+        }
         settings.kme = Some(KmeSettings {
             sae_id: settings.sae_id.clone(),
             cert: cert?,
@@ -132,18 +139,16 @@ impl Variables<'_> {
     }
 
     fn flow(&self) -> Result<Option<Flow>, Error> {
-        match self
-            .get("QKD_KEY_ID_CH")
-            .map(|value| value.to_uppercase())
-            .as_deref()
-        {
+        let is_client = self.switch("QKD_KEY_ID_CH", "for the client flow")?;
+        Ok(is_client.map(|it| if it { Flow::Client } else { Flow::Server }))
+    }
+
+    fn switch(&self, name: &str, purpose: &str) -> Result<Option<bool>, Error> {
+        match self.get(name).map(|value| value.to_uppercase()).as_deref() {
             None => Ok(None),
-            Some("ON" | "1" | "TRUE" | "YES") => Ok(Some(Flow::Client)),
-            Some("OFF" | "0" | "FALSE" | "NO") => Ok(Some(Flow::Server)),
-            Some(_) => Err(invalid(
-                "QKD_KEY_ID_CH",
-                "set it to ON for the client flow, or OFF",
-            )),
+            Some("ON" | "1" | "TRUE" | "YES") => Ok(Some(true)),
+            Some("OFF" | "0" | "FALSE" | "NO") => Ok(Some(false)),
+            Some(_) => Err(invalid(name, format!("set it to ON {purpose}, or OFF"))),
         }
     }
 

@@ -20,6 +20,7 @@ const HOMES: &[(&str, &[&str])] = &[
             "pin",
             "timeout",
             "max_key_age",
+            "danger_allow_plaintext",
         ],
     ),
     ("under a [[peer]]", &["kme", "kme_sae_id"]),

@@ -1,5 +1,6 @@
 //! One KME's settings, and the files that they name.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -110,6 +111,44 @@ impl KmeSettings {
         Err(format!("[{}] has no {missing}", self.section()))
     }
 
+    /// Why an address without TLS needs the operator's consent, if one does.
+    pub(super) fn plaintext_danger(&self) -> Option<String> {
+        let Api::V004(addresses, _) = &self.api else {
+            return None;
+        };
+        let mut plain = addresses.iter().filter(|it| !it.is_tls());
+        match plain.clone().find(|it| !it.is_loopback()) {
+            Some(far) => Some(format!("{far} would carry keys over the network in clear")),
+            None => Some(ignores(plain.next()?, self.credential()?)),
+        }
+    }
+
+    /// Says so if credentials are set, and no address uses them.
+    pub(super) fn unused_credentials(&self) -> Option<String> {
+        let credential = self.credential().filter(|_| !self.api.uses_tls())?;
+        let ignored = ignores(self.api.addresses().first()?, credential);
+        Some(format!(
+            "{ignored}; use tls://, or remove the credentials from [{}]",
+            self.section()
+        ))
+    }
+
+    /// The first setting that only TLS has a use for.
+    fn credential(&self) -> Option<&'static str> {
+        let settings = [
+            ("cert", self.cert.is_some()),
+            ("key", self.key.is_some()),
+            ("ca", self.ca.is_some()),
+            ("pin", !self.pins.is_empty()),
+            ("name", self.name.is_some()),
+            ("password_file", self.password_file.is_some()),
+            ("token_file", self.token_file.is_some()),
+        ];
+        settings
+            .into_iter()
+            .find_map(|(name, is_set)| is_set.then_some(name))
+    }
+
     /// Reads the certificates and the key. `None` if the link has no TLS.
     pub fn credentials(&self) -> Result<Option<Credentials>, Error> {
         if !self.api.uses_tls() {
@@ -189,6 +228,10 @@ impl KmeSettings {
             Error::new(Reason::Credentials, detail)
         }
     }
+}
+
+fn ignores(address: impl Display, credential: &str) -> String {
+    format!("{address} has no TLS, so it ignores `{credential}` and carries keys in clear")
 }
 
 pub(crate) fn section(label: &str) -> String {

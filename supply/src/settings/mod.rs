@@ -155,7 +155,8 @@ impl Settings {
         changed.map_or(group.code_point, |(_, code_point)| *code_point)
     }
 
-    /// Describes each file of secrets that any user of the machine may read.
+    /// Describes each file of secrets that any user of the machine may read, and each KME whose
+    /// credentials protect nothing.
     pub fn exposed_secrets(&self) -> Vec<String> {
         let of_kme = self.kmes().flat_map(|kme| {
             [
@@ -175,6 +176,7 @@ impl Settings {
                     path.display()
                 )
             })
+            .chain(self.kmes().filter_map(KmeSettings::unused_credentials))
             .collect()
     }
 

@@ -50,6 +50,8 @@ pub(super) struct Kme {
     #[serde(default)]
     pub(super) danger_allow_repeated_keys: bool,
     #[serde(default)]
+    pub(super) danger_allow_plaintext: bool,
+    #[serde(default)]
     pub(super) qos: QosTable,
 }
 

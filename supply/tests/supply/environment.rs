@@ -89,7 +89,14 @@ fn code_points_can_be_changed_but_not_to_a_standard_one() {
 
 #[test]
 fn etsi_004_never_falls_back_to_plain_tcp() {
-    let kme = find(ETSI_004, &[("QKD_QOS_TTL", "60")])
+    let consent = "QKDKEM_DANGER_ALLOW_PLAINTEXT";
+    for refusal in [&[][..], &[(consent, "0")], &[(consent, "perhaps")]] {
+        let error = find(ETSI_004, refusal).unwrap_err();
+        assert!(error.detail().contains(consent), "{error}");
+    }
+    find(&[ETSI_004[0], ("QKD_DEST_URI", "server://localhost")], &[]).unwrap();
+
+    let kme = find(ETSI_004, &[("QKD_QOS_TTL", "60"), (consent, "1")])
         .unwrap()
         .kme
         .unwrap();

@@ -17,7 +17,7 @@ timeout = "500ms"
 [kmes.south]
 sae_id = "1"
 api = "004"
-url = "tcp://south.example:25575"
+url = "tcp://localhost:25575"
 timeout = "1500ms"
 
 [[peer]]
@@ -46,8 +46,59 @@ fn each_peer_has_its_kme_and_the_longest_timeout_holds_for_the_host() {
 }
 
 #[test]
+fn keys_travel_in_clear_only_on_loopback_or_by_consent() {
+    const CONSENT: &str = "danger_allow_plaintext = true";
+    const TLS: &str = "ca = 'ca.pem'\ncert = 'sae.pem'";
+    let (far, ignored) = (Some("over the network in clear"), Some("it ignores"));
+    for (url, more, danger) in [
+        ("'tcp://127.0.0.1'", "", None),
+        (
+            "['TCP://LocalHost:1', 'tcp://127.9.9.9', 'tcp://[::ffff:127.0.0.1]']",
+            "",
+            None,
+        ),
+        ("'tls://kme.example'", TLS, None),
+        ("'tcp://192.0.2.1'", "", far),
+        ("'tcp://0.0.0.0'", "", far),
+        ("'tcp://[2001:db8::1]'", "", far),
+        ("'tcp://localhost.example'", "", far),
+        ("'tcp://127.0.0.1.example'", "", far),
+        ("['tcp://localhost', 'tcp://kme.example']", "", far),
+        ("['tls://kme.example', 'tcp://kme.example']", TLS, far),
+        ("['tls://localhost:1', 'tcp://localhost:2']", TLS, ignored),
+        ("'tcp://localhost'", TLS, ignored),
+        ("'tcp://localhost'", "token_file = 'token'", ignored),
+    ] {
+        for (section, peer) in [("kme", ""), ("kmes.lab", "kme = 'lab'")] {
+            let text = format!(
+                "sae_id = 'a'\n[[peer]]\nsae_id = 'b'\n{peer}\n[{section}]\napi = '004'\nurl = {url}\n{more}\n"
+            );
+            match (parse(&text), danger) {
+                (Ok(_), None) => {}
+                (Err(error), Some(danger)) => {
+                    let fix = format!("add {CONSENT} under [{section}]");
+                    let parts = [":7: ", danger, &fix];
+                    assert!(
+                        parts.iter().all(|it| error.detail().contains(it)),
+                        "{error}"
+                    );
+                }
+                (result, _) => panic!("{text}: {result:?}"),
+            }
+            let warnings = parse(&(text + CONSENT)).unwrap().exposed_secrets();
+            let is_unused = !more.is_empty() && !url.contains("tls://");
+            assert_eq!(
+                warnings.len(),
+                usize::from(is_unused),
+                "{url}: {warnings:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line_and_section() {
-    let many = (0..255).map(|n| format!("[kmes.k{n}]\napi = '004'\nurl = 'tcp://k:1'\n"));
+    let many = (0..255).map(|n| format!("[kmes.k{n}]\napi = '004'\nurl = 'tcp://[::1]:1'\n"));
     let too_many = format!("{}[[peer]]", String::from_iter(many));
     let mistakes = [
         (

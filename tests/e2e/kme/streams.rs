@@ -7,6 +7,22 @@ fn spec() -> Spec {
 }
 
 #[test]
+fn plain_tcp_beside_credentials_draws_no_key_without_consent() {
+    let lab = Lab::new(Spec::default().api(Api::Etsi004Tcp));
+    let server = serve(&lab.host("bob"));
+    let alice = lab.host("alice").kme("cert = 'sae.pem'");
+    let alice = alice.edit(|it| it.replace("127.0.0.1", "localhost"));
+    fetch(&alice, &server)
+        .failed()
+        .says("add danger_allow_plaintext = true under [kme]");
+    assert_eq!(lab.keys(), (0, 0));
+    fetch(&alice.kme("danger_allow_plaintext = true"), &server)
+        .succeeded()
+        .says("ignores `cert`");
+    assert_eq!(lab.keys(), (1, 1));
+}
+
+#[test]
 fn each_end_opens_reads_and_closes_once() {
     let lab = Lab::new(spec());
     let server = serve(&lab.host("bob"));

@@ -233,8 +233,10 @@ fn lines_that_end_with_their_agent_are_counted_and_marked_by_the_next() {
 #[test]
 fn a_killed_agent_has_logged_every_key_that_it_gave_out() {
     const CLIENTS: usize = 4;
+    const POOL: usize = 32;
     let lab = Lab::default();
-    let bob = host(&lab).with_agent_for_nginx();
+    let bob = lab.host("bob").groups(TRIPLE).with_agent_for_nginx();
+    let bob = bob.with(&format!("[pool]\nmin_keys = {POOL}\nmax_keys = {POOL}"));
     let (nginx, served) = (Nginx::start(&bob, CLIENTS), AtomicUsize::new(0));
     for kills in 1..=5 {
         let agent = Agent::start(&bob);
@@ -250,11 +252,11 @@ fn a_killed_agent_has_logged_every_key_that_it_gave_out() {
             until("there is load", || served.load(Relaxed) >= before + 30);
             drop(agent);
         });
-        let (logged, drawn) = (key_ids(&bob.file("jsonl")), lab.key_ids());
+        let (logged, drawn) = (bob.used_keys(), lab.key_ids());
         assert!(logged.len() >= served.load(Relaxed));
         assert!(logged.iter().all(|id| drawn.contains(id)));
-        // Each client may have had a key on its way from the KME.
-        assert!(drawn.len() - logged.len() <= kills * CLIENTS);
+        // The pool is gone, and each client may have had a key on its way from the KME.
+        assert!(drawn.len() - logged.len() <= kills * (POOL + CLIENTS));
     }
 }
 

@@ -101,6 +101,16 @@ impl File<'_> {
             let mistake = "a CRL is checked against its CA; set `ca` as well, or remove `crl`";
             return Err(self.error(crl.span(), mistake));
         }
+        if let Some(danger) = kme
+            .plaintext_danger()
+            .filter(|_| !table.danger_allow_plaintext)
+        {
+            let fix = format!(
+                "use tls://, or add danger_allow_plaintext = true under [{}]",
+                kme.section()
+            );
+            return Err(self.error(url.span(), format!("{danger}; {fix}")));
+        }
         // With an agent, the providers' copy of the file may leave the credentials out.
         if kme.api.uses_tls() && settings.agent.is_none() {
             kme.check_complete()
