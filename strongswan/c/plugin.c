@@ -131,6 +131,29 @@ static void log_line(const char *line)
     DBG1(DBG_IKE, "qkdkem: %s", line);
 }
 
+/* only_peers is a section with one ID in each value, since an ID may hold any separator. */
+static qkdkem_t *open_as_configured(void)
+{
+    settings_t *settings = lib->settings;
+    if (settings->get_str(settings, "%s.plugins.qkdkem.only_peers", NULL, lib->ns)) {
+        log_line("only_peers must be a section; `qkdkem init --only-peer ID` writes one");
+        return NULL;
+    }
+    /* One more than the Rust half accepts, so that it reports a list that is too long. */
+    const char *peers[256];
+    size_t count = 0;
+    char *key, *id;
+    enumerator_t *values =
+        settings->create_key_value_enumerator(settings, "%s.plugins.qkdkem.only_peers", lib->ns);
+    while (values->enumerate(values, &key, &id)) {
+        if (count < countof(peers))
+            peers[count++] = id;
+    }
+    values->destroy(values);
+    char *config = settings->get_str(settings, "%s.plugins.qkdkem.config", NULL, lib->ns);
+    return qkdkem_open(config, peers, count, log_line);
+}
+
 /* From 6.0.3, the daemon compares this with its own version. */
 EXPORTED const char *qkdkem_plugin_version = VERSION;
 
@@ -143,8 +166,7 @@ EXPORTED plugin_t *qkdkem_plugin_create(void)
     };
     if (!daemon_matches_headers())
         return NULL;
-    char *config = lib->settings->get_str(lib->settings, "%s.plugins.qkdkem.config", NULL, lib->ns);
-    qkdkem = qkdkem_open(config, log_line);
+    qkdkem = open_as_configured();
     if (!qkdkem)
         return NULL;
     restart_init();

@@ -19,7 +19,8 @@ typedef struct {
 bool qkdkem_keyword(size_t index, const char **name, uint16_t *id);
 
 /* With a null config, the settings are found as the provider finds them. May return null. */
-qkdkem_t *qkdkem_open(const char *config, void (*log)(const char *line));
+qkdkem_t *qkdkem_open(const char *config, const char *const *only_peers, size_t count,
+                      void (*log)(const char *line));
 void qkdkem_close(qkdkem_t *qkdkem);
 
 /* Returns null for an unknown method. The calls that return false have logged why. */

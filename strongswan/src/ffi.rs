@@ -89,18 +89,23 @@ extern "C" fn qkdkem_keyword(index: usize, name: &mut *const c_char, id: &mut u1
 
 /// # Safety
 ///
-/// `config` is null or a C string. `log` only reads the C string that it is given, on any thread.
+/// `config` is null or a C string. `only_peers` points to `count` C strings. `log` only reads the C
+/// string that it is given, on any thread.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn qkdkem_open(config: *const c_char, log: Log) -> Option<Box<Loaded>> {
+unsafe extern "C" fn qkdkem_open(
+    config: *const c_char,
+    only_peers: *const *const c_char,
+    count: usize,
+    log: Log,
+) -> Option<Box<Loaded>> {
     // SAFETY: the caller's promise.
     let config = (!config.is_null()).then(|| unsafe { CStr::from_ptr(config) });
     let path = config.map(|it| Path::new(OsStr::from_bytes(it.to_bytes())));
+    // SAFETY: the caller's promise.
+    let peer = |index| unsafe { CStr::from_ptr(*only_peers.add(index)) }.to_string_lossy();
     catch(|| {
-        let setup = Arc::new(Setup::load(
-            path,
-            &|it| env::var_os(it),
-            Arc::new(PlainHost),
-        ));
+        let setup = Setup::load(path, &|it| env::var_os(it), Arc::new(PlainHost));
+        let setup = Arc::new(setup.retransmitting().only_peers((0..count).map(peer)));
         Box::new(Loaded(Arc::new(Plugin {
             endpoint: Endpoint::new(setup.clone()),
             setup,

@@ -1,8 +1,9 @@
 //! A daemon in namespaces of its own, configured as `qkdkem init` says.
 
-use std::fs;
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fs, thread};
 
 use qkdkem_tests::*;
 
@@ -144,6 +145,19 @@ pub(crate) fn pair(a: Plan, b: Plan) -> (Gateway, Gateway) {
     let (a, b) = (a.start(), b.start());
     a.join(&b);
     (a, b)
+}
+
+/// Runs cases that mostly wait, each on a thread that is named after it.
+pub(crate) fn side_by_side<T: Debug + Send>(
+    cases: impl IntoIterator<Item = T>,
+    test: impl Fn(T) + Sync,
+) {
+    thread::scope(|scope| {
+        for case in cases {
+            let named = thread::Builder::new().name(format!("{case:?}"));
+            named.spawn_scoped(scope, || test(case)).unwrap();
+        }
+    });
 }
 
 impl Gateway {

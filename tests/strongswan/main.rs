@@ -1,5 +1,6 @@
 //! The strongSwan plugin in real daemons, with ESP in user space. `make test-strongswan` runs this.
 
+mod admission;
 mod failures;
 mod gateway;
 mod loading;

@@ -1,10 +1,8 @@
 //! An agent or a KME is down during a rekey that alice starts.
 
-use std::thread;
-
 use qkdkem_tests::*;
 
-use crate::gateway::{Gateway, Plan, Sa, pair};
+use crate::gateway::{Gateway, Plan, Sa, pair, side_by_side};
 use crate::release::{Release, V5, V6, can_run};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,17 +35,10 @@ const REKEYS: [(Proposals, Sa); 5] = [
     (Proposals::Additional, Sa::Ike),
 ];
 
-/// Runs the cases side by side, since each mostly waits for a retry.
 fn for_each(cases: &[(Proposals, Sa)], test: impl Fn(Proposals, Sa) + Sync) {
-    if !can_run() {
-        return;
+    if can_run() {
+        side_by_side(cases, |case| test(case.0, case.1));
     }
-    thread::scope(|scope| {
-        for case in cases {
-            let named = thread::Builder::new().name(format!("{case:?}"));
-            named.spawn_scoped(scope, || test(case.0, case.1)).unwrap();
-        }
-    });
 }
 
 /// A tunnel that is up, with an agent at each end.

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use qkdkem_tests::*;
 
+#[derive(Debug)]
 pub(crate) struct Release {
     /// The name of its configured source in the cache.
     name: &'static str,

@@ -64,32 +64,6 @@ fn a_budget_limits_the_exchanges() {
     }
 }
 
-#[test]
-fn only_an_admitted_peer_gets_a_key() {
-    for release in releases() {
-        let lab = Lab::default();
-        let signer = lab.host("alice").without_pool();
-        let key = signer.file("pem");
-        let made = run(qkdkem().arg("admission-key").arg(&key));
-        let public = made.succeeded().text.lines().next().unwrap();
-        let guard = || {
-            let peer = format!("[[peer]]\nadmission = [{public:?}]\n");
-            let host = lab.host("bob").without_pool();
-            Plan::on(host.edit(|it| it.replace("[[peer]]\n", &peer)), release)
-        };
-
-        let (alice, bob) = pair(Plan::new(&lab, "alice", release), guard());
-        alice.fail_to_connect(&bob);
-        bob.logs("the peer was not admitted");
-        assert_eq!(lab.keys(), (0, 0));
-
-        let signer = signer.with(&format!("[admission]\nkey = {key:?}"));
-        let (alice, bob) = pair(Plan::on(signer, release), guard());
-        alice.connect(&bob);
-        assert_eq!(lab.keys(), (1, 1));
-    }
-}
-
 /// Whether `text` has the start of `key` in base64 or in hex, which may be spaced as in a dump.
 fn shows(text: &str, key: &[u8]) -> bool {
     let squeezed = text.replace([' ', ':'], "").to_lowercase();
