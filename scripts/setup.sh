@@ -5,7 +5,8 @@
 #
 #   build     a C compiler and OpenSSL
 #   research  cmake and libclang, for the research groups
-#   test      the programs that the tests drive; and, if micromamba is there, PostgreSQL 18 and `versions`
+#   test      the programs that the tests drive, Postfix 3.10 from Debian 13's source package among them;
+#             and, if micromamba is there, PostgreSQL 18 and `versions`
 #   bench     matplotlib, nginx and curl; and `versions`, if micromamba is there
 #   fuzz      a C++ compiler and cargo-fuzz
 #   deny      cargo-deny
@@ -30,6 +31,24 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
+# Runs a command of apt's as root, and waits while another program has one of apt's locks.
+# apt's own option for that covers only one of them.
+when_apt_is_free() {
+  local errors said=''
+  until errors=$(as_root env LC_ALL=C DEBIAN_FRONTEND=noninteractive "$@" 2>&1 >/dev/null); do
+    [[ $errors == *"Could not get lock"* || $errors == *"locked by another process"* ]] ||
+      fail "$* failed:"$'\n'"$errors"
+    [[ -n $said ]] || echo "setup: waiting for another program to finish with apt"
+    said=yes
+    sleep 2
+  done
+}
+
+# Container images drop apt's lists, from which the mirror for source packages is read.
+need_apt_lists() {
+  [[ -n $(apt-get indextargets) ]] || when_apt_is_free apt-get update -qq
+}
+
 is_installed() {
   [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
 }
@@ -38,7 +57,7 @@ is_installed() {
 disable() {
   local unit units=()
   case $1 in
-  nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql) units=("$1") ;;
+  nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql | redis-server | mosquitto | rsyslog) units=("$1") ;;
   charon-systemd) units=(strongswan) ;;
   strongswan-starter) units=(ipsec strongswan-starter) ;;
   stunnel4) units=(stunnel4 stunnel.target) ;;
@@ -61,22 +80,18 @@ debian() {
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
   echo "setup: installing ${missing[*]}"
-  as_root apt-get update -qq
+  when_apt_is_free apt-get update -qq
 
-  # Debian starts the servers that it installs, on public ports, unless this file forbids it.
-  local policy=/usr/sbin/policy-rc.d ours='' status=0
-  if [[ ! -e $policy ]]; then
-    printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
-    ours=yes
-  fi
   # Postfix would otherwise set itself up to send and receive mail.
   if [[ " ${missing[*]} " == *" postfix "* ]]; then
-    echo 'postfix postfix/main_mailer_type select No configuration' | as_root debconf-set-selections
+    when_apt_is_free sh -c 'echo postfix postfix/main_mailer_type select No configuration | debconf-set-selections'
   fi
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends --no-remove \
-    "${missing[@]}" >/dev/null || status=$?
-  [[ -z $ours ]] || as_root rm "$policy"
-  ((status == 0)) || fail "could not install ${missing[*]}"
+  # Debian starts the servers that it installs, on public ports, unless this file forbids it. apt
+  # writes it once it has its lock, so that it does not stop another installation's servers.
+  local policy=/usr/sbin/policy-rc.d forbid=()
+  [[ -e $policy ]] || forbid=(-o "DPkg::Pre-Invoke::=printf '#!/bin/sh\\nexit 101\\n' >$policy; chmod 755 $policy"
+    -o "DPkg::Post-Invoke::=rm $policy")
+  when_apt_is_free apt-get install -qq -y --no-install-recommends --no-remove "${forbid[@]}" "${missing[@]}"
 
   for package in "${missing[@]}"; do
     disable "$package"
@@ -110,6 +125,22 @@ conda() {
   echo "$*" >"$prefix/installed"
 }
 
+# Builds Debian 13's Postfix, whose daemons the tests run from $cache/postfix-3.10/libexec.
+postfix_3_10() {
+  local tree=$cache/postfix-3.10
+  [[ ! -e $tree/built && -x /usr/lib/postfix/sbin/master ]] || return 0
+  debian make m4
+  need_apt_lists
+  "$(dirname "$0")/debian-source.sh" trixie postfix "$tree"
+  # It refuses to build on a kernel that is newer than itself.
+  sed -i 's/uname -r/echo 6.0/' "$tree/makedefs"
+  {
+    make -C "$tree" makefiles OPT=-O0 DEBUG= AUXLIBS='-lssl -lcrypto' \
+      CCARGS='-DUSE_TLS -DNO_DB -DNO_NIS -DNO_EAI -DNO_PCRE' && make -C "$tree" -j"$(nproc)"
+  } &>"$tree/log" || fail "Postfix does not build; see $tree/log"
+  touch "$tree/built"
+}
+
 setup() {
   case $1 in
   build)
@@ -120,10 +151,12 @@ setup() {
     debian cmake libclang-dev
     ;;
   test)
-    local programs=(nginx curl haproxy apache2 stunnel4 openvpn postgresql nodejs python3)
+    local programs=(nginx curl haproxy apache2 stunnel4 openvpn postgresql nodejs python3
+      socat redis-server mosquitto mosquitto-clients rsyslog rsyslog-openssl)
     # Postfix would replace the machine's own mail server.
     [[ -e /usr/sbin/sendmail ]] || programs+=(postfix)
     debian "${programs[@]}" prometheus binutils valgrind git iproute2
+    postfix_3_10
     pypi etsi-qkd-014-client
     if command -v micromamba >/dev/null; then
       setup versions
@@ -170,18 +203,17 @@ setup() {
     ;;
   test-packaging)
     debian git make man-db systemd procps lintian logrotate jq
-    # The mirror for nginx's source is read from apt's lists, which container images drop.
-    [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
+    need_apt_lists
     ;;
   strongswan)
     debian make bzip2
-    [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
+    need_apt_lists
     "$(dirname "$0")/strongswan.sh" headers "$cache/strongswan"
     ;;
   test-strongswan)
     debian strongswan-{starter,charon,swanctl} libstrongswan-standard-plugins libcharon-extra-plugins \
       charon-systemd iproute2 iputils-ping make bzip2
-    [[ -n $(apt-get indextargets) ]] || as_root apt-get update -qq
+    need_apt_lists
     # Configuring takes only one core.
     setup strongswan &
     "$(dirname "$0")/strongswan.sh" daemon "$cache/strongswan"

@@ -6,7 +6,7 @@
 set -euo pipefail
 mkdir -p "$2"
 dir=$(realpath "$2")
-release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+scripts=$(realpath "$(dirname "$0")")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -19,21 +19,9 @@ quietly() {
   "$@" &>"$work/log" || fail "$* failed:"$'\n'"$(tail -n 20 "$work/log")"
 }
 
-# unpack RELEASE TREE: takes it from the machine's own mirror, through lists of our own, and enters it.
+# Debian's patches change none of the structures that the plugin uses, and would need autoreconf.
 unpack() {
-  echo "setup: unpacking strongSwan from Debian's $1 into $2"
-  mkdir -p "$work"/{lists/partial,parts}
-  cd "$work"
-  apt-get indextargets --format "deb-src \$(REPO_URI) $1 main" \
-    'Identifier: Packages' "Release: $release" 'Component: main' | sort -u >sources.list
-  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o "Dir::Etc::SourceParts=$work/parts"
-    -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work")
-  quietly "${apt[@]}" update
-  # Debian's patches change none of the structures that the plugin uses, and would need autoreconf.
-  quietly "${apt[@]}" source --download-only --tar-only strongswan
-  rm -rf "$2"
-  mkdir "$2"
-  tar -C "$2" --strip-components=1 --no-same-owner -xf strongswan_*.orig.tar.bz2
+  "$scripts/debian-source.sh" "$1" strongswan "$2"
   cd "$2"
 }
 
@@ -47,9 +35,9 @@ headers() {
   [[ -n $version ]] || fail "install Debian's strongSwan, or $advice"
   is_there() { grep -qsxF "#define VERSION \"$version\"" "$dir/system/config.h"; }
   ! is_there || return 0
-  unpack "$release" "$dir/system"
+  unpack installed "$dir/system"
   configure
-  is_there || fail "the source in $release is not of the installed version, $version; $advice"
+  is_there || fail "Debian's source is not of the installed version, $version; $advice"
 }
 
 daemon() {
