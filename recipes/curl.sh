@@ -1,5 +1,5 @@
 #!/bin/sh
-if ! curl --version | grep -q ' OpenSSL/'; then
+if ! OPENSSL_CONF=/dev/null curl --version | grep -q ' OpenSSL/'; then
     echo "this curl does not use OpenSSL, and would ignore --curves" >&2
     exit 1
 fi

@@ -9,13 +9,14 @@ cd "$(dirname "$0")/../provider/src/abi"
 any() { local IFS='|'; echo "($*)"; }
 
 functions=$(any \
-  'core_(get_params|new_error|set_error_debug)' \
+  'core_(get_params|get_libctx|new_error|set_error_debug)' \
   'provider_(teardown|gettable_params|get_params|query_operation|get_reason_strings|get_capabilities)' \
   'keymgmt_(new|free|dup|has|match|(im|ex)port(_types)?|[gs]et(table)?_params)' \
   'keymgmt_gen(_init|_cleanup|_set_template|_set(table)?_params)?' \
-  'kem_(newctx|freectx|dupctx|(en|de)capsulate(_init)?)')
+  'kem_(newctx|freectx|dupctx|(en|de)capsulate(_init)?)' \
+  'kdf_(newctx|freectx|derive)')
 constants=$(any \
-  "OSSL_FUNC_${functions^^}" OSSL_FUNC_CORE_VSET_ERROR 'OSSL_OP_(KEM|KEYMGMT)' \
+  "OSSL_FUNC_${functions^^}" OSSL_FUNC_CORE_VSET_ERROR 'OSSL_OP_(KDF|KEM|KEYMGMT)' \
   'OSSL_KEYMGMT_SELECT_(PRIVATE_KEY|PUBLIC_KEY|KEYPAIR)' \
   'OSSL_PARAM_((UNSIGNED_)?INTEGER|UTF8_(STRING|PTR)|OCTET_STRING)' \
   'OSSL_PROV_PARAM_(NAME|VERSION|BUILDINFO|STATUS)' \
@@ -25,7 +26,7 @@ constants=$(any \
 fresh=$(
   bindgen wrapper.h --no-layout-tests --no-doc-comments --size_t-is-usize --no-rustfmt-bindings \
     --ctypes-prefix ::std::ffi --allowlist-var "$constants" \
-    --allowlist-type "$(any "OSSL_FUNC_${functions}_fn" 'ASYNC_.*_fn' OSSL_provider_init_fn)" |
+    --allowlist-type "$(any "OSSL_FUNC_${functions}_fn" '(ASYNC|OSSL_PROVIDER)_.*_fn' OSSL_provider_init_fn)" |
     rustfmt --edition 2024
 )
 

@@ -2,6 +2,10 @@
 //!
 //! Only the command uses this crate. Its API may change in any release.
 
+// Its `println!` and the like do not panic when a reader such as `head` has stopped.
+#[macro_use]
+extern crate anstream;
+
 mod environment;
 mod groups;
 mod link;

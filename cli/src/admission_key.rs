@@ -23,6 +23,10 @@ pub(crate) fn run(Args { file, show }: Args) -> anyhow::Result<()> {
         println!("{}", SigningKey::load(&file)?.public_key()?);
         return Ok(());
     }
+    let path = std::path::absolute(&file)?;
+    let path = path
+        .to_str()
+        .with_context(|| format!("{path:?} is not UTF-8, which TOML needs; choose another name"))?;
     let key = SigningKey::generate()?;
     let public = key.public_key()?;
     let created = File::options()
@@ -43,9 +47,9 @@ pub(crate) fn run(Args { file, show }: Args) -> anyhow::Result<()> {
         })?;
     println!("{public}");
     eprintln!(
-        "\nIn this host's settings:\n\n    [admission]\n    key = {:?}\n\n\
+        "\nIn this host's settings:\n\n    [admission]\n    key = {}\n\n\
          Then at each server, under the [[peer]] for this host:\n\n    admission = [\"{public}\"]",
-        std::path::absolute(&file)?
+        toml::Value::from(path)
     );
     Ok(())
 }

@@ -1,5 +1,9 @@
 //! The `qkdkem` command.
 
+// Its `println!` and the like do not panic when a reader such as `head` has stopped.
+#[macro_use]
+extern crate anstream;
+
 mod admission_key;
 mod agent;
 mod demo;

@@ -1,6 +1,6 @@
 //! Man pages and shell completions, made from the command's own definition and from the manual.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{fs, mem};
@@ -41,7 +41,7 @@ pub(crate) fn completions(
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "qkdkem", &mut script);
-    io::stdout().write_all(&script)?;
+    print!("{}", String::from_utf8(script)?);
     Ok(ExitCode::SUCCESS)
 }
 

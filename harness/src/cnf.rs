@@ -1,9 +1,13 @@
 //! Writing an `openssl.cnf`.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+
+/// Our provider's name in a file that locks. It has to sort before every other provider's.
+pub const LOCKED_NAME: &str = "00-qkdkem";
 
 const PROVIDERS: &str = "
 [provider_section]
@@ -14,6 +18,27 @@ qkdkem = qkdkem_section
 activate = 1
 
 [qkdkem_section]
+";
+
+const LOCKED_PROVIDERS: &str = "\
+alg_section = algorithm_section
+
+[algorithm_section]
+default_properties = ?provider=qkdkem
+
+[provider_section]
+# qkdkem loads OpenSSL's default provider itself, so that without it there is no cryptography.
+# Its name has to sort first. `null` has to come last, since loading it makes OpenSSL sort them.
+00-qkdkem = qkdkem_section
+null = null_section
+
+[null_section]
+activate = 1
+
+[qkdkem_section]
+# The lock: in this process, TLS uses QKD or fails, whatever the program asks for.
+# If it needs ordinary TLS too, write this file with `qkdkem init --allow-other-tls`.
+lock = 1
 ";
 
 const SYSTEM_DEFAULT: &str = "
@@ -29,15 +54,15 @@ config_diagnostics = 1
 openssl_conf = openssl_init
 nodejs_conf = openssl_init
 
-[openssl_init]
-providers = provider_section
-ssl_conf = ssl_section
-random = random_section
-
 [random_section]
 # A mandatory property such as fips=yes hides our groups, and OpenSSL 3.0 would then use its own.
 # With this line it hides the random generator too, so that no TLS starts.
 properties = provider=default
+
+[openssl_init]
+providers = provider_section
+ssl_conf = ssl_section
+random = random_section
 ";
 
 const FAIL_CLOSED_TLS: &str = "\
@@ -65,31 +90,74 @@ pub struct Cnf<'a> {
     pub settings: Option<&'a Path>,
 }
 
+/// What a service's TLS may do.
+#[derive(Clone, Copy)]
+pub struct Rules<'a> {
+    /// The groups that it uses unless the program names others.
+    pub groups: &'a str,
+    /// Whether every key exchange without QKD fails, even if the program asks for it.
+    pub is_locked: bool,
+    /// If there are any, it takes keys shared with these peers alone.
+    pub only_peers: &'a [String],
+}
+
 impl Cnf<'_> {
-    /// The text for a service: TLS 1.3 in `groups`, and no TLS at all if the provider is missing.
+    /// The text for a service: TLS 1.3 by these rules, and no TLS at all if the provider is missing.
+    pub fn for_service(self, rules: Rules<'_>) -> Result<Vec<u8>> {
+        let providers = match rules.is_locked {
+            true => LOCKED_PROVIDERS,
+            false => PROVIDERS,
+        };
+        let head = format!("{FAIL_CLOSED_HEAD}{providers}");
+        let tail = format!(
+            "{SYSTEM_DEFAULT}{FAIL_CLOSED_TLS}1.Groups = {}\n",
+            rules.groups
+        );
+        let mut peers = String::new();
+        for (number, peer) in (1..).zip(rules.only_peers) {
+            // OpenSSL would put the section in the line's place, and so lift the limit.
+            let header = format!("\n[{peer}]\n");
+            ensure!(
+                peer != "default" && !head.contains(&header) && !tail.contains(&header),
+                "openssl.cnf cannot name the peer {peer:?}, as it has a section of that name; \
+                 give the peer another `sae_id`, and keep this one as its `kme_sae_id`",
+            );
+            peers += &format!(
+                "only_peer_{number} = {}\n",
+                str::from_utf8(&quote(peer.as_ref())?)?
+            );
+        }
+        self.between(&(head + &peers), &tail)
+    }
+
+    /// The same without the lock, for any peer.
     pub fn fail_closed(self, groups: &str) -> Result<Vec<u8>> {
-        let tail = format!("{SYSTEM_DEFAULT}{FAIL_CLOSED_TLS}1.Groups = {groups}\n");
-        self.between(FAIL_CLOSED_HEAD, &tail)
+        self.for_service(Rules {
+            groups,
+            is_locked: false,
+            only_peers: &[],
+        })
     }
 
     /// The text for TLS 1.3 in `groups`, with no safeguard that could hide a fault from a test.
     pub fn unguarded(self, groups: &str) -> Result<Vec<u8>> {
         self.between(
-            &format!("{PLAIN_HEAD}ssl_conf = ssl_section\n"),
+            &format!("{PLAIN_HEAD}ssl_conf = ssl_section\n{PROVIDERS}"),
             &format!("{SYSTEM_DEFAULT}MinProtocol = TLSv1.3\nGroups = {groups}\n"),
         )
     }
 
     /// The text for a program that sets its own versions and groups.
     pub fn providers_only(self) -> Result<Vec<u8>> {
-        self.between(PLAIN_HEAD, "")
+        self.between(&format!("{PLAIN_HEAD}{PROVIDERS}"), "")
     }
 
+    /// `head` ends in our provider's section.
     fn between(self, head: &str, tail: &str) -> Result<Vec<u8>> {
-        let mut text = format!("{head}{PROVIDERS}").into_bytes();
+        let mut text = head.as_bytes().to_vec();
         for (name, path) in [("module", self.module), ("config", self.settings)] {
             if let Some(path) = path {
-                text.extend([name.as_bytes(), b" = ", &quote(path)?, b"\n"].concat());
+                text.extend([name.as_bytes(), b" = ", &quote(path.as_ref())?, b"\n"].concat());
             }
         }
         text.extend(format!("activate = 1\n{tail}").bytes());
@@ -97,12 +165,12 @@ impl Cnf<'_> {
     }
 }
 
-/// A path as a value, in which `$`, `#`, quotes and backslashes would have meanings.
-fn quote(path: &Path) -> Result<Vec<u8>> {
-    let bytes = path.as_os_str().as_bytes();
+/// A value for `openssl.cnf`, in which `$`, `#`, quotes and backslashes would have meanings.
+pub fn quote(text: &OsStr) -> Result<Vec<u8>> {
+    let bytes = text.as_bytes();
     ensure!(
         !bytes.iter().any(u8::is_ascii_control),
-        "OpenSSL cannot be given {path:?}, which has a control character; rename it",
+        "OpenSSL cannot be given {text:?}, which has a control character; rename it",
     );
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-+".contains(byte);
     if bytes.iter().all(is_plain) {

@@ -4,7 +4,7 @@
 //! The command, the benchmarks and the tests share this crate. Its API may change in any release.
 
 pub mod audit;
-mod cnf;
+pub mod cnf;
 pub mod module;
 pub mod nginx;
 mod process;

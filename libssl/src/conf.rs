@@ -32,13 +32,18 @@ impl Conf {
 
     /// Follows names from the top of the file: each value but the last names the next section.
     pub fn follow(&self, names: &[&CStr]) -> Option<&CStr> {
-        names.iter().try_fold(c"default", |section, name| {
-            // SAFETY: the arguments are valid, and the value lasts as long as `self`.
-            unsafe {
-                let value = ffi::NCONF_get_string(self.0, section.as_ptr(), name.as_ptr());
-                (!value.is_null()).then(|| CStr::from_ptr(value))
-            }
-        })
+        names
+            .iter()
+            .try_fold(c"default", |section, name| self.get(section, name))
+    }
+
+    /// The value of `name` in `section`.
+    pub fn get(&self, section: &CStr, name: &CStr) -> Option<&CStr> {
+        // SAFETY: the arguments are valid, and the value lasts as long as `self`.
+        unsafe {
+            let value = ffi::NCONF_get_string(self.0, section.as_ptr(), name.as_ptr());
+            (!value.is_null()).then(|| CStr::from_ptr(value))
+        }
     }
 }
 

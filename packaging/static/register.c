@@ -4,5 +4,6 @@
 
 int qkdkem_register(OSSL_LIB_CTX *libctx)
 {
-    return OSSL_PROVIDER_add_builtin(libctx, "qkdkem", qkdkem_provider_init);
+    return OSSL_PROVIDER_add_builtin(libctx, "qkdkem", qkdkem_provider_init)
+        && OSSL_PROVIDER_add_builtin(libctx, QKDKEM_LOCKED_NAME, qkdkem_provider_init);
 }

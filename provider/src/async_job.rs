@@ -1,12 +1,11 @@
 //! Waiting inside an OpenSSL async job: pause it, and give the host's event loop a descriptor.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int, c_void};
-use std::mem::{self, MaybeUninit};
+use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, process, ptr};
+use std::{io, mem, process, ptr};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -14,7 +13,7 @@ use qkdkem_supply::{Host, PlainHost};
 
 use crate::abi::{
     self, ASYNC_WAIT_CTX, ASYNC_WAIT_CTX_get_fd_fn, ASYNC_WAIT_CTX_set_wait_fd_fn,
-    ASYNC_get_current_job_fn, ASYNC_get_wait_ctx_fn, ASYNC_pause_job_fn,
+    ASYNC_get_current_job_fn, ASYNC_get_wait_ctx_fn, ASYNC_pause_job_fn, Libcrypto, function,
 };
 use crate::deadlines::Deadline;
 
@@ -35,38 +34,13 @@ pub(crate) struct AsyncJobs {
 }
 
 impl AsyncJobs {
-    /// Looks them up in the library that contains `address`, or else in the program itself.
-    pub(crate) fn find(address: *const c_void) -> Option<Self> {
-        let mut info = MaybeUninit::<libc::Dl_info>::uninit();
-        // SAFETY: `dladdr` fills `info` when it succeeds. `RTLD_NOLOAD` runs no new code.
-        let library = unsafe {
-            match libc::dladdr(address, info.as_mut_ptr()) {
-                0 => ptr::null_mut(),
-                _ => libc::dlopen(
-                    info.assume_init().dli_fname,
-                    libc::RTLD_LAZY | libc::RTLD_NOLOAD,
-                ),
-            }
-        };
-        let scope = if library.is_null() {
-            libc::RTLD_DEFAULT
-        } else {
-            library
-        };
-        // SAFETY: each field's type is bindgen's for the function of that name. The library stays
-        // loaded after `dlclose`, since it is the one that is calling us.
-        let jobs = unsafe {
-            let jobs = Self {
-                get_current_job: symbol(scope, c"ASYNC_get_current_job"),
-                get_wait_ctx: symbol(scope, c"ASYNC_get_wait_ctx"),
-                pause_job: symbol(scope, c"ASYNC_pause_job"),
-                get_fd: symbol(scope, c"ASYNC_WAIT_CTX_get_fd"),
-                set_wait_fd: symbol(scope, c"ASYNC_WAIT_CTX_set_wait_fd"),
-            };
-            if !library.is_null() {
-                libc::dlclose(library);
-            }
-            jobs
+    pub(crate) fn find(libcrypto: &Libcrypto) -> Option<Self> {
+        let jobs = Self {
+            get_current_job: function!(libcrypto, ASYNC_get_current_job),
+            get_wait_ctx: function!(libcrypto, ASYNC_get_wait_ctx),
+            pause_job: function!(libcrypto, ASYNC_pause_job),
+            get_fd: function!(libcrypto, ASYNC_WAIT_CTX_get_fd),
+            set_wait_fd: function!(libcrypto, ASYNC_WAIT_CTX_set_wait_fd),
         };
         jobs.pause_job.and(Some(jobs))
     }
@@ -83,15 +57,6 @@ impl AsyncJobs {
             context,
         })
     }
-}
-
-/// # Safety
-///
-/// `F` is `Option` of the C function's pointer type, and `scope` is valid for `dlsym`.
-unsafe fn symbol<F>(scope: *mut c_void, name: &CStr) -> F {
-    const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-    // SAFETY: the caller's promise. A null pointer becomes `None`.
-    unsafe { mem::transmute_copy(&libc::dlsym(scope, name.as_ptr())) }
 }
 
 pub(crate) struct Job<'a> {

@@ -1,14 +1,16 @@
-//! The TLS-GROUP capability, by which libssl learns of our groups.
+//! The TLS-GROUP capability, by which libssl learns of our groups, and of those that the lock closes.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use crate::abi::params::{self, Param};
 use crate::abi::{self, OSSL_CALLBACK};
 use crate::instance::Instance;
+use crate::lock::CLOSED_GROUP;
 
-const TLS_1_3: i32 = abi::TLS1_3_VERSION as i32;
-const NO_LIMIT: i32 = 0;
-const NEVER: i32 = -1;
+/// The first and the last version that may use a group.
+type Versions = [i32; 2];
+const FROM_TLS_1_3: Versions = [abi::TLS1_3_VERSION as i32, 0];
+const NEVER: Versions = [-1, -1];
 
 pub(crate) unsafe extern "C" fn get(
     provctx: *mut c_void,
@@ -22,31 +24,36 @@ pub(crate) unsafe extern "C" fn get(
         // We have none of any other kind, which is no failure.
         return 1;
     }
+    let describe = |name: &CStr, code_point: u32, security_bits: u32, tls: Versions| {
+        let description = [
+            Param::text(abi::OSSL_CAPABILITY_TLS_GROUP_NAME, name),
+            Param::text(abi::OSSL_CAPABILITY_TLS_GROUP_NAME_INTERNAL, name),
+            Param::text(abi::OSSL_CAPABILITY_TLS_GROUP_ALG, name),
+            Param::uint(abi::OSSL_CAPABILITY_TLS_GROUP_ID, &code_point),
+            Param::uint(abi::OSSL_CAPABILITY_TLS_GROUP_SECURITY_BITS, &security_bits),
+            Param::uint(abi::OSSL_CAPABILITY_TLS_GROUP_IS_KEM, &1),
+            Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MIN_TLS, &tls[0]),
+            Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MAX_TLS, &tls[1]),
+            Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MIN_DTLS, &NEVER[0]),
+            Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MAX_DTLS, &NEVER[1]),
+            Param::END,
+        ];
+        // SAFETY: OpenSSL passed the callback with its argument.
+        unsafe { params::pass(&description, callback, argument) }
+    };
     let describe_all = || {
-        instance
-            .setup
-            .groups()
-            .iter()
-            .try_for_each(|(group, code_point)| {
-                let name = CString::new(group.name).ok()?;
-                let (code_point, security_bits) =
-                    (u32::from(*code_point), u32::from(group.security_bits));
-                let description = [
-                    Param::text(abi::OSSL_CAPABILITY_TLS_GROUP_NAME, &name),
-                    Param::text(abi::OSSL_CAPABILITY_TLS_GROUP_NAME_INTERNAL, &name),
-                    Param::text(abi::OSSL_CAPABILITY_TLS_GROUP_ALG, &name),
-                    Param::uint(abi::OSSL_CAPABILITY_TLS_GROUP_ID, &code_point),
-                    Param::uint(abi::OSSL_CAPABILITY_TLS_GROUP_SECURITY_BITS, &security_bits),
-                    Param::uint(abi::OSSL_CAPABILITY_TLS_GROUP_IS_KEM, &1),
-                    Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MIN_TLS, &TLS_1_3),
-                    Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MAX_TLS, &NO_LIMIT),
-                    Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MIN_DTLS, &NEVER),
-                    Param::int(abi::OSSL_CAPABILITY_TLS_GROUP_MAX_DTLS, &NEVER),
-                    Param::END,
-                ];
-                // SAFETY: OpenSSL passed the callback with its argument.
-                unsafe { params::pass(&description, callback, argument) }
-            })
+        for (group, code_point) in instance.setup.groups() {
+            let (name, bits) = (CString::new(group.name).ok()?, group.security_bits.into());
+            describe(&name, (*code_point).into(), bits, FROM_TLS_1_3)?;
+        }
+        if let Some(lock) = &instance.lock {
+            for code_point in instance.report(c"get_capabilities", "lock", || {
+                lock.groups_to_close(provctx)
+            })? {
+                describe(CLOSED_GROUP, code_point, 0, NEVER)?;
+            }
+        }
+        Some(())
     };
     abi::catch(describe_all).is_some().into()
 }

@@ -1,8 +1,10 @@
 //! One loaded provider. All state belongs to it, so two library contexts can be two SAEs.
 
-use std::ffi::{CStr, OsString, c_void};
+use std::ffi::{CStr, OsStr, OsString, c_void};
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Instant;
@@ -14,12 +16,14 @@ use crate::abi::{self, Core};
 use crate::async_job::AsyncJobs;
 use crate::fork::PerProcess;
 use crate::host::OpenSslHost;
+use crate::lock::Lock;
 use crate::provider::Tables;
 use crate::stack::{self, Depth};
 
 pub(crate) struct Instance {
     pub(crate) setup: Arc<Setup>,
     pub(crate) tables: Tables,
+    pub(crate) lock: Option<Lock>,
     core: Core,
     jobs: Option<AsyncJobs>,
     endpoint: PerProcess<Arc<Endpoint>>,
@@ -28,17 +32,23 @@ pub(crate) struct Instance {
 impl Instance {
     /// Reads the settings and credentials now: nginx's workers have neither the environment nor
     /// the privileges to do it later.
-    pub(crate) fn new(core: Core) -> Self {
-        let path = core.config_path();
+    pub(crate) fn new(core: Core) -> Option<Self> {
+        let path = core.setting("config");
+        let path = path.map(|it| Path::new(OsStr::from_bytes(it.to_bytes())));
         let host = Arc::new(OpenSslHost);
-        let setup = stack::run_once(|| Setup::load(path.as_deref(), &environment, host));
-        Self {
+        let setup = stack::run_once(|| Setup::load(path, &environment, host));
+        let lock = core.setting("lock").map(|_| Lock::new(&core)).transpose();
+        let lock = lock
+            .inspect_err(|error| setup.log_error("lock", error))
+            .ok()?;
+        Some(Self {
             setup: Arc::new(setup),
-            tables: Tables::new(),
-            jobs: AsyncJobs::find(core.libcrypto_address()),
+            tables: Tables::new(lock.is_some()),
+            lock,
+            jobs: AsyncJobs::find(&core.libcrypto()),
             core,
             endpoint: PerProcess::new(),
-        }
+        })
     }
 
     /// # Safety
@@ -85,7 +95,7 @@ impl Instance {
     pub(crate) fn report<T>(
         &self,
         function: &CStr,
-        group: &Group,
+        context: &str,
         body: impl FnOnce() -> Result<T, Error>,
     ) -> Option<T> {
         let panicked = || {
@@ -101,7 +111,7 @@ impl Instance {
         abi::catch(|| {
             self.core
                 .raise(function, error.reason() as u32, error.detail());
-            self.setup.log_error(group.name, &error);
+            self.setup.log_error(context, &error);
             None
         })
     }

@@ -91,7 +91,7 @@ unsafe extern "C" fn encapsulate(
         })
     };
     instance
-        .report(c"encapsulate", group, operation)
+        .report(c"encapsulate", group.name, operation)
         .is_some()
         .into()
 }
@@ -140,7 +140,7 @@ unsafe extern "C" fn decapsulate(
         })
     };
     instance
-        .report(c"decapsulate", group, operation)
+        .report(c"decapsulate", group.name, operation)
         .is_some()
         .into()
 }

@@ -99,7 +99,7 @@ impl Key {
     ///
     /// `array` is null or a valid parameter array.
     unsafe fn take_share(&mut self, array: *const OSSL_PARAM) -> Option<()> {
-        self.instance.report(c"set_params", self.group, || {
+        self.instance.report(c"set_params", self.group.name, || {
             // SAFETY: the caller's promise.
             let find = |name| unsafe { params::find(array, name) };
             if let Some(share) = SHARE_NAMES.into_iter().find_map(find) {
@@ -176,7 +176,7 @@ unsafe extern "C" fn gen_set_params(generator: *mut c_void, array: *const OSSL_P
         _ => Ok(()),
     };
     key.instance
-        .report(c"gen_set_params", key.group, check)
+        .report(c"gen_set_params", key.group.name, check)
         .is_some()
         .into()
 }
@@ -194,7 +194,7 @@ unsafe extern "C" fn generate(
     let Key {
         instance, group, ..
     } = *key;
-    let content = instance.report(c"keygen", group, || match makes_pair {
+    let content = instance.report(c"keygen", group.name, || match makes_pair {
         true => instance.exchange(group, |endpoint| {
             Ok(Content::Pair(Arc::new(endpoint.start(group)?)))
         }),

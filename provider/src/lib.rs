@@ -15,6 +15,7 @@ mod host;
 mod instance;
 mod kem;
 mod keymgmt;
+mod lock;
 mod provider;
 mod stack;
 
@@ -44,7 +45,7 @@ pub unsafe extern "C" fn OSSL_provider_init(
 ) -> c_int {
     let init = || {
         // SAFETY: the core passes its handle and table, which outlive the provider.
-        let instance = instance::Instance::new(unsafe { abi::Core::new(handle, upcalls) }?);
+        let instance = instance::Instance::new(unsafe { abi::Core::new(handle, upcalls) }?)?;
         // SAFETY: the core passes two writable pointers.
         unsafe {
             *functions = provider::FUNCTIONS.as_ptr();

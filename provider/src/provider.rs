@@ -1,6 +1,6 @@
 //! The provider's own dispatch table: its name, algorithms and error strings.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, c_int, c_uint, c_void};
 use std::ptr;
 
 use qkdkem_hybrid::GROUPS;
@@ -9,7 +9,7 @@ use qkdkem_supply::Reason;
 use crate::abi::params::{self, Value, describe};
 use crate::abi::{self, Frozen, OSSL_ALGORITHM, OSSL_DISPATCH, OSSL_ITEM, OSSL_PARAM, dispatch};
 use crate::instance::Instance;
-use crate::{capabilities, kem, keymgmt};
+use crate::{capabilities, kem, keymgmt, lock};
 
 pub(crate) const FUNCTIONS: &[OSSL_DISPATCH] = dispatch! {
     provider_teardown => abi::free::<Instance>,
@@ -35,13 +35,14 @@ const BUILD: &CStr = if cfg!(feature = "research") {
 pub(crate) struct Tables {
     key_managers: Frozen<Vec<OSSL_ALGORITHM>>,
     kems: Frozen<Vec<OSSL_ALGORITHM>>,
+    kdfs: Frozen<Vec<OSSL_ALGORITHM>>,
     reasons: Frozen<Vec<OSSL_ITEM>>,
     /// What the tables point to.
     _strings: [Vec<CString>; 2],
 }
 
 impl Tables {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(is_locked: bool) -> Self {
         let c_string = |text: &str| CString::new(text).unwrap_or_default();
         let names: Vec<_> = GROUPS.iter().map(|group| c_string(group.name)).collect();
         let texts: Vec<_> = Reason::ALL
@@ -49,15 +50,16 @@ impl Tables {
             .map(|reason| c_string(reason.text()))
             .collect();
 
-        let algorithms = |functions: fn(usize) -> &'static [OSSL_DISPATCH]| {
-            let built_in = (0..GROUPS.len()).filter(|row| GROUPS[*row].is_built_in());
-            let algorithms =
-                built_in.map(|row| algorithm(names[row].as_ptr(), functions(row).as_ptr()));
-            Frozen(
-                algorithms
-                    .chain([algorithm(ptr::null(), ptr::null())])
-                    .collect(),
-            )
+        let for_groups = |functions: fn(usize) -> &'static [OSSL_DISPATCH]| {
+            let (built_in, names) = (
+                (0..GROUPS.len()).filter(|row| GROUPS[*row].is_built_in()),
+                &names,
+            );
+            built_in.map(move |row| algorithm(&names[row], c"provider=qkdkem", functions(row)))
+        };
+        let for_lock = |name, functions| {
+            let properties = lock::PROPERTIES.iter().filter(move |_| is_locked);
+            properties.map(move |properties| algorithm(name, properties, functions))
         };
         let reasons = Reason::ALL
             .iter()
@@ -70,25 +72,33 @@ impl Tables {
                 ptr: text.cast_mut().cast(),
             });
         Self {
-            key_managers: algorithms(|row| keymgmt::FUNCTIONS[row]),
-            kems: algorithms(|_| kem::FUNCTIONS),
+            key_managers: table(
+                for_groups(|row| keymgmt::FUNCTIONS[row])
+                    .chain(for_lock(lock::CLOSED_GROUP, lock::KEY_MANAGER)),
+            ),
+            kems: table(for_groups(|_| kem::FUNCTIONS)),
+            kdfs: table(for_lock(c"TLS1-PRF", lock::KDF)),
             reasons: Frozen(reasons.collect()),
             _strings: [names, texts],
         }
     }
 }
 
-fn algorithm(
-    algorithm_names: *const c_char,
-    implementation: *const OSSL_DISPATCH,
-) -> OSSL_ALGORITHM {
-    let property_definition = c"provider=qkdkem".as_ptr();
+fn algorithm(name: &CStr, properties: &CStr, functions: &[OSSL_DISPATCH]) -> OSSL_ALGORITHM {
     OSSL_ALGORITHM {
-        algorithm_names,
-        property_definition,
-        implementation,
+        algorithm_names: name.as_ptr(),
+        property_definition: properties.as_ptr(),
+        implementation: functions.as_ptr(),
         algorithm_description: ptr::null(),
     }
+}
+
+fn table(algorithms: impl Iterator<Item = OSSL_ALGORITHM>) -> Frozen<Vec<OSSL_ALGORITHM>> {
+    let end = OSSL_ALGORITHM {
+        algorithm_names: ptr::null(),
+        ..algorithm(c"", c"", &[])
+    };
+    Frozen(algorithms.chain([end]).collect())
 }
 
 extern "C" fn gettable_params(_: *mut c_void) -> *const OSSL_PARAM {
@@ -127,6 +137,7 @@ unsafe extern "C" fn query_operation(
     match operation as u32 {
         abi::OSSL_OP_KEYMGMT => instance.tables.key_managers.0.as_ptr(),
         abi::OSSL_OP_KEM => instance.tables.kems.0.as_ptr(),
+        abi::OSSL_OP_KDF => instance.tables.kdfs.0.as_ptr(),
         _ => ptr::null(),
     }
 }

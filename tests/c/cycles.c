@@ -44,7 +44,7 @@ static OSSL_LIB_CTX *load(const char *cnf)
     OSSL_LIB_CTX *library = OSSL_LIB_CTX_new();
 
     REQUIRE(library && OSSL_LIB_CTX_load_config(library, cnf));
-    REQUIRE(OSSL_PROVIDER_available(library, "qkdkem"));
+    REQUIRE(OSSL_PROVIDER_available(library, "qkdkem") || OSSL_PROVIDER_available(library, "00-qkdkem"));
     return library;
 }
 

@@ -1,5 +1,6 @@
 //! The ways in which OpenSSL and its hosts drop QKD without a word. Each test shows that the
-//! downgrade is real, and then that the policy *require* refuses it or that `probe` catches it.
+//! downgrade is real, and then that the policy *require* refuses it or that `probe` catches it. They
+//! run without the lock, as under `--allow-other-tls`; `lock.rs` has its tests.
 
 use qkdkem_tests::*;
 use serde_json::Value;
@@ -41,7 +42,7 @@ fn caught(client: &Service, port: u16) -> Vec<String> {
 fn tls_1_2_needs_no_group() {
     for openssl in OpenSsl::all() {
         let lab = Lab::default();
-        let service = |site| Service::new(&lab, site, &openssl);
+        let service = |site| Service::new(&lab, site, &openssl).unlocked();
         let (alice, ordinary) = (service("alice"), service("bob").classical());
         let (lax, old) = (
             naive(service("bob"), TRIPLE).s_server(&[]),
@@ -71,7 +72,7 @@ fn tls_1_2_needs_no_group() {
 fn programs_lower_the_minimum_version() {
     for openssl in builds() {
         let lab = Lab::default();
-        let service = |site| Service::new(&lab, site, &openssl);
+        let service = |site| Service::new(&lab, site, &openssl).unlocked();
         let (alice, bob) = (service("alice"), service("bob"));
         let conf =
             recipe("nginx.conf").replace("ssl_protocols TLSv1.3", "ssl_protocols TLSv1.2 TLSv1.3");
@@ -103,7 +104,7 @@ fn programs_lower_the_minimum_version() {
 fn the_provider_does_not_load() {
     for openssl in OpenSsl::all() {
         let lab = Lab::default();
-        let service = |site| Service::new(&lab, site, &openssl);
+        let service = |site| Service::new(&lab, site, &openssl).unlocked();
         let (alice, ordinary) = (service("alice"), service("bob").classical());
         // With a question mark, newer versions drop the name as quietly as 3.0 drops the line.
         let lax = without_module(naive(service("bob"), &format!("?{TRIPLE}:X25519"))).s_server(&[]);
@@ -142,7 +143,8 @@ fn the_provider_does_not_load() {
 fn nginx_ignores_the_groups_of_a_virtual_host() {
     for openssl in builds() {
         let lab = Lab::default();
-        let [alice, bob] = ["alice", "bob"].map(|site| Service::new(&lab, site, &openssl));
+        let [alice, bob] =
+            ["alice", "bob"].map(|site| Service::new(&lab, site, &openssl).unlocked());
         let default = "server { listen 127.0.0.1:8443 ssl default_server; ssl_ecdh_curve X25519; ssl_protocols TLSv1.3; \
                        ssl_certificate server.pem; ssl_certificate_key server.key; access_log off; }";
         let conf = recipe("nginx.conf")
@@ -172,7 +174,7 @@ fn nginx_ignores_the_groups_of_a_virtual_host() {
 fn a_ticket_resumes_without_a_key() {
     for openssl in OpenSsl::all() {
         let lab = Lab::default();
-        let service = |site| Service::new(&lab, site, &openssl);
+        let service = |site| Service::new(&lab, site, &openssl).unlocked();
         let (alice, bob, ordinary) = (
             service("alice"),
             service("bob"),
@@ -217,7 +219,8 @@ fn early_data_gets_no_fresh_key() {
 fn a_server_takes_the_clients_first_share() {
     for openssl in OpenSsl::all() {
         let lab = Lab::default();
-        let [alice, bob] = ["alice", "bob"].map(|site| Service::new(&lab, site, &openssl));
+        let [alice, bob] =
+            ["alice", "bob"].map(|site| Service::new(&lab, site, &openssl).unlocked());
         let keys_used = |server: &Server| {
             let before = lab.keys().0;
             alice
@@ -248,7 +251,7 @@ fn a_post_quantum_group_without_qkd_is_caught_from_any_openssl() {
         return;
     };
     let lab = Lab::default();
-    let [alice, bob] = ["alice", "bob"].map(|site| Service::new(&lab, site, &openssl));
+    let [alice, bob] = ["alice", "bob"].map(|site| Service::new(&lab, site, &openssl).unlocked());
     let server = bob.s_server(&["-groups", &format!("{TRIPLE}:X25519MLKEM768")]);
     alice
         .probe(server.port, &["--strict"])

@@ -169,6 +169,28 @@ fn a_mistake_is_named_and_nothing_is_written() {
         (format!("{KME} --keys-per-second nan"), "out of range"),
         (format!("{KME} --module missing.so"), "missing.so"),
         (format!("{KME} --openssl-version 1.1.1"), "from 3.0 on"),
+        (format!("{KME} --only-peer c"), "not among the site's peers"),
+        (
+            format!("{KME} --peer c --program curl"),
+            "name the one that it calls",
+        ),
+        (
+            format!("{KME} --peer c --group {PAPER}"),
+            "which one is meant",
+        ),
+        (
+            format!("{KME} --peer default --only-peer default"),
+            "a section of that name",
+        ),
+        (
+            format!("{KME} --program postfix --allow-other-tls"),
+            "unless they are locked",
+        ),
+        (format!("{KME} --program postfix --dir a$b"), "as its own"),
+        (
+            format!("{KME} --program postfix-client --dir a}}b"),
+            "as its own",
+        ),
         (format!("{KME} --config other.toml"), "cannot be used with"),
         (String::new(), "--kme <URL>"),
     ] {
@@ -195,4 +217,84 @@ fn another_group_reaches_every_line() {
     until("the group is logged", || {
         bob.read("access.log").contains(&format!("group={PAPER} "))
     });
+}
+
+#[test]
+fn the_same_command_prints_the_same_recipe_again() {
+    let dir = tempfile::tempdir().unwrap();
+    let again = || {
+        let mut init = qkdkem();
+        init.current_dir(&dir).arg("init");
+        init.args(format!("{SITE} {KME}").split(' '))
+            .output()
+            .unwrap()
+    };
+    let first = again();
+    assert!(first.status.success() && first.stdout.ends_with(recipe("nginx.conf").as_bytes()));
+    let second = again();
+    assert!(second.status.success() && second.stdout == first.stdout);
+
+    // The shell has emptied the recipe's file before `init` finds that it must refuse.
+    fs::write(dir.path().join("openssl.cnf"), "mine").unwrap();
+    let refused = again();
+    assert!(!refused.status.success() && refused.stdout == first.stdout);
+}
+
+#[test]
+fn a_path_that_would_end_a_line_is_refused() {
+    let lab = Lab::default();
+    for name in ["a\nuser root;", "a\rb", "a\u{2028}b"] {
+        let dir = tempfile::tempdir().unwrap();
+        let mut init = qkdkem();
+        init.args(["init", "--program", "node", "--dir"])
+            .arg(dir.path().join(name));
+        let output = init
+            .arg("--config")
+            .arg(lab.host("bob").settings())
+            .output()
+            .unwrap();
+        assert!(
+            !output.status.success() && output.stdout.is_empty(),
+            "{name:?}"
+        );
+        assert!(String::from_utf8_lossy(&output.stderr).contains("control character"));
+        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn admission_key_prints_its_path_as_toml() {
+    let dir = tempfile::tempdir().unwrap();
+    // The accent is a character of its own, as macOS saves it.
+    let path = dir.path().join("cle\u{301} \"a\" \\\n.pem");
+    let output = run(qkdkem().arg("admission-key").arg(&path));
+    let (_, section) = output.succeeded().text.split_once("settings:").unwrap();
+    let (section, _) = section.split_once("Then at each").unwrap();
+    let lab = Lab::default();
+    let settings = Settings::load(&lab.host("bob").with(section).settings()).unwrap();
+    assert_eq!(settings.admission_key, Some(path));
+}
+
+#[test]
+fn a_reader_that_stops_early_gets_a_quiet_end() {
+    let dir = tempfile::tempdir().unwrap();
+    let init = format!("init {SITE} {KME}");
+    for arguments in [
+        "demo",
+        "groups",
+        "completions bash",
+        "admission-key key.pem",
+        &init,
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = qkdkem();
+        command.current_dir(&dir).args(arguments.split(' '));
+        let output = command.stdout(writer).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success() && !errors.contains("pipe"),
+            "{arguments}: {errors}"
+        );
+    }
 }

@@ -20,6 +20,7 @@ mod init;
 mod kme;
 mod lifecycle;
 mod limits;
+mod lock;
 mod openssl_conf;
 mod operation;
 mod outages;

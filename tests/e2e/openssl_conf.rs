@@ -73,7 +73,7 @@ fn the_doctor_reports_a_file_that_cannot_give_qkd_or_allows_more() {
         .flatten()
     {
         let lab = Lab::default();
-        let service = Service::new(&lab, "bob", openssl);
+        let service = Service::new(&lab, "bob", openssl).unlocked();
         // In this flow, a client's hello alone would draw a key.
         service.host.clone().flow("client");
         let cnf = service.read("openssl.cnf") + ".include later.cnf\n";
@@ -101,7 +101,7 @@ fn the_doctor_reports_a_file_that_cannot_give_qkd_or_allows_more() {
 #[test]
 fn a_mandatory_property_stops_tls_instead_of_dropping_qkd() {
     let lab = Lab::default();
-    let service = |site| Service::new(&lab, site, &OpenSsl::system());
+    let service = |site| Service::new(&lab, site, &OpenSsl::system()).unlocked();
     let (alice, server) = (service("alice"), service("bob").classical().s_server(&[]));
     let mut cc = alice.command("cc");
     cc.args(["-Wall", "-Werror", "-shared", "-fPIC", "-o", "like_fips.so"]);

@@ -89,6 +89,7 @@ fn it_counts_the_bytes_that_cross_the_wire() {
 fn a_classical_handshake_is_a_failure_or_a_comparison() {
     let lab = Lab::default();
     let [alice, bob] = sites(&lab);
+    let bob = bob.unlocked();
     let (mixed, strict) = (
         bob.s_server(&["-groups", &format!("{TRIPLE}:X25519")]),
         bob.s_server(&[]),
@@ -185,7 +186,9 @@ fn each_failure_names_its_cause_in_the_document() {
 fn prometheus_takes_its_output_on_success_and_failure() {
     let lab = Lab::default();
     let [alice, bob] = sites(&lab);
-    let server = bob.s_server(&["-groups", &format!("{TRIPLE}:X25519")]);
+    let server = bob
+        .unlocked()
+        .s_server(&["-groups", &format!("{TRIPLE}:X25519")]);
     let labels = format!("{{target=\"127.0.0.1:{}\",group=\"{TRIPLE}\"", server.port);
     for (flags, sample) in [
         (

@@ -5,7 +5,7 @@ use std::fs;
 use qkdkem_supply::Reason;
 use qkdkem_tests::*;
 
-pub(crate) const PROGRAMS: [(&str, &str); 21] = [
+pub(crate) const PROGRAMS: [(&str, &str); 27] = [
     ("s_server", "s_server.sh"),
     ("s_client", "s_client.sh"),
     ("nginx", "nginx.conf"),
@@ -27,6 +27,12 @@ pub(crate) const PROGRAMS: [(&str, &str); 21] = [
     ("openvpn-client", "openvpn-client.conf"),
     ("postfix", "postfix.cf"),
     ("postfix-client", "postfix-client.cf"),
+    ("redis", "redis.conf"),
+    ("redis-cli", "redis-cli.sh"),
+    ("mosquitto", "mosquitto.conf"),
+    ("mosquitto_pub", "mosquitto_pub.sh"),
+    ("rsyslog", "rsyslog.conf"),
+    ("rsyslog-client", "rsyslog-client.conf"),
 ];
 
 /// Debian's nginx and curl, and conda-forge's.

@@ -45,6 +45,19 @@ fn over_014() {
 }
 
 #[test]
+fn under_the_lock() {
+    let lab = Lab::default();
+    let [alice, bob] = ["alice", "bob"].map(|site| {
+        let service = Service::new(&lab, site, &OpenSsl::system());
+        // The program sets its own groups, in library contexts of its own.
+        let service = service.cnf_line("ssl_conf", "");
+        std::fs::copy(service.dir.join("openssl.cnf"), service.host.cnf()).unwrap();
+        service.host
+    });
+    memcheck(&lab, &alice, &bob);
+}
+
+#[test]
 fn over_004_and_through_an_agent() {
     let lab = Lab::new(Spec::default().api(Api::Etsi004Tcp));
     let bob = lab.host("bob").with_agent("");

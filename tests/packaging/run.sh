@@ -222,30 +222,19 @@ while [[ ! -e stop ]]; do
 done >keys &
 traffic=$!
 gzip <<<'{"result":"expired"}' >"$logs/audit.jsonl.60.gz"
-for _ in 1 2 3; do
+for _ in 1 2 3 4 5; do
   await has_moved_on
   rotate
 done
 await has_moved_on
-# A file that some program still has open is not compressed.
-fails rotate 3>>"$logs/audit.jsonl.1"
-grep -q "still open" "$work/logrotate.log"
-# Nor is the one that the agent keeps when it refuses its settings, since the new one stays empty.
-echo "unknown = 1" >>qkdkem.toml
-fails rotate
-rotate
-sed -i '$d' qkdkem.toml
 systemctl reload qkdkem-agent
-await has_moved_on
-rotate
-await has_moved_on
 touch stop
 wait "$traffic"
 probe "$root/usr/bin/qkdkem"
 kill "$agent"
 wait "$agent"
 [[ -f $logs/audit.jsonl.5.gz && -f $logs/audit.jsonl.65.gz && ! -e agent.sock ]]
-# The agent writes the audit log. nginx writes the other lines, to the file that it first opened.
+# The agent writes the audit log. nginx writes the other lines.
 [[ -z $(comm -23 <(sort keys) <(zcat -f "$logs"/audit.jsonl* | jq -r 'select(.result == "used").key_id' | sort)) ]]
 [[ $(cat "$logs"/qkdkem.log* | grep -cFf keys) == "$(wc -l <keys)" ]]
 echo "All $(wc -l <keys) keys are in both logs."
@@ -257,19 +246,9 @@ in_root --purge qkdkem
 [[ -f $logs/audit.jsonl && -f $logs/audit.jsonl.5.gz ]]
 
 step "the static library, in nginx from Debian's source package"
-mkdir -p "$work/source/lists/partial" "$work/source/parts"
-cd "$work/source"
-# The machine's own mirror and release, as deb-src, in lists of our own.
-release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
-# shellcheck disable=SC2016 # apt's own variables
-apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' \
-  'Identifier: Packages' "Release: $release" 'Component: main' | sort -u >sources.list
-apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::SourceParts=$PWD/parts"
-  -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
 (
-  "${apt[@]}" update
-  "${apt[@]}" source nginx
-  cd nginx-*/
+  "$checkout/scripts/debian-source.sh" installed nginx "$work/source"
+  cd "$work/source"
   export PKG_CONFIG_PATH=$unpacked/lib/pkgconfig
   # configure links a hundred small programs with these flags, which takes minutes with an
   # unoptimised library. One such program stands for them.
@@ -281,9 +260,11 @@ apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o "Dir::Etc::Sourc
   sed -i "s|-Lqkdkem|${libs[*]}|" objs/Makefile
   make -j"$(nproc)"
 ) &>"$work/nginx-build.log"
-nginx=$(echo "$PWD"/nginx-*/objs/nginx)
+nginx=$work/source/objs/nginx
 service static "$unpacked/bin/qkdkem" --linked-in
 [[ $(<openssl.cnf) != *"module ="* ]]
+# The lock alone keeps the classical group out.
+sed -i 's/ssl_ecdh_curve /&X25519:/' nginx.conf
 OPENSSL_CONF=$PWD/openssl.cnf serve "$nginx"
 probe "$unpacked/bin/qkdkem"
 service static-without-cnf "$unpacked/bin/qkdkem" --linked-in

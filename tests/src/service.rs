@@ -123,6 +123,12 @@ impl Service {
         self
     }
 
+    /// Writes its `openssl.cnf` anew, without the lock.
+    pub fn unlocked(self) -> Self {
+        self.init(&["--allow-other-tls"]);
+        self
+    }
+
     /// Takes its `openssl.cnf` away, which leaves an ordinary OpenSSL.
     pub fn classical(self) -> Self {
         fs::remove_file(self.dir.join("openssl.cnf")).unwrap();

@@ -3,19 +3,21 @@
 //! An `s_server` runs under the file and gets hellos without a key share, so no key is spent.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use qkdkem_harness::cnf::LOCKED_NAME;
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::read_bytes;
 
 use super::report::{Problem, Report};
 use super::trial::{self, Server};
-use crate::probe::downgrades::{Hello, chosen_group};
+use crate::probe::downgrades::{CLASSICAL_GROUPS, Hello, chosen_group};
 use qkdkem_libssl::Conf;
 
 const CHECK: &str = "openssl.cnf";
+const LOCK: &str = "lock";
 const WRITE_ANEW: &str = "write the file anew with `qkdkem init --config FILE --force`";
 const LOOK_FURTHER_DOWN: &str = "look for a later line or `.include` that replaces it";
 
@@ -28,10 +30,30 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     if trial::output(&path, &["version"]).is_err() {
         return report.skip(CHECK, "this needs the openssl program");
     }
-    let Some((server, group)) = report.require(CHECK, gives_qkd(&path)) else {
+    let Some(conf) = report.require(CHECK, parse(&path)) else {
         return;
     };
-    let Some(others) = report.require(CHECK, ways_around(&server)) else {
+    let Some((server, group)) = report.require(CHECK, gives_qkd(&path, &conf)) else {
+        return;
+    };
+    match (our_line(&conf, c"lock").is_some(), left_open(&path)) {
+        (_, Err(problem)) => report.fail(LOCK, problem),
+        (true, Ok(None)) => report.ok(LOCK, format!(
+            "under this file, TLS without QKD fails even if the program asks for it, often with \"no \
+             suitable groups\"; if it needs ordinary TLS too, {WRITE_ANEW} and --allow-other-tls"
+        )),
+        (true, Ok(Some(open))) => {
+            let cause = format!("the file asks for the lock, but leaves {open} open");
+            report.fail(LOCK, Problem::new(cause, WRITE_ANEW));
+        }
+        (false, Ok(open)) => {
+            let open = open.unwrap_or_else(|| "other groups".to_owned());
+            let cause = format!("the file does not lock, so a program that asks for {open} gets no QKD");
+            let fix = format!("unless it needs ordinary TLS too, {WRITE_ANEW}");
+            report.warn(LOCK, Problem::new(cause, fix));
+        }
+    }
+    let Some(others) = report.require(CHECK, ways_around(&server, &conf)) else {
         return;
     };
     let gives = format!("{} gives {group}", path.display());
@@ -65,8 +87,7 @@ fn means_qkd_alone(path: &Path) -> bool {
 }
 
 /// A server under the file, and the QKD group that it takes.
-fn gives_qkd(path: &Path) -> Result<(Server, String), Problem> {
-    let conf = parse(path)?;
+fn gives_qkd(path: &Path, conf: &Conf) -> Result<(Server, String), Problem> {
     let fails = |cause: &str, fix: &str| Problem::new(format!("{}: {cause}", path.display()), fix);
 
     let properties = conf.follow(&[c"openssl_conf", c"alg_section", c"default_properties"]);
@@ -74,7 +95,7 @@ fn gives_qkd(path: &Path) -> Result<(Server, String), Problem> {
     let providers = trial::output(path, &["list", "-providers"])?;
     let lists = |name| providers.lines().any(|line| line.trim() == name);
     let kems = trial::output(path, &["list", "-kem-algorithms"])?;
-    if lists("qkdkem") && !kems.contains("qkd_") && properties.or(fips_mode).is_some() {
+    if lists("name: qkdkem") && !kems.contains("qkd_") && properties.or(fips_mode).is_some() {
         return Err(fails(
             "a mandatory default property hides qkdkem's groups",
             "make it optional, as in `default_properties = ?fips=yes`, or remove it",
@@ -92,7 +113,7 @@ fn gives_qkd(path: &Path) -> Result<(Server, String), Problem> {
             WRITE_ANEW,
         ));
     }
-    if let Some(settings) = conf.follow(&[c"openssl_conf", c"providers", c"qkdkem", c"config"]) {
+    if let Some(settings) = our_line(conf, c"config") {
         Settings::load(Path::new(OsStr::from_bytes(settings.to_bytes()))).map_err(|error| {
             fails(
                 &format!(
@@ -104,7 +125,7 @@ fn gives_qkd(path: &Path) -> Result<(Server, String), Problem> {
         })?;
     }
 
-    let server = Server::start(path)?;
+    let server = Server::start(path, &[])?;
     match server.answer(Hello::Qkd)? {
         Some(hello) => Ok((server, chosen_group(&hello))),
         None => Err(fails(
@@ -112,6 +133,31 @@ fn gives_qkd(path: &Path) -> Result<(Server, String), Problem> {
             &format!("name one in `Groups`, and {LOOK_FURTHER_DOWN}"),
         )),
     }
+}
+
+/// The section of our provider, under either of its names.
+fn our_section(conf: &Conf) -> Option<&CStr> {
+    [LOCKED_NAME, "qkdkem"]
+        .into_iter()
+        .find_map(|name| conf.follow(&[c"openssl_conf", c"providers", &CString::new(name).ok()?]))
+}
+
+fn our_line<'a>(conf: &'a Conf, name: &CStr) -> Option<&'a CStr> {
+    conf.get(our_section(conf)?, name)
+        .filter(|it| !it.is_empty())
+}
+
+/// What a program could still choose in place of QKD. The lock closes each group that a provider
+/// advertises, or else lets no server start and names the group, so a few stand for all here.
+fn left_open(path: &Path) -> Result<Option<String>, Problem> {
+    const DERIVE: &str =
+        "kdf -keylen 16 -kdfopt digest:SHA256 -kdfopt secret:a -kdfopt seed:b TLS1-PRF";
+    let server = Server::start(path, &["-groups", CLASSICAL_GROUPS])?;
+    if let Some(hello) = server.answer(Hello::Classical)? {
+        return Ok(Some(chosen_group(&hello)));
+    }
+    let derived = trial::output(path, &Vec::from_iter(DERIVE.split(' ')))?;
+    Ok((!derived.is_empty()).then(|| "TLS 1.2".to_owned()))
 }
 
 fn parse(path: &Path) -> Result<Conf, Problem> {
@@ -129,14 +175,17 @@ fn parse(path: &Path) -> Result<Conf, Problem> {
 }
 
 /// Fails on what neither policy allows. Returns a classical group that the server takes.
-fn ways_around(server: &Server) -> Result<Option<String>, Problem> {
+fn ways_around(server: &Server, conf: &Conf) -> Result<Option<String>, Problem> {
     if server.answer(Hello::Tls12)?.is_some() {
         return Err(Problem::new(
             "it allows TLS 1.2, which has no QKD",
             format!("set `MinProtocol = TLSv1.3`, and {LOOK_FURTHER_DOWN}"),
         ));
     }
-    if server.trace_of_a_client()?.contains(" psk_ke (0)") {
+    if server
+        .trace_of_a_client(our_section(conf).unwrap_or_default())?
+        .contains(" psk_ke (0)")
+    {
         return Err(Problem::new(
             "it lets a session resume without a new key",
             "take AllowNoDHEKEX out of `Options`",

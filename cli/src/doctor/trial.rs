@@ -1,11 +1,12 @@
 //! The `openssl` program under a service's `openssl.cnf`, where a faulty file can do us no harm.
 
+use std::ffi::CStr;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use qkdkem_harness::Process;
+use qkdkem_harness::{Process, cnf};
 use tempfile::NamedTempFile;
 
 use super::report::Problem;
@@ -32,7 +33,7 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) fn start(cnf: &Path) -> Result<Self, Problem> {
+    pub(super) fn start(cnf: &Path, flags: &[&str]) -> Result<Self, Problem> {
         let pem = output(
             "/dev/null".as_ref(),
             &Vec::from_iter(MAKE_CERTIFICATE.split(' ')),
@@ -41,7 +42,7 @@ impl Server {
         std::fs::write(&certificate, pem).map_err(cannot_run)?;
         let mut command = openssl(cnf);
         command.args(["s_server", "-www", "-accept", "127.0.0.1:0", "-cert"]);
-        command.arg(certificate.path());
+        command.arg(certificate.path()).args(flags);
         let process =
             Process::spawn(&mut command).map_err(|error| cannot_run(error.root_cause()))?;
 
@@ -67,13 +68,24 @@ impl Server {
             .map_err(|error| Problem::new(format!("s_server failed: {error:#}"), "run this again"))
     }
 
-    /// The messages of a client under the same file. Its group is classical, so it takes no key.
-    pub(super) fn trace_of_a_client(&self) -> Result<String, Problem> {
-        let address = self.address.to_string();
-        let arguments = [
-            "s_client", "-trace", "-groups", "P-256", "-connect", &address,
+    /// The messages of a client under the same file. Its group is classical, so that it takes no
+    /// key, and for that the lock in our provider's `section` is lifted.
+    pub(super) fn trace_of_a_client(&self, section: &CStr) -> Result<String, Problem> {
+        let included = cnf::quote(self.cnf.as_ref()).map_err(cannot_run)?;
+        let text = [
+            b".include ",
+            &included[..],
+            b"\n[",
+            section.to_bytes(),
+            b"]\nlock =\n",
         ];
-        output(&self.cnf, &arguments)
+        let unlocked = NamedTempFile::new().map_err(cannot_run)?;
+        std::fs::write(&unlocked, text.concat()).map_err(cannot_run)?;
+        let command = format!(
+            "s_client -provider default -trace -groups P-256 -connect {}",
+            self.address
+        );
+        output(unlocked.path(), &Vec::from_iter(command.split(' ')))
     }
 }
 

@@ -21,7 +21,7 @@ pub(super) fn run(site: &site::Args, dir: &Path) -> anyhow::Result<()> {
     for note in site::notes(&settings) {
         eprintln!("Note: {note}.");
     }
-    let config = program::shell_word(&path);
+    let config = program::shell_word(&path)?;
     eprintln!("Check the site: qkdkem doctor --config {config}");
     Ok(())
 }

@@ -6,11 +6,14 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use qkdkem_supply::settings::read_bytes;
 use tempfile::NamedTempFile;
 
-/// Writes every file, or none if one is in the way. All are in `dir`.
+/// Writes every file, or none if another is in the way. All are in `dir`.
 pub(super) fn write_all(dir: &Path, files: &[(&Path, Vec<u8>)], force: bool) -> anyhow::Result<()> {
-    for (path, _) in files {
+    let is_there = |path: &Path, text: &[u8]| read_bytes(path).is_ok_and(|old| *old == *text);
+    let files = Vec::from_iter(files.iter().filter(|(path, text)| !is_there(path, text)));
+    for (path, _) in &files {
         let name = path.display();
         ensure!(
             !path.is_dir(),
@@ -18,7 +21,7 @@ pub(super) fn write_all(dir: &Path, files: &[(&Path, Vec<u8>)], force: bool) -> 
         );
         ensure!(
             force || path.symlink_metadata().is_err(),
-            "{name} exists, and nothing was written; add --force to replace it, or choose another --dir \
+            "{name} exists and differs, so it was not written; add --force to replace it, or choose another --dir \
              (with --config FILE to keep a site's settings)",
         );
     }

@@ -7,22 +7,23 @@ mod program;
 mod site;
 mod strongswan;
 
-use std::io::{self, Write};
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
+use qkdkem_harness::cnf::{Cnf, Rules};
+use qkdkem_harness::module;
 use qkdkem_hybrid::{Group, Layout};
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::Flow;
 
 use self::policy::{Choice, Policy, Release};
-use self::program::Program;
-use qkdkem_harness::{Cnf, module};
+use self::program::{Program, shell_word};
 
 /// Write qkdkem.toml and an openssl.cnf for one service, and print the program's own lines.
 ///
-/// Changes nothing system-wide, and replaces no file without --force.
+/// Changes nothing system-wide, and replaces no file without --force. Under the openssl.cnf, all of
+/// the program's TLS uses QKD or fails, unless you say --allow-other-tls or --policy prefer.
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The program to print a configuration for
@@ -31,6 +32,12 @@ pub(crate) struct Args {
     /// What happens to a peer without QKD
     #[arg(long, value_enum, default_value_t)]
     policy: Policy,
+    /// Write no lock, for a process that also makes ordinary TLS connections
+    #[arg(long)]
+    allow_other_tls: bool,
+    /// Have this service take keys shared with this peer alone; repeat it for several
+    #[arg(long, value_name = "ID")]
+    only_peer: Vec<String>,
     /// The QKD group
     #[arg(long, value_name = "NAME", default_value = program::RECIPE_GROUP, value_parser = group)]
     group: &'static Group,
@@ -63,6 +70,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let choice = Choice {
         policy: args.policy,
+        is_locked: args.policy == Policy::Require && !args.allow_other_tls,
         group: args.group,
         release: args.openssl_version.unwrap_or_else(Release::linked),
     };
@@ -89,6 +97,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         "the policy \"prefer\" needs the server flow, and so ETSI 014: in the client flow each \
          connection to a classical server would waste a key. Use that flow, or --policy require",
     );
+    check_only_peers(&args, &settings)?;
     let cnf = if is_strongswan {
         strongswan::text(&choice, &settings_path)?
     } else {
@@ -99,13 +108,18 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             module: module.as_deref(),
             settings: Some(&settings_path),
         }
-        .fail_closed(&choice.groups())?
+        .for_service(Rules {
+            groups: &choice.groups(),
+            is_locked: choice.is_locked,
+            only_peers: &args.only_peer,
+        })?
     };
     outputs.push((&cnf_path, cnf));
+    let (config, cnf) = (shell_word(&settings_path)?, shell_word(&cnf_path)?);
+    // Standard output holds the program's file alone, so that it can be redirected. It is printed
+    // even if a file is in the way, since the shell has emptied the last copy by now.
+    print!("{}", args.program.lines(&choice, &cnf_path)?);
     files::write_all(&dir, &outputs, args.force)?;
-
-    // Standard output holds the program's file alone, so that it can be redirected.
-    io::stdout().write_all(args.program.lines(&choice, &cnf_path).as_bytes())?;
     for (path, _) in &outputs {
         eprintln!("Wrote {}", path.display());
     }
@@ -121,8 +135,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     {
         eprintln!("Note: {note}.");
     }
-    let config = program::shell_word(&settings_path);
-    let cnf = program::shell_word(&cnf_path);
     if is_strongswan {
         eprintln!("Check the site:  qkdkem doctor --config {config}");
         eprintln!("Load the plugin: copy {cnf} to /etc/strongswan.d, and restart strongSwan");
@@ -141,6 +153,32 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!("Check the service: qkdkem probe HOST:PORT{flags}, from a peer");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A client knows which site it calls, and should refuse a key that another site shares with it.
+fn check_only_peers(args: &Args, settings: &Settings) -> anyhow::Result<()> {
+    for peer in &args.only_peer {
+        // A file that only names an agent lists none.
+        ensure!(
+            !peer.trim().is_empty()
+                && (settings.peers.is_empty() || settings.peers.find(peer).is_some()),
+            "--only-peer {peer:?} is not among the site's peers; give the `sae_id` of one",
+        );
+    }
+    if settings.peers.len() > 1 {
+        ensure!(
+            args.group.layout != Layout::Paper || args.only_peer.len() == 1,
+            "the site has several peers, and a handshake in {} does not say which one is meant; \
+             name it with one --only-peer, or use a triple hybrid",
+            args.group.name,
+        );
+        ensure!(
+            !args.program.is_client() || !args.only_peer.is_empty(),
+            "the site has several peers, and any of them could answer this client; name the one \
+             that it calls with --only-peer",
+        );
+    }
+    Ok(())
 }
 
 fn find_module(named: Option<&Path>) -> anyhow::Result<PathBuf> {

@@ -44,6 +44,8 @@ impl FromStr for Release {
 
 pub(super) struct Choice {
     pub(super) policy: Policy,
+    /// Whether the process can have no TLS without QKD.
+    pub(super) is_locked: bool,
     pub(super) group: &'static Group,
     pub(super) release: Release,
 }
@@ -71,9 +73,16 @@ impl Choice {
         iter::once(self.group.code_point).chain(others.iter().copied())
     }
 
-    /// What this choice cannot promise.
+    /// What this choice rules out, or cannot promise.
     pub(super) fn notes(&self, program: Program) -> Vec<String> {
         let mut notes = Vec::new();
+        if self.is_locked && program != Program::Strongswan {
+            notes.push(
+                "under this openssl.cnf, all of the program's TLS uses QKD or fails. If it needs \
+                 ordinary TLS too, add --allow-other-tls"
+                    .to_owned(),
+            );
+        }
         if self.policy == Policy::Require {
             return notes;
         }

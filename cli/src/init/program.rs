@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use super::policy::Choice;
+use anyhow::{Context, Result, ensure};
+
+use super::policy::{Choice, Policy};
 
 /// The group that the recipes name, and its code point.
 pub(super) const RECIPE_GROUP: &str = "qkd_x25519mlkem768";
@@ -60,6 +62,19 @@ pub(super) enum Program {
     Postfix,
     /// A transport for mail to another site
     PostfixClient,
+    /// A Redis server
+    Redis,
+    /// One Redis command
+    RedisCli,
+    /// An MQTT broker
+    Mosquitto,
+    /// One MQTT message
+    #[value(name = "mosquitto_pub")]
+    MosquittoPub,
+    /// A port for logs from another site
+    Rsyslog,
+    /// A forwarder of logs to another site
+    RsyslogClient,
     /// Either end of an IPsec tunnel; writes the plugin's qkdkem.conf in place of openssl.cnf
     Strongswan,
 }
@@ -70,35 +85,78 @@ enum Start {
     Itself,
     /// By this command, under `OPENSSL_CONF`.
     Command(&'static str),
+    /// Likewise, but only if that file loads the provider. The program cannot name our group, and
+    /// so would not notice.
+    Checked(&'static str),
     /// By this command, which needs no variable.
     Reload(&'static str),
 }
 
 impl Program {
-    pub(super) fn lines(self, choice: &Choice, cnf: &Path) -> String {
+    pub(super) fn is_client(self) -> bool {
+        use Program::*;
+        matches!(
+            self,
+            NginxClient
+                | Curl
+                | Python
+                | SClient
+                | HaproxyClient
+                | NodeClient
+                | StunnelClient
+                | Psql
+                | OpenvpnClient
+                | PostfixClient
+                | RedisCli
+                | MosquittoPub
+                | RsyslogClient
+        )
+    }
+
+    pub(super) fn lines(self, choice: &Choice, cnf: &Path) -> Result<String> {
+        let variable = format!("OPENSSL_CONF={}", shell_word(cnf)?);
+        let cnf = cnf.to_string_lossy();
+        if matches!(self, Self::Postfix | Self::PostfixClient) {
+            ensure!(
+                !cnf.contains(['$', '{', '}']),
+                "Postfix would read a `$` or a brace in {cnf:?} as its own; choose another --dir",
+            );
+            ensure!(
+                choice.is_locked || choice.policy == Policy::Prefer,
+                "some versions of Postfix drop QKD silently unless they are locked. Leave out \
+                 --allow-other-tls: only the service in this recipe reads the file",
+            );
+        }
         let (recipe, start) = self.recipe();
         let lines = recipe.split_inclusive('\n');
-        let recipe = String::from_iter(lines.map(|line| adapt(line, choice, cnf)));
-        let variable = format!("OPENSSL_CONF={}", shell_word(cnf));
+        let recipe = String::from_iter(lines.map(|line| adapt(line, choice, &cnf)));
         let command = match start {
-            Start::Itself => return recipe.replacen('\n', &format!("\nexport {variable}\n"), 1),
+            Start::Itself => {
+                return Ok(recipe.replacen('\n', &format!("\nexport {variable}\n"), 1));
+            }
             Start::Command(command) => format!("{variable} {command}"),
+            Start::Checked(command) => {
+                format!(
+                    "{variable} sh -c 'openssl list -providers | grep qkdkem && exec {command}'"
+                )
+            }
             Start::Reload(command) => command.to_owned(),
         };
         let mark = match self {
             Self::Node | Self::NodeClient => "//",
             _ => "#",
         };
-        format!(
+        Ok(format!(
             "{mark} Adjust the addresses and certificates, then run:\n{mark}   {command}\n{recipe}"
-        )
+        ))
     }
 
     fn recipe(self) -> (&'static str, Start) {
-        use Start::{Command, Itself, Reload};
+        use Start::{Checked, Command, Itself, Reload};
         const NGINX: Start = Command(r#"nginx -p "$PWD" -c nginx.conf -e error.log"#);
         const STUNNEL: Start = Command("stunnel stunnel.conf");
         const OPENVPN: Start = Command("openvpn openvpn.conf");
+        const RSYSLOG: Start = Checked("rsyslogd -C -n -iNONE -f rsyslog.conf");
         macro_rules! text {
             ($name:literal) => {
                 include_str!(concat!("../../../recipes/", $name))
@@ -129,13 +187,22 @@ impl Program {
             Self::OpenvpnClient => (text!("openvpn-client.conf"), OPENVPN),
             Self::Postfix => (text!("postfix.cf"), Reload("postfix reload")),
             Self::PostfixClient => (text!("postfix-client.cf"), Reload("postfix reload")),
+            Self::Redis => (text!("redis.conf"), Checked("redis-server redis.conf")),
+            Self::RedisCli => (text!("redis-cli.sh"), Itself),
+            Self::Mosquitto => (
+                text!("mosquitto.conf"),
+                Checked("mosquitto -c mosquitto.conf"),
+            ),
+            Self::MosquittoPub => (text!("mosquitto_pub.sh"), Itself),
+            Self::Rsyslog => (text!("rsyslog.conf"), RSYSLOG),
+            Self::RsyslogClient => (text!("rsyslog-client.conf"), RSYSLOG),
             Self::Strongswan => (text!("swanctl.conf"), Reload("swanctl --load-all")),
         }
     }
 }
 
 /// A recipe's line, with the chosen groups and the real `openssl.cnf`.
-fn adapt(line: &str, choice: &Choice, cnf: &Path) -> String {
+fn adapt(line: &str, choice: &Choice, cnf: &str) -> String {
     if line.contains(RECIPE_CODE_POINT) {
         // This names one group, where all other lines take a list.
         let code_point = format!("{:#06x}", choice.group.code_point);
@@ -146,17 +213,17 @@ fn adapt(line: &str, choice: &Choice, cnf: &Path) -> String {
     let list = format!("[{}]", Vec::from_iter(code_points).join(", "));
     line.replace(RECIPE_GROUP, &choice.groups())
         .replace(RECIPE_LIST, &list)
-        .replace(RECIPE_CNF, &cnf.to_string_lossy())
+        .replace(RECIPE_CNF, cnf)
 }
 
-/// A path, quoted if a shell would need that.
-pub(super) fn shell_word(path: &Path) -> String {
-    let text = path.to_string_lossy();
-    match text
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c))
-    {
-        true => text.into_owned(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
+/// A path for a shell command. That may stand in a comment, so the path must not end the line.
+pub(super) fn shell_word(path: &Path) -> Result<String> {
+    let ends_a_line = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+    let text = path.to_str().filter(|text| !text.contains(ends_a_line));
+    let text = text.with_context(|| {
+        format!(
+            "{path:?} has a control character or is not UTF-8; rename it, or choose another --dir"
+        )
+    })?;
+    Ok(shlex::try_quote(text)?.into())
 }

@@ -9,7 +9,7 @@ use toml::Value;
 use super::policy::Policy;
 
 /// The flags that are about the whole site, and so mean nothing with `--add`.
-const NOT_ADDED: [&str; 10] = [
+const NOT_ADDED: [&str; 12] = [
     "sae_id",
     "flow",
     "keys_per_second",
@@ -19,6 +19,8 @@ const NOT_ADDED: [&str; 10] = [
     "agent",
     "program",
     "policy",
+    "allow_other_tls",
+    "only_peer",
     "group",
 ];
 
@@ -80,6 +82,9 @@ pub(super) struct Args {
     /// A bearer token for the KME
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Let tcp:// carry keys in clear to another host
+    #[arg(long)]
+    danger_allow_plaintext: bool,
     /// Which end draws the key when this host is the client [default: server; client over ETSI 004]
     #[arg(long, value_parser = ["server", "client"])]
     flow: Option<String>,
@@ -179,6 +184,10 @@ impl Args {
         toml.set("api", Some(if self.is_004() { "004" } else { "014" }));
         toml.set("streams", self.streams.as_deref());
         toml.set("url", one_or_many(&self.kme));
+        toml.set(
+            "danger_allow_plaintext",
+            self.danger_allow_plaintext.then_some(true),
+        );
         toml.set("name", self.kme_name.as_deref());
         toml.set("pin", one_or_many(&self.pin));
         for (name, path) in [

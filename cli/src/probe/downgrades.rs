@@ -18,7 +18,7 @@ use super::wire;
 use qkdkem_libssl::Ticket;
 
 /// The groups to offer when libssl is to make a handshake without QKD.
-pub(super) const CLASSICAL_GROUPS: &str = "X25519:P-256:P-384";
+pub(crate) const CLASSICAL_GROUPS: &str = "X25519:P-256:P-384";
 
 type Codes = &'static [RangeInclusive<u16>];
 
@@ -69,8 +69,9 @@ pub(super) fn try_all(client: &Client, target: &Target, ticket: Option<&Ticket>)
             "it accepts {group}; list QKD groups alone, on a port of their own"
         ))
     });
-    let tls12 = ask(Hello::Tls12).map(|hello| {
-        hello.map(|_| "it accepts TLS 1.2, which has no QKD; allow TLS 1.3 alone".to_owned())
+    let tls12 = ask(Hello::Tls12).and_then(|hello| {
+        let accepts = hello.is_some() && !client.is_locked_out_of_tls12(target)?;
+        Ok(accepts.then(|| "it accepts TLS 1.2, which has no QKD; allow TLS 1.3 alone".to_owned()))
     });
     let resumption = ticket.map_or(Ok(None), |ticket| resumption(client, target, ticket));
     let early_data = ticket.filter(|ticket| ticket.allows_early_data).map(|_| {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use openssl::ssl::{self, Ssl, SslMethod, SslOptions, SslStream, SslVerifyMode};
+use openssl::ssl::{self, Ssl, SslMethod, SslOptions, SslStream, SslVerifyMode, SslVersion};
 use openssl::x509::verify::{X509CheckFlags, X509VerifyFlags};
 use openssl::x509::{X509, X509VerifyResult};
 use qkdkem_hybrid::Group;
@@ -22,6 +22,8 @@ use qkdkem_libssl::{self as libssl, Library, Recorder, Ticket};
 
 /// `SSL_OP_ALLOW_NO_DHE_KEX`
 const RESUME_WITHOUT_KEY_EXCHANGE: SslOptions = SslOptions::from_bits_retain(1 << 10);
+/// `SSL_R_TLSV1_ALERT_INTERNAL_ERROR`
+const ALERT_INTERNAL_ERROR: i32 = 1080;
 /// How much a server may send before its tickets.
 const MAX_SKIPPED: u64 = 1 << 16;
 
@@ -82,6 +84,26 @@ impl Client {
             }),
             Err(error) => Err(explain(&error, stream.ssl().verify_result(), groups)),
         }
+    }
+
+    /// A locked server may answer a TLS 1.2 hello, and fail only when it comes to derive the keys.
+    pub(super) fn is_locked_out_of_tls12(&self, target: &Target) -> anyhow::Result<bool> {
+        let mut builder = self.library.builder(SslMethod::tls_client())?;
+        builder.set_max_proto_version(Some(SslVersion::TLS1_2))?;
+        let mut ssl = Ssl::new(&builder.build())?;
+        if self.name(target).parse::<IpAddr>().is_err() {
+            ssl.set_hostname(self.name(target))?;
+        }
+        let mut stream = SslStream::new(ssl, self.socket(target)?)?;
+        let Err(error) = stream.connect() else {
+            return Ok(false);
+        };
+        let queue = error.ssl_error().map_or(&[][..], |stack| stack.errors());
+        let had_hello = stream.ssl().peer_certificate().is_some();
+        Ok(had_hello
+            && queue
+                .iter()
+                .any(|it| it.reason_code() == ALERT_INTERNAL_ERROR))
     }
 
     fn ssl(&self, name: &str, groups: &str, ticket: Option<&Ticket>) -> anyhow::Result<Ssl> {

@@ -3,7 +3,7 @@
 //! The probe reads the client's hello, refuses it, and watches what the client does next. No
 //! handshake is made, so it needs no certificate, settings or key.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::process::ExitCode;
@@ -61,7 +61,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         true => format!("{:#}\n", serde_json::json!(report)),
         false => report.text(),
     };
-    io::stdout().write_all(text.as_bytes())?;
+    print!("{text}");
     Ok(match report.ok {
         true => ExitCode::SUCCESS,
         false => ExitCode::FAILURE,

@@ -11,7 +11,6 @@ mod starttls;
 pub(crate) mod target;
 mod wire;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub(crate) use self::args::Args;
@@ -30,7 +29,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     report.ok = report.error.is_none();
     let format = if args.json { Format::Json } else { args.format };
-    io::stdout().write_all(report.render(format)?.as_bytes())?;
+    print!("{}", report.render(format)?);
     Ok(match report.ok {
         true => ExitCode::SUCCESS,
         false => ExitCode::FAILURE,

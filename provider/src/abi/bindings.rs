@@ -6,6 +6,7 @@ pub const OSSL_PARAM_UTF8_STRING: u32 = 4;
 pub const OSSL_PARAM_OCTET_STRING: u32 = 5;
 pub const OSSL_PARAM_UTF8_PTR: u32 = 6;
 pub const OSSL_FUNC_CORE_GET_PARAMS: u32 = 2;
+pub const OSSL_FUNC_CORE_GET_LIBCTX: u32 = 4;
 pub const OSSL_FUNC_CORE_NEW_ERROR: u32 = 5;
 pub const OSSL_FUNC_CORE_SET_ERROR_DEBUG: u32 = 6;
 pub const OSSL_FUNC_CORE_VSET_ERROR: u32 = 7;
@@ -15,8 +16,12 @@ pub const OSSL_FUNC_PROVIDER_GET_PARAMS: u32 = 1026;
 pub const OSSL_FUNC_PROVIDER_QUERY_OPERATION: u32 = 1027;
 pub const OSSL_FUNC_PROVIDER_GET_REASON_STRINGS: u32 = 1029;
 pub const OSSL_FUNC_PROVIDER_GET_CAPABILITIES: u32 = 1030;
+pub const OSSL_OP_KDF: u32 = 4;
 pub const OSSL_OP_KEYMGMT: u32 = 10;
 pub const OSSL_OP_KEM: u32 = 14;
+pub const OSSL_FUNC_KDF_NEWCTX: u32 = 1;
+pub const OSSL_FUNC_KDF_FREECTX: u32 = 3;
+pub const OSSL_FUNC_KDF_DERIVE: u32 = 5;
 pub const OSSL_KEYMGMT_SELECT_PRIVATE_KEY: u32 = 1;
 pub const OSSL_KEYMGMT_SELECT_PUBLIC_KEY: u32 = 2;
 pub const OSSL_KEYMGMT_SELECT_KEYPAIR: u32 = 3;
@@ -81,6 +86,18 @@ pub struct async_wait_ctx_st {
 pub type ASYNC_WAIT_CTX = async_wait_ctx_st;
 pub type ASYNC_callback_fn =
     ::std::option::Option<unsafe extern "C" fn(arg: *mut ::std::ffi::c_void) -> ::std::ffi::c_int>;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ossl_provider_st {
+    _unused: [u8; 0],
+}
+pub type OSSL_PROVIDER = ossl_provider_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ossl_lib_ctx_st {
+    _unused: [u8; 0],
+}
+pub type OSSL_LIB_CTX = ossl_lib_ctx_st;
 pub type OSSL_DISPATCH = ossl_dispatch_st;
 pub type OSSL_ITEM = ossl_item_st;
 pub type OSSL_ALGORITHM = ossl_algorithm_st;
@@ -91,6 +108,12 @@ pub struct ossl_core_handle_st {
     _unused: [u8; 0],
 }
 pub type OSSL_CORE_HANDLE = ossl_core_handle_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct openssl_core_ctx_st {
+    _unused: [u8; 0],
+}
+pub type OPENSSL_CORE_CTX = openssl_core_ctx_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ossl_dispatch_st {
@@ -140,6 +163,9 @@ pub type OSSL_FUNC_core_get_params_fn = ::std::option::Option<
         params: *mut OSSL_PARAM,
     ) -> ::std::ffi::c_int,
 >;
+pub type OSSL_FUNC_core_get_libctx_fn = ::std::option::Option<
+    unsafe extern "C" fn(prov: *const OSSL_CORE_HANDLE) -> *mut OPENSSL_CORE_CTX,
+>;
 pub type OSSL_FUNC_core_new_error_fn =
     ::std::option::Option<unsafe extern "C" fn(prov: *const OSSL_CORE_HANDLE)>;
 pub type OSSL_FUNC_core_set_error_debug_fn = ::std::option::Option<
@@ -177,6 +203,19 @@ pub type OSSL_FUNC_provider_get_capabilities_fn = ::std::option::Option<
         capability: *const ::std::ffi::c_char,
         cb: OSSL_CALLBACK,
         arg: *mut ::std::ffi::c_void,
+    ) -> ::std::ffi::c_int,
+>;
+pub type OSSL_FUNC_kdf_newctx_fn = ::std::option::Option<
+    unsafe extern "C" fn(provctx: *mut ::std::ffi::c_void) -> *mut ::std::ffi::c_void,
+>;
+pub type OSSL_FUNC_kdf_freectx_fn =
+    ::std::option::Option<unsafe extern "C" fn(kctx: *mut ::std::ffi::c_void)>;
+pub type OSSL_FUNC_kdf_derive_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        kctx: *mut ::std::ffi::c_void,
+        key: *mut ::std::ffi::c_uchar,
+        keylen: usize,
+        params: *const OSSL_PARAM,
     ) -> ::std::ffi::c_int,
 >;
 pub type OSSL_FUNC_keymgmt_new_fn = ::std::option::Option<
@@ -341,4 +380,38 @@ pub type ASYNC_WAIT_CTX_set_wait_fd_fn = ::std::option::Option<
             ),
         >,
     ) -> ::std::ffi::c_int,
+>;
+pub type OSSL_PROVIDER_load_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: *mut OSSL_LIB_CTX,
+        arg2: *const ::std::ffi::c_char,
+    ) -> *mut OSSL_PROVIDER,
+>;
+pub type OSSL_PROVIDER_unload_fn =
+    ::std::option::Option<unsafe extern "C" fn(arg1: *mut OSSL_PROVIDER) -> ::std::ffi::c_int>;
+pub type OSSL_PROVIDER_do_all_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: *mut OSSL_LIB_CTX,
+        arg2: ::std::option::Option<
+            unsafe extern "C" fn(
+                arg1: *mut OSSL_PROVIDER,
+                arg2: *mut ::std::ffi::c_void,
+            ) -> ::std::ffi::c_int,
+        >,
+        arg3: *mut ::std::ffi::c_void,
+    ) -> ::std::ffi::c_int,
+>;
+pub type OSSL_PROVIDER_get_capabilities_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: *const OSSL_PROVIDER,
+        arg2: *const ::std::ffi::c_char,
+        arg3: OSSL_CALLBACK,
+        arg4: *mut ::std::ffi::c_void,
+    ) -> ::std::ffi::c_int,
+>;
+pub type OSSL_PROVIDER_get0_name_fn = ::std::option::Option<
+    unsafe extern "C" fn(arg1: *const OSSL_PROVIDER) -> *const ::std::ffi::c_char,
+>;
+pub type OSSL_PROVIDER_get0_provider_ctx_fn = ::std::option::Option<
+    unsafe extern "C" fn(arg1: *const OSSL_PROVIDER) -> *mut ::std::ffi::c_void,
 >;

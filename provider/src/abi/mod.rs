@@ -5,6 +5,7 @@
 
 #[allow(dead_code, missing_docs, non_camel_case_types, unreachable_pub)]
 mod bindings;
+mod libcrypto;
 pub(crate) mod params;
 mod upcalls;
 
@@ -13,6 +14,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 pub(crate) use self::bindings::*;
 pub use self::bindings::{OSSL_CORE_HANDLE, OSSL_DISPATCH};
+pub(crate) use self::libcrypto::{Libcrypto, function};
 pub(crate) use self::upcalls::Core;
 
 /// A dispatch table. An entry's name picks both its number and its C type, so a function with

@@ -62,9 +62,9 @@ impl<'a> Param<'a> {
     }
 
     /// Asks OpenSSL to point `value` at a string of its own.
-    pub(crate) fn text_request(name: Name, value: &'a mut *const c_char) -> Self {
+    pub(crate) fn text_request(name: &'a CStr, value: &'a mut *const c_char) -> Self {
         Self::raw(
-            name.as_ptr(),
+            name.as_ptr().cast(),
             OSSL_PARAM_UTF8_PTR,
             ptr::from_mut(value).cast_const().cast(),
             0,
@@ -144,6 +144,23 @@ pub(crate) unsafe fn find<'a>(array: *const OSSL_PARAM, name: Name) -> Option<Op
         (is_string && !param.data.is_null())
             .then(|| unsafe { slice::from_raw_parts(param.data.cast(), param.data_size) }),
     )
+}
+
+/// The value of a parameter that is a C `unsigned int`.
+///
+/// # Safety
+///
+/// `array` is null, or a terminated array whose values are valid.
+pub(crate) unsafe fn find_uint(array: *const OSSL_PARAM, name: Name) -> Option<c_uint> {
+    // SAFETY: the caller's promise.
+    let param = unsafe { &*entries(array).find(|(_, key)| *key == name)?.0 };
+    let is_number = matches!(
+        param.data_type,
+        OSSL_PARAM_INTEGER | OSSL_PARAM_UNSIGNED_INTEGER
+    );
+    // SAFETY: the data has the size that is read.
+    (is_number && param.data_size == size_of::<c_uint>() && !param.data.is_null())
+        .then(|| unsafe { param.data.cast::<c_uint>().read_unaligned() })
 }
 
 /// An answer to one parameter of a request.

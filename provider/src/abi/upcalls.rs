@@ -1,15 +1,14 @@
 //! The functions that OpenSSL's core lends to a provider.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::ffi::{CStr, CString, c_char};
 use std::{mem, ptr};
 
 use super::params::Param;
 use super::{
-    OSSL_CORE_HANDLE, OSSL_DISPATCH, OSSL_FUNC_CORE_GET_PARAMS, OSSL_FUNC_CORE_NEW_ERROR,
-    OSSL_FUNC_CORE_SET_ERROR_DEBUG, OSSL_FUNC_CORE_VSET_ERROR, OSSL_FUNC_core_get_params_fn,
-    OSSL_FUNC_core_new_error_fn, OSSL_FUNC_core_set_error_debug_fn,
+    Libcrypto, OSSL_CORE_HANDLE, OSSL_DISPATCH, OSSL_FUNC_CORE_GET_LIBCTX,
+    OSSL_FUNC_CORE_GET_PARAMS, OSSL_FUNC_CORE_NEW_ERROR, OSSL_FUNC_CORE_SET_ERROR_DEBUG,
+    OSSL_FUNC_CORE_VSET_ERROR, OSSL_FUNC_core_get_libctx_fn, OSSL_FUNC_core_get_params_fn,
+    OSSL_FUNC_core_new_error_fn, OSSL_FUNC_core_set_error_debug_fn, OSSL_LIB_CTX,
 };
 
 type Untyped = unsafe extern "C" fn();
@@ -27,6 +26,7 @@ unsafe extern "C" {
 pub(crate) struct Core {
     handle: *const OSSL_CORE_HANDLE,
     get_params: OSSL_FUNC_core_get_params_fn,
+    get_libctx: OSSL_FUNC_core_get_libctx_fn,
     new_error: OSSL_FUNC_core_new_error_fn,
     set_error_debug: OSSL_FUNC_core_set_error_debug_fn,
     vset_error: Untyped,
@@ -60,6 +60,9 @@ impl Core {
                 get_params: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_get_params_fn>(find(
                     OSSL_FUNC_CORE_GET_PARAMS,
                 )),
+                get_libctx: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_get_libctx_fn>(find(
+                    OSSL_FUNC_CORE_GET_LIBCTX,
+                )),
                 new_error: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_new_error_fn>(find(
                     OSSL_FUNC_CORE_NEW_ERROR,
                 )),
@@ -71,15 +74,22 @@ impl Core {
         }
     }
 
-    /// The `config` line of our section in `openssl.cnf`.
-    pub(crate) fn config_path(&self) -> Option<PathBuf> {
-        let mut value = ptr::null();
-        let mut request = [Param::text_request(b"config\0", &mut value), Param::END];
+    /// The value of a line in our section of `openssl.cnf`, unless it is absent or empty.
+    pub(crate) fn setting(&self, name: &str) -> Option<&CStr> {
+        let (name, mut value) = (CString::new(name).ok()?, ptr::null());
+        let mut request = [Param::text_request(&name, &mut value), Param::END];
         // SAFETY: the array is terminated and writable.
         unsafe { self.get_params?(self.handle, request.as_mut_ptr().cast()) };
         // SAFETY: if the core has set the pointer, it is to a C string that the core keeps.
-        let path = (!value.is_null()).then(|| unsafe { CStr::from_ptr(value) })?;
-        (!path.is_empty()).then(|| OsStr::from_bytes(path.to_bytes()).into())
+        let value = (!value.is_null()).then(|| unsafe { CStr::from_ptr(value) });
+        value.filter(|it| !it.is_empty())
+    }
+
+    /// The library context that is loading us. OpenSSL promises this cast only to a provider that
+    /// is linked in, so the tests try the lock on every version.
+    pub(crate) fn library_context(&self) -> Option<*mut OSSL_LIB_CTX> {
+        // SAFETY: the handle is the one that came with this function.
+        Some(unsafe { self.get_libctx?(self.handle) }.cast())
     }
 
     /// Puts an error on the calling thread's queue.
@@ -103,8 +113,7 @@ impl Core {
         }
     }
 
-    /// An address inside the libcrypto that has loaded us.
-    pub(crate) fn libcrypto_address(&self) -> *const c_void {
-        self.vset_error as *const c_void
+    pub(crate) fn libcrypto(&self) -> Libcrypto {
+        Libcrypto::containing(self.vset_error as *const _)
     }
 }

@@ -56,6 +56,7 @@ fn the_python_recipe_refuses_a_file_that_allows_more() {
         .classical()
         .s_server(&[]);
     let client = End::new(&lab, "alice", "python", Setup::Qkd);
+    client.init(&["--allow-other-tls"]);
     let (ours, refusal) = (client.read("openssl.cnf"), "set OPENSSL_CONF");
     for cnf in [String::new(), format!("{ours}Groups = {TRIPLE}:X25519\n")] {
         client.write("openssl.cnf", &cnf);
@@ -79,7 +80,10 @@ fn one_process_uses_qkd_to_one_site_and_ordinary_https_elsewhere() {
 
     let lab = Lab::default();
     let service = |site| Service::new(&lab, site, &OpenSsl::system());
-    let (alice, nginx) = (service("alice"), service("bob").serve("nginx.conf"));
+    let (alice, nginx) = (
+        service("alice").unlocked(),
+        service("bob").serve("nginx.conf"),
+    );
     for version in ["-tls1_2", "-tls1_3"] {
         let elsewhere = service("bob").classical().s_server(&[version]);
         let lines = lines.replace("example.org", &format!("localhost:{}", elsewhere.port));

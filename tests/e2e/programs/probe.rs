@@ -66,6 +66,7 @@ fn starttls_checks_postgresql() {
         [""; 0]
     );
     end.text = end.text.replace(TRIPLE, &format!("{TRIPLE}:X25519"));
+    end.init(&["--allow-other-tls"]);
     let lax = postgres::serve_with(&end, postgres::USUAL_HBA).unwrap();
     assert_eq!(
         of_server(&lab, lax.port, "postgres"),
@@ -114,8 +115,9 @@ fn starttls_names_what_a_server_does_wrong() {
 #[test]
 fn listen_says_what_a_client_would_accept() {
     let lab = Lab::default();
-    let alice = Service::new(&lab, "alice", &OpenSsl::system());
+    let alice = Service::new(&lab, "alice", &OpenSsl::system()).unlocked();
     let lax = Service::new(&lab, "alice", &OpenSsl::system())
+        .unlocked()
         .cnf_line("MinProtocol", "")
         .cnf_line("Protocol", "");
     let mixed = format!("{TRIPLE}:X25519");

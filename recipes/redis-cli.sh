@@ -1,0 +1,7 @@
+#!/bin/sh
+# redis-cli cannot name a group, so openssl.cnf has to, and OpenSSL ignores a missing or faulty one.
+if ! openssl list -providers | grep -q qkdkem; then
+    echo "set OPENSSL_CONF to the openssl.cnf that qkdkem init wrote" >&2
+    exit 1
+fi
+exec redis-cli -h localhost -p 6380 --tls --cacert ca.pem --cert server.pem --key server.key "$@"
