@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
-
-use crate::fork::PerProcess;
+use qkdkem_supply::PerProcess;
 
 /// While this lives, its epoll set becomes readable at the deadline.
 pub(crate) struct Deadline(Key);

@@ -1,32 +1,27 @@
 //! One loaded provider. All state belongs to it, so two library contexts can be two SAEs.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, OsStr, OsString, c_void};
-use std::io;
-use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::time::Instant;
+use std::sync::Arc;
 
-use qkdkem_hybrid::{Group, Status};
-use qkdkem_supply::{Endpoint, Error, Host, PlainHost, Reason, Setup};
+use qkdkem_hybrid::Group;
+use qkdkem_hybrid::trailer::MAX_SERVERS;
+use qkdkem_supply::{Endpoint, Error, Reason, Setup};
 
 use crate::abi::{self, Core};
 use crate::async_job::AsyncJobs;
-use crate::fork::PerProcess;
 use crate::host::OpenSslHost;
 use crate::lock::Lock;
 use crate::provider::Tables;
-use crate::stack::{self, Depth};
 
 pub(crate) struct Instance {
     pub(crate) setup: Arc<Setup>,
     pub(crate) tables: Tables,
     pub(crate) lock: Option<Lock>,
     core: Core,
-    jobs: Option<AsyncJobs>,
-    endpoint: PerProcess<Arc<Endpoint>>,
+    endpoint: Endpoint,
 }
 
 impl Instance {
@@ -35,19 +30,18 @@ impl Instance {
     pub(crate) fn new(core: Core) -> Option<Self> {
         let path = core.setting("config");
         let path = path.map(|it| Path::new(OsStr::from_bytes(it.to_bytes())));
-        let host = Arc::new(OpenSslHost);
-        let setup = stack::run_once(|| Setup::load(path, &environment, host));
+        let host = Arc::new(OpenSslHost(AsyncJobs::find(&core.libcrypto())));
+        let setup = Arc::new(Setup::load(path, &environment, host).only_peers(only_peers(&core)));
         let lock = core.setting("lock").map(|_| Lock::new(&core)).transpose();
         let lock = lock
             .inspect_err(|error| setup.log_error("lock", error))
             .ok()?;
         Some(Self {
-            setup: Arc::new(setup),
+            endpoint: Endpoint::new(setup.clone()),
+            setup,
             tables: Tables::new(lock.is_some()),
             lock,
-            jobs: AsyncJobs::find(&core.libcrypto()),
             core,
-            endpoint: PerProcess::new(),
         })
     }
 
@@ -60,35 +54,9 @@ impl Instance {
         unsafe { &*provctx.cast() }
     }
 
-    /// Runs a step of a key exchange, on a stack of our own.
-    pub(crate) fn exchange<T>(
-        &self,
-        group: &Group,
-        step: impl FnOnce(&Endpoint) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let depth = if group.status == Status::Research {
-            Depth::Deep
-        } else {
-            Depth::Usual
-        };
-        let endpoint = || register(Endpoint::new(self.setup.clone()));
-        stack::run(
-            depth,
-            || step(self.endpoint.get(endpoint)),
-            |fd, deadline, cancel| self.wait(fd, deadline, cancel),
-        )
-    }
-
-    fn wait(
-        &self,
-        fd: BorrowedFd<'_>,
-        deadline: Instant,
-        cancel: &mut dyn FnMut(),
-    ) -> io::Result<()> {
-        match self.jobs.as_ref().and_then(AsyncJobs::current) {
-            Some(job) => job.pause_until_readable(fd, deadline, cancel),
-            None => PlainHost.wait_readable(fd, deadline),
-        }
+    /// Runs a step of a key exchange.
+    pub(crate) fn exchange<T>(&self, _: &Group, step: impl FnOnce(&Endpoint) -> T) -> T {
+        step(&self.endpoint)
     }
 
     /// Runs the body of a dispatch entry. An error or a panic goes to the queue and the log.
@@ -117,40 +85,19 @@ impl Instance {
     }
 }
 
+/// The settings `only_peer_1`, `only_peer_2` and so on, until one is absent. A list whose first lines
+/// were deleted still counts, since no list would mean any peer.
+fn only_peers(core: &Core) -> impl Iterator<Item = Cow<'_, str>> {
+    // One more than the limit, so that a longer list is refused and not cut short.
+    let lines = (1..=MAX_SERVERS + 1).map(|n| core.setting(&format!("only_peer_{n}")));
+    lines
+        .skip_while(Option::is_none)
+        .map_while(|id| Some(id?.to_string_lossy()))
+}
+
 /// A set-user-ID program must not let its caller choose the KME.
 fn environment(name: &str) -> Option<OsString> {
     // SAFETY: `getauxval` has no preconditions.
     let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
     std::env::var_os(name).filter(|_| !is_privileged)
-}
-
-/// The endpoints to shut down at exit, where OpenSSL 4 does not tear providers down. Without
-/// that, key streams would stay open and pooled keys would be missing from the audit log.
-static RUNNING: PerProcess<Mutex<Vec<Weak<Endpoint>>>> = PerProcess::new();
-
-fn register(endpoint: Endpoint) -> Arc<Endpoint> {
-    static HAS_EXIT_HANDLER: AtomicBool = AtomicBool::new(false);
-    if !HAS_EXIT_HANDLER.swap(true, Ordering::Relaxed) {
-        // SAFETY: the module is never unmapped, so the handler stays valid.
-        unsafe { libc::atexit(shut_down_all) };
-    }
-    let endpoint = Arc::new(endpoint);
-    let mut running = RUNNING
-        .get(Mutex::default)
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner);
-    running.retain(|endpoint| endpoint.strong_count() > 0);
-    running.push(Arc::downgrade(&endpoint));
-    endpoint
-}
-
-extern "C" fn shut_down_all() {
-    abi::catch(|| {
-        let running = std::mem::take(&mut *RUNNING.get(Mutex::default).lock().ok()?);
-        running
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|endpoint| endpoint.shut_down());
-        Some(())
-    });
 }

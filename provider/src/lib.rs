@@ -1,8 +1,8 @@
 //! An OpenSSL provider that puts QKD keys into TLS 1.3.
 //!
 //! This crate is the C boundary. It translates between OpenSSL's provider ABI and
-//! [`qkdkem_supply::Endpoint`], and copes with living in someone else's process: forks, small
-//! stacks, event loops and exit. It links no libcrypto, so one file serves every OpenSSL from 3.0.
+//! [`qkdkem_supply::Endpoint`], and pauses the async jobs of a host's event loop.
+//! It links no libcrypto, so one file serves every OpenSSL from 3.0.
 
 #![allow(unsafe_code)]
 
@@ -10,14 +10,12 @@ mod abi;
 mod async_job;
 mod capabilities;
 mod deadlines;
-mod fork;
 mod host;
 mod instance;
 mod kem;
 mod keymgmt;
 mod lock;
 mod provider;
-mod stack;
 
 use std::ffi::{c_int, c_void};
 

@@ -39,9 +39,9 @@ use crate::host::TokioHost;
 ///
 /// Keep it for as long as those are in use, since their handshakes fail once it is dropped.
 /// Dropping it wipes pooled keys, closes key streams and writes out the audit log, and blocks until
-/// that is done. [`std::process::exit`] and a `static` drop nothing.
+/// that is done. So does the program's exit, if it is still there then.
 ///
-/// A program that forks must make it after the fork.
+/// A forked child can go on using it and its configurations, and gets keys of its own.
 pub struct Qkd {
     setup: Arc<Setup>,
     /// The groups have only weak references, since rustls needs them to live for ever.

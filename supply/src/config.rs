@@ -17,8 +17,9 @@ use crate::audit::Audit;
 use crate::backend::{Backend, Etsi004, Etsi014, Roles};
 use crate::error::os_error;
 use crate::log::Log;
+use crate::process::memory::Mapping;
 use crate::settings::{self, Api, Flow, KmeSettings, Rate};
-use crate::{Error, Host, Origin, Reason, Settings};
+use crate::{Error, Origin, Reason, Settings};
 
 /// How many keys are remembered against reuse. That takes 4 MiB, and as much again for hellos.
 const REPLAY_WINDOW: usize = 32_768;
@@ -74,10 +75,10 @@ impl Config {
     }
 
     /// Makes the memory that the processes which use this configuration have in common.
-    pub(crate) fn share(&self, host: &dyn Host) -> Result<engine::Shared, Error> {
+    pub(crate) fn share(&self) -> Result<engine::Shared, Error> {
         let allocate = |len| {
-            host.shared_words(len)
-                .map_err(|it| os_error("map memory", it))
+            let mapping = Mapping::shared(len).map_err(|it| os_error("map memory", it))?;
+            Ok(Box::new(mapping) as engine::Words)
         };
         let peers = self.settings.peers.len();
         engine::Shared::new(

@@ -1,14 +1,14 @@
 //! A key exchange from end to end: the KEM's part, and the QKD key from wherever it is kept.
 
+use std::mem;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::{mem, process};
+use std::sync::{Arc, Mutex, Weak};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{Name, Shared, Terms};
 use qkdkem_hybrid::trailer::{MAX_ID_LEN, MAX_SERVERS};
 use qkdkem_hybrid::{
-    BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, Share, ShareDigest, Side,
+    BaseSecret, Group, KeyPair, Layout, OsRandom, Secret, Share, ShareDigest, Side, Status,
 };
 
 use crate::agent::protocol::{Hello, Request};
@@ -16,6 +16,9 @@ use crate::caller::{self, Caller};
 use crate::config::Config;
 use crate::driver::{self, Driver};
 use crate::log::Log;
+use crate::process::exit::{self, ShutDown};
+use crate::process::fork::{PerProcess, Process};
+use crate::process::stack::{self, Depth, StepHost};
 use crate::settings::{Environment, LogSettings};
 use crate::sync::lock;
 use crate::{Error, Host, Reason, Settings, agent};
@@ -27,6 +30,7 @@ use crate::{Error, Host, Reason, Settings, agent};
 #[derive(Clone)]
 pub struct Setup {
     terms: Terms,
+    host: Arc<dyn Host>,
     log: Arc<Log>,
     code_points: Vec<(&'static Group, u16)>,
     source: Result<Source, Error>,
@@ -36,7 +40,7 @@ pub struct Setup {
 
 #[derive(Clone)]
 enum Source {
-    Kme(Arc<Config>, Shared, Arc<dyn Host>),
+    Kme(Arc<Config>, Shared),
     Agent(agent::Address),
 }
 
@@ -56,13 +60,13 @@ impl Source {
 impl Setup {
     /// Loads the settings that [`Settings::find_with`] finds, and the files that they name.
     pub fn load(path: Option<&Path>, environment: Environment<'_>, host: Arc<dyn Host>) -> Self {
-        Self::keeping_errors(Settings::find_with(path, environment), host)
+        stack::run_once(|| Self::keeping_errors(Settings::find_with(path, environment), host))
     }
 
     /// Loads the files that `settings` name, for a host that can refuse to start. Unlike
     /// [`load`](Self::load), it returns the error.
     pub fn new(settings: Settings, host: Arc<dyn Host>) -> Result<Self, Error> {
-        Self::keeping_errors(Ok(settings), host).checked()
+        stack::run_once(|| Self::keeping_errors(Ok(settings), host)).checked()
     }
 
     /// Has this service take keys shared with these peers alone, or with any if there are none. The
@@ -109,17 +113,18 @@ impl Setup {
             Some(agent) => Ok(Source::Agent(agent::Address::new(
                 agent,
                 settings.timeout,
-                host,
+                Arc::new(StepHost),
             ))),
             None => {
                 let config = Config::load(settings, log.clone())?;
-                let shared = config.share(&*host)?;
-                Ok(Source::Kme(config, shared, host))
+                let shared = config.share()?;
+                Ok(Source::Kme(config, shared))
             }
         });
         let is_audited = matches!(&source, Ok(Source::Kme(config, ..)) if config.audit.is_some());
         Self {
             terms: Terms::default(),
+            host,
             program: is_audited.then(|| caller::program("self")).flatten(),
             log,
             code_points,
@@ -145,13 +150,13 @@ impl Setup {
     }
 }
 
-/// One process's end of key exchanges. A forked child must make its own, and must neither use nor
-/// drop its parent's.
+/// A program's end of key exchanges.
+///
+/// A forked child may go on using it: it starts with no key, thread or connection of its parent's.
+/// Each step runs on a stack of its own, which is then wiped.
 pub struct Endpoint {
     setup: Arc<Setup>,
-    supply: Result<Supply, Error>,
-    /// Its address tells this endpoint's exchanges from those inherited across a fork.
-    identity: Arc<()>,
+    supply: PerProcess<Result<Arc<Supply>, Error>>,
 }
 
 enum Supply {
@@ -159,11 +164,36 @@ enum Supply {
     Agent(agent::Client),
 }
 
+impl Supply {
+    fn new(setup: &Setup) -> Result<Arc<Self>, Error> {
+        let supply = Arc::new(match setup.source.clone()? {
+            Source::Kme(config, shared) => Self::Driver(LazyDriver {
+                config,
+                shared,
+                started: Mutex::new(None),
+            }),
+            Source::Agent(address) => {
+                Self::Agent(agent::Client::new(address).on_terms(setup.terms.clone()))
+            }
+        });
+        exit::register(Arc::<Self>::downgrade(&supply));
+        Ok(supply)
+    }
+}
+
+impl ShutDown for Supply {
+    fn shut_down(&self) {
+        match self {
+            Self::Driver(driver) => driver.shut_down(),
+            Self::Agent(agent) => agent.disconnect(),
+        }
+    }
+}
+
 /// A driver that starts, and so first calls its KME, when a valid share needs a key.
 struct LazyDriver {
     config: Arc<Config>,
     shared: Shared,
-    host: Arc<dyn Host>,
     started: Mutex<Option<Arc<Driver>>>,
 }
 
@@ -173,7 +203,8 @@ impl LazyDriver {
         if let Some(driver) = &*started {
             return Ok(driver.clone());
         }
-        let driver = Driver::start_up(self.config.clone(), self.shared.clone(), self.host.clone())?;
+        let driver =
+            Driver::start_up(self.config.clone(), self.shared.clone(), Arc::new(StepHost))?;
         Ok(started.insert(driver).clone())
     }
 
@@ -195,8 +226,9 @@ pub struct ClientExchange {
     digest: ShareDigest,
     share: Vec<u8>,
     reservation: Mutex<Option<Reservation>>,
-    endpoint: Arc<()>,
-    process: u32,
+    /// The supply that the reservation belongs to, and its process.
+    supply: Weak<Supply>,
+    process: Process,
 }
 
 enum Reservation {
@@ -213,7 +245,7 @@ impl ClientExchange {
 
 impl Drop for ClientExchange {
     fn drop(&mut self) {
-        if self.process != process::id() {
+        if self.process != Process::current() {
             // Releasing it would take the parent's locks, and close the parent's stream.
             mem::forget(mem::take(&mut self.reservation));
         }
@@ -223,31 +255,53 @@ impl Drop for ClientExchange {
 impl Endpoint {
     /// Does nothing yet.
     pub fn new(setup: Arc<Setup>) -> Self {
-        let supply = |source: &Source| match source {
-            Source::Kme(config, shared, host) => Supply::Driver(LazyDriver {
-                config: config.clone(),
-                shared: shared.clone(),
-                host: host.clone(),
-                started: Mutex::new(None),
-            }),
-            Source::Agent(address) => {
-                Supply::Agent(agent::Client::new(address.clone()).on_terms(setup.terms.clone()))
-            }
-        };
         Self {
-            supply: setup.source.as_ref().map(supply).map_err(Error::clone),
             setup,
-            identity: Arc::default(),
+            supply: PerProcess::new(),
         }
     }
 
     /// Makes the client's share. In the client flow this draws a key.
     pub fn start(&self, group: &'static Group) -> Result<ClientExchange, Error> {
+        self.on_own_stack(group, || self.make_share(group))
+    }
+
+    /// Answers a client's share with the server's, and derives the secret.
+    pub fn answer(
+        &self,
+        group: &'static Group,
+        client_share: &[u8],
+    ) -> Result<(Vec<u8>, Secret), Error> {
+        self.on_own_stack(group, || self.encapsulate(group, client_share))
+    }
+
+    /// Derives the client's secret from the server's share.
+    pub fn finish(&self, exchange: &ClientExchange, server_share: &[u8]) -> Result<Secret, Error> {
+        self.on_own_stack(exchange.group, || self.decapsulate(exchange, server_share))
+    }
+
+    /// Wipes this process's keys, closes its key streams and ends its background threads. Dropping
+    /// does too, and so does the process's exit.
+    pub fn shut_down(&self) {
+        if let Some(Ok(supply)) = self.supply.made() {
+            supply.shut_down();
+        }
+    }
+
+    fn on_own_stack<T>(&self, group: &Group, step: impl FnOnce() -> T) -> T {
+        let depth = match group.status {
+            Status::Research => Depth::Deep,
+            _ => Depth::Usual,
+        };
+        stack::run(depth, &*self.setup.host, step)
+    }
+
+    fn make_share(&self, group: &'static Group) -> Result<ClientExchange, Error> {
         self.setup.check_roles(group, true)?;
         let (supply, terms) = (self.supply()?, &self.setup.terms);
         let key_pair = group.generate(&mut OsRandom)?;
         let digest = digest(group, key_pair.public());
-        let (suffix, reservation) = match supply {
+        let (suffix, reservation) = match &**supply {
             Supply::Driver(driver) => driver
                 .get()?
                 .start(group, &digest, terms, &self.caller())
@@ -263,13 +317,12 @@ impl Endpoint {
             digest,
             share,
             reservation: Mutex::new(reservation),
-            endpoint: self.identity.clone(),
-            process: process::id(),
+            supply: Arc::downgrade(supply),
+            process: Process::current(),
         })
     }
 
-    /// Answers a client's share with the server's, and derives the secret.
-    pub fn answer(
+    fn encapsulate(
         &self,
         group: &'static Group,
         client_share: &[u8],
@@ -284,7 +337,7 @@ impl Endpoint {
         self.setup.check_roles(group, false)?;
         let terms = &self.setup.terms;
         // Either way, all that can be wrong with the share is found before a key is touched.
-        let ((mut share, secret), (suffix, key)) = match self.supply()? {
+        let ((mut share, secret), (suffix, key)) = match &**self.supply()? {
             Supply::Driver(driver) => (
                 encapsulate()?,
                 driver.get()?.answer(hello, terms, &self.caller())?,
@@ -299,15 +352,13 @@ impl Endpoint {
         Ok((share, join(secret, key)?))
     }
 
-    /// Derives the client's secret from the server's share.
-    pub fn finish(&self, exchange: &ClientExchange, server_share: &[u8]) -> Result<Secret, Error> {
+    fn decapsulate(&self, exchange: &ClientExchange, server_share: &[u8]) -> Result<Secret, Error> {
         let ClientExchange {
             group,
             key_pair,
             digest,
             share,
             reservation,
-            endpoint,
             ..
         } = exchange;
         let reply = group.split(Side::Server, server_share)?;
@@ -316,12 +367,13 @@ impl Endpoint {
             digest: *digest,
             suffix: &share[key_pair.public().len()..],
         };
+        let supply = self.supply()?;
         let take_reservation = || {
-            let is_ours = Arc::ptr_eq(endpoint, &self.identity);
+            let is_ours = exchange.supply.as_ptr() == Arc::as_ptr(supply);
             is_ours.then(|| lock(reservation).take()).flatten()
         };
         let terms = &self.setup.terms;
-        match self.supply()? {
+        match &**supply {
             Supply::Driver(driver) => {
                 let secret = key_pair.decapsulate(reply.base)?;
                 let held = match take_reservation() {
@@ -347,21 +399,15 @@ impl Endpoint {
         }
     }
 
-    /// Wipes pooled keys, closes key streams and ends the background threads. Dropping does too.
-    pub fn shut_down(&self) {
-        match &self.supply {
-            Ok(Supply::Driver(driver)) => driver.shut_down(),
-            Ok(Supply::Agent(agent)) => agent.disconnect(),
-            Err(_) => {}
-        }
-    }
-
     fn caller(&self) -> Caller {
         Caller::this_process(self.setup.program.clone())
     }
 
-    fn supply(&self) -> Result<&Supply, Error> {
-        self.supply.as_ref().map_err(Error::clone)
+    fn supply(&self) -> Result<&Arc<Supply>, Error> {
+        self.supply
+            .get(|| Supply::new(&self.setup))
+            .as_ref()
+            .map_err(Error::clone)
     }
 }
 

@@ -1,18 +1,13 @@
 use std::io;
-use std::ops::Deref;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// Zeroed words from [`Host::shared_words`].
-pub type Words = Box<dyn Deref<Target = [AtomicU64]> + Send + Sync>;
-
-/// What the supply needs from the program that it lives in.
+/// How the program that the supply lives in waits for a key.
 ///
-/// The default methods suit one that neither forks nor runs an event loop.
+/// The default suits one that runs no event loop.
 pub trait Host: Send + Sync {
     /// Waits until `fd` is readable or `deadline` passes. May return early.
     fn wait_readable(&self, fd: BorrowedFd<'_>, deadline: Instant) -> io::Result<()> {
@@ -25,18 +20,20 @@ pub trait Host: Send + Sync {
         }
     }
 
-    /// Memory that this process shares with those it forks later.
-    fn shared_words(&self, len: usize) -> io::Result<Words> {
-        Ok(Box::new(
-            (0..len).map(|_| AtomicU64::new(0)).collect::<Vec<_>>(),
-        ))
+    /// The same in a program that may give a handshake up while it waits. If this will never return,
+    /// the program must call `cancel`, which ends the handshake and releases what it holds.
+    #[doc(hidden)]
+    fn wait_or_cancel(
+        &self,
+        fd: BorrowedFd<'_>,
+        deadline: Instant,
+        _cancel: &mut dyn FnMut(),
+    ) -> io::Result<()> {
+        self.wait_readable(fd, deadline)
     }
-
-    /// Has forked children see zeros in `pages`, which are a whole anonymous mapping.
-    fn wipe_on_fork(&self, _pages: &mut [u8]) {}
 }
 
-/// The [`Host`] of a program that neither forks nor runs an event loop.
+/// The [`Host`] of a program that runs no event loop.
 #[derive(Clone, Copy, Debug)]
 pub struct PlainHost;
 

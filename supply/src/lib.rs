@@ -1,11 +1,9 @@
 //! The supply of QKD keys: everything between a TLS handshake and a key manager (KME).
 //!
-//! A [`Setup`] is what a program loads once, before it forks or drops privileges. Each process
-//! then makes an [`Endpoint`] of it and runs key exchanges on that. Behind the endpoint is either
+//! A [`Setup`] is what a program loads once, before it forks or drops privileges. It makes an
+//! [`Endpoint`] of that, on which each of its processes runs key exchanges. Behind the endpoint is either
 //! a key engine in the process, or the host's [`agent`], which runs one engine for everyone. The
 //! engine is the crate `qkdkem-engine`. It makes the decisions, and this crate has the effects.
-
-#![forbid(unsafe_code)]
 
 pub mod admission;
 pub mod agent;
@@ -21,13 +19,15 @@ mod error;
 mod host;
 mod log;
 mod metrics;
+mod process;
 pub mod settings;
 mod sink;
 mod sync;
 
 pub use endpoint::{ClientExchange, Endpoint, Setup};
 pub use error::{Error, Reason};
-pub use host::{Host, PlainHost, Words};
+pub use host::{Host, PlainHost};
+pub use process::fork::PerProcess;
 pub use settings::Settings;
 
 /// How a key came from the KME.

@@ -150,12 +150,8 @@ fn a_pooled_key_lies_only_in_protected_pages_until_it_is_used() {
             .unwrap();
         let key = lab.key(&id).unwrap();
 
-        // Locked, not dumped, wiped on fork. The agent never forks.
-        let flags = if with_agent {
-            &[" lo ", " dd "][..]
-        } else {
-            &[" lo ", " dd ", " wf "]
-        };
+        // Locked, not dumped, wiped on fork.
+        let flags = [" lo ", " dd ", " wf "];
         until(
             "the key is in the vault and nowhere else",
             || match &search(keeper, &[&key])[..] {

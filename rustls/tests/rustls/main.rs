@@ -4,5 +4,6 @@ mod downgrades;
 mod ends;
 mod interop;
 mod lifecycle;
+mod process;
 mod proxy;
 mod runtimes;

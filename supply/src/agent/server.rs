@@ -55,7 +55,7 @@ impl Agent {
     /// Loads the credentials and binds the socket.
     pub fn bind(settings: Settings) -> Result<Arc<Self>, Error> {
         let (listening, users, config) = load(settings)?;
-        let shared = config.share(&PlainHost)?;
+        let shared = config.share()?;
         let driver = Driver::start_up(config, shared, Arc::new(PlainHost))?;
         let listener = listen(&listening.socket).map_err(|error| {
             Error::new(

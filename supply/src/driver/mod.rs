@@ -107,7 +107,7 @@ impl Driver {
             thread: KmeThread::start()?,
             journal: Journal::start()?,
             refusals: Mutex::default(),
-            vault: Vault::new(host.clone()),
+            vault: Arc::default(),
             metrics: Metrics::new().map_err(|error| os_error("set up counters", error))?,
             host,
         });

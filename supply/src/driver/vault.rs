@@ -12,15 +12,16 @@ use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 use qkdkem_hybrid::{QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroize;
 
+use crate::Error;
 use crate::backend::{self, Delivery, Failure};
 use crate::error::os_error;
+use crate::process::memory::wipe_on_fork;
 use crate::sync::lock;
-use crate::{Error, Host};
 
 const SLOTS_PER_MAP: usize = 512;
 
+#[derive(Default)]
 pub(super) struct Vault {
-    host: Arc<dyn Host>,
     slots: Mutex<Slots>,
 }
 
@@ -31,19 +32,12 @@ struct Slots {
 }
 
 impl Vault {
-    pub(super) fn new(host: Arc<dyn Host>) -> Arc<Self> {
-        Arc::new(Self {
-            host,
-            slots: Mutex::default(),
-        })
-    }
-
     /// `key` has the length that was asked of the KME; its client checks that.
     pub(super) fn put(self: &Arc<Self>, key: KeyBytes) -> Result<Slot, Error> {
         let mut slots = lock(&self.slots);
         let index = match slots.free.pop() {
             Some(index) => index,
-            None => slots.grow(&*self.host)?,
+            None => slots.grow()?,
         };
         slots.bytes(index).copy_from_slice(key.expose());
         Ok(Slot {
@@ -55,13 +49,13 @@ impl Vault {
 
 impl Slots {
     /// Adds a mapping and returns its first slot.
-    fn grow(&mut self, host: &dyn Host) -> Result<usize, Error> {
+    fn grow(&mut self) -> Result<usize, Error> {
         let mut map = MmapMut::map_anon(SLOTS_PER_MAP * QKD_KEY_LEN)
             .map_err(|error| os_error("map memory", error))?;
         // A sandbox or RLIMIT_MEMLOCK may refuse these, which is no reason to fail a handshake.
         let _ = map.advise(Advice::DontDump);
         let _ = map.lock();
-        host.wipe_on_fork(&mut map);
+        wipe_on_fork(&mut map);
         let first = self.maps.len() * SLOTS_PER_MAP;
         self.maps.push(map);
         self.free.extend(first + 1..first + SLOTS_PER_MAP);
@@ -134,7 +128,7 @@ mod tests {
 
     #[test]
     fn keeps_keys_apart_and_wipes_them() {
-        let vault = Vault::new(Arc::new(crate::PlainHost));
+        let vault = Arc::<Vault>::default();
         let key = |i: usize| (i as u16 + 1).to_le_bytes().repeat(16);
         let slots: Vec<_> = (0..1200)
             .map(|i| vault.put(KeyBytes::copy_from(&key(i))).unwrap())

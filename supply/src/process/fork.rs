@@ -9,10 +9,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use crate::host::Mapping;
+use super::memory::Mapping;
 
 /// A value that each process makes for itself, on first use.
-pub(crate) struct PerProcess<T> {
+pub struct PerProcess<T> {
     current: AtomicPtr<Entry<T>>,
     owns: PhantomData<OnceLock<T>>,
 }
@@ -23,15 +23,27 @@ struct Entry<T> {
 }
 
 impl<T> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// Makes no value yet.
+    #[allow(clippy::new_without_default, reason = "a `static` needs a `const fn`")]
+    pub const fn new() -> Self {
         Self {
             current: AtomicPtr::new(ptr::null_mut()),
             owns: PhantomData,
         }
     }
 
+    /// The value, if this process has made one.
+    pub(crate) fn made(&self) -> Option<&T> {
+        // SAFETY: an entry that was published is freed only by `drop`.
+        let entry = unsafe { self.current.load(SeqCst).as_ref() }?;
+        entry
+            .value
+            .get()
+            .filter(|_| entry.process == Process::current())
+    }
+
     /// Takes no lock that existed before the fork.
-    pub(crate) fn get(&self, make: impl FnOnce() -> T) -> &T {
+    pub fn get(&self, make: impl FnOnce() -> T) -> &T {
         let process = Process::current();
         loop {
             let found = self.current.load(SeqCst);
@@ -74,13 +86,13 @@ impl<T> Drop for PerProcess<T> {
 /// Differs between a process and each of its descendants. The PID alone might not: PIDs are used
 /// again, and a child in a new namespace can have its parent's.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Process {
+pub(crate) struct Process {
     pid: u32,
     generation: u64,
 }
 
 impl Process {
-    fn current() -> Self {
+    pub(crate) fn current() -> Self {
         /// A child inherits this count, and finds the marker wiped.
         static GENERATIONS: AtomicU64 = AtomicU64::new(1);
         let generation = marker().map_or(0, |marker| {

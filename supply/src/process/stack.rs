@@ -11,6 +11,8 @@ use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};
 use zeroize::zeroize_stack;
 
+use crate::{Host, PlainHost};
+
 /// Address space. Only the pages that are used take memory.
 const SIZE: usize = 4 << 20;
 /// Unoptimised code has larger frames.
@@ -34,18 +36,13 @@ thread_local! {
     static YIELDER: Cell<*const Yielder> = const { Cell::new(ptr::null()) };
 }
 
-/// Runs `body` on our stack. When it calls [`wait_readable`], `wait` runs on the caller's stack,
-/// and may pause an async job. If `wait` will never return, it must call its last argument, which
-/// fails the wait and runs `body` to its end.
+/// Runs `body` on our stack. When it waits through [`StepHost`], `host` does so on the caller's
+/// stack, where it may pause an async job.
 ///
 /// # Panics
 ///
 /// If there is no memory for a stack.
-pub(crate) fn run<T>(
-    depth: Depth,
-    body: impl FnOnce() -> T,
-    wait: impl Fn(BorrowedFd<'_>, Instant, &mut dyn FnMut()) -> io::Result<()>,
-) -> T {
+pub(crate) fn run<T>(depth: Depth, host: &dyn Host, body: impl FnOnce() -> T) -> T {
     let stack = swap_spare(None).unwrap_or_else(new_stack);
     let start = |yielder: &Yielder, _| {
         swap_yielder(yielder);
@@ -70,7 +67,8 @@ pub(crate) fn run<T>(
             }
         };
         // SAFETY: `wait_readable` borrows the descriptor until the step is resumed.
-        waited = wait(unsafe { BorrowedFd::borrow_raw(fd) }, deadline, &mut cancel);
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+        waited = host.wait_or_cancel(fd, deadline, &mut cancel);
     }
 }
 
@@ -94,13 +92,19 @@ fn resume<T>(
     result
 }
 
-/// Has the caller of [`run`] wait. `None` means that no step is running on this thread.
-pub(crate) fn wait_readable(fd: BorrowedFd<'_>, deadline: Instant) -> Option<io::Result<()>> {
-    // SAFETY: the pointer is set only while its step runs, so we are on that step's stack.
-    let yielder = unsafe { swap_yielder(ptr::null()).as_ref() }?;
-    let waited = yielder.suspend((fd.as_raw_fd(), deadline));
-    swap_yielder(yielder);
-    Some(waited)
+/// Leaves the step's stack, and has the host that was given to [`run`] wait.
+pub(crate) struct StepHost;
+
+impl Host for StepHost {
+    fn wait_readable(&self, fd: BorrowedFd<'_>, deadline: Instant) -> io::Result<()> {
+        // SAFETY: the pointer is set only while its step runs, so we are on that step's stack.
+        let Some(yielder) = (unsafe { swap_yielder(ptr::null()).as_ref() }) else {
+            return PlainHost.wait_readable(fd, deadline);
+        };
+        let waited = yielder.suspend((fd.as_raw_fd(), deadline));
+        swap_yielder(yielder);
+        waited
+    }
 }
 
 /// Runs `body` on a stack that is then unmapped. For a single call that is cheaper than wiping,
