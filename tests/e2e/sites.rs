@@ -145,3 +145,49 @@ fn an_sae_id_is_text_whatever_it_holds() {
         assert_eq!(lab.counts().link(odd, "bob").collected, 1);
     }
 }
+
+#[test]
+fn a_service_takes_keys_with_its_only_peers_alone() {
+    for with_agent in [false, true] {
+        // Carol is alice's first peer.
+        let lab = Lab::new(Spec::default().sites(["alice", "carol", "bob"]));
+        let (openssl, mut alice) = (OpenSsl::system(), host(&lab, "alice"));
+        if with_agent {
+            alice = alice.with_agent("");
+        }
+        let _agent = with_agent.then(|| Agent::start(&alice));
+        let with_lines = |groups, lines: &str| {
+            let cnf = fs::read_to_string(alice.clone().groups(groups).cnf()).unwrap();
+            let cnf = cnf.replace("\nconfig =", &format!("\n{lines}\nconfig ="));
+            fs::write(alice.cnf(), cnf).unwrap();
+        };
+        let both = format!("{TRIPLE}:{PAPER}");
+        let [bob, carol] = ["bob", "carol"].map(|it| host(&lab, it).groups(&both));
+        let [bobs, carols] = [&bob, &carol].map(|it| openssl.server(it, &[]));
+
+        for lines in ["only_peer_1 = bob", "only_peer_2 = bob"] {
+            with_lines(TRIPLE, lines);
+            openssl.fetch(&alice, carols.port, &[]).failed();
+        }
+        carols.wait_for("is meant for another site");
+        let alices = openssl.server(&alice, &[]);
+        openssl.fetch(&carol, alices.port, &[]).failed();
+        alices.wait_for(Reason::OtherPeer.text());
+        with_lines(TRIPLE, "only_peer_1 = bob\nonly_peer_2 = dave");
+        let refused = openssl.fetch(&alice, bobs.port, &[]);
+        refused
+            .failed()
+            .says("the only-peer \"dave\" is not listed");
+        assert_eq!(lab.keys(), (0, 0));
+
+        openssl.fetch(&bob, alices.port, &[]).succeeded();
+        with_lines(PAPER, "only_peer_1 = bob");
+        openssl.fetch(&alice, bobs.port, &[]).succeeded();
+        with_lines(TRIPLE, "only_peer_1 = bob\nonly_peer_2 = carol");
+        for port in [bobs.port, carols.port] {
+            openssl.fetch(&alice, port, &[]).succeeded();
+        }
+        let collected = ["bob", "carol"].map(|it| lab.counts().link("alice", it).collected);
+        assert_eq!(collected, [3, 1]);
+    }
+}
