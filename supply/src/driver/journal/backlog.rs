@@ -39,6 +39,8 @@ struct State {
     /// All lines so far, and those of them that the file has or marks as lost.
     added: u64,
     settled: u64,
+    /// Whether any line that is not settled has been left to wait, and is not just being written.
+    is_behind: bool,
     is_writing: bool,
     disk: Disk,
     /// Whether the log has been told that the disk is not healthy.
@@ -79,8 +81,8 @@ impl Backlog {
                 state = waited.unwrap_or_else(PoisonError::into_inner).0;
             }
         }
-        if state.settled < ours {
-            self.fell_behind.notify_one();
+        if !state.disk.is_healthy() {
+            self.fall_behind(&mut state);
         }
         if !state.lines.is_empty() && !state.is_writing {
             wake();
@@ -135,6 +137,7 @@ impl Backlog {
             Err(Unfinished { written, cause }) => {
                 state.disk.failed(cause);
                 state.remove(written);
+                self.fall_behind(&mut state);
             }
         }
         self.write_ended.notify_all();
@@ -147,6 +150,7 @@ impl Backlog {
         state.audit = Some(audit.clone());
         state.lose(count);
         state.mark_gap();
+        self.fall_behind(&mut state);
     }
 
     /// Sends waiting lines to the file of the new settings, and takes past losses as known.
@@ -181,8 +185,30 @@ impl Backlog {
     }
 
     pub(super) fn wait_until_behind(&self) {
-        let is_level = |state: &mut State| state.added == state.settled;
-        drop(self.fell_behind.wait_while(lock(&self.state), is_level));
+        drop(
+            self.fell_behind
+                .wait_while(lock(&self.state), |it| !it.is_behind),
+        );
+    }
+
+    /// Like [`unwritten`](Self::unwritten), but 0 while the disk keeps up.
+    pub(super) fn overdue(&self) -> u64 {
+        let state = lock(&self.state);
+        if state.is_behind {
+            state.added - state.settled
+        } else {
+            0
+        }
+    }
+
+    /// Makes all unwritten lines overdue, since the process is ending.
+    pub(super) fn give_up(&self) {
+        self.fall_behind(&mut lock(&self.state));
+    }
+
+    fn fall_behind(&self, state: &mut State) {
+        state.is_behind = state.settled < state.added;
+        self.fell_behind.notify_one();
     }
 }
 
@@ -218,6 +244,7 @@ impl State {
             self.lines.pop_front();
         }
         self.torn = written;
+        self.is_behind &= self.settled < self.added;
         if self.lines.len() < MAX_QUEUED {
             self.mark_gap();
         }
@@ -244,9 +271,12 @@ mod tests {
         }));
         let (audit, backlog) = (Audit::open(&path, &log).unwrap(), Backlog::default());
         let add = |number| backlog.add(&audit, format!("{number}\n"), Urgency::Later, || ());
+        assert!(add(0));
+        assert_eq!((backlog.unwritten(), backlog.overdue()), (1, 0));
         fs::remove_dir_all(&dir).unwrap();
-        assert_eq!((0..MAX_QUEUED + 7).filter(|it| !add(*it)).count(), 7);
         assert_eq!(backlog.catch_up(), Some(RETRY_PERIOD));
+        assert_eq!((1..MAX_QUEUED + 7).filter(|it| !add(*it)).count(), 7);
+        assert_eq!(backlog.overdue(), MAX_QUEUED as u64 + 7);
 
         fs::create_dir(&dir).unwrap();
         assert_eq!(backlog.catch_up(), Some(Duration::ZERO));

@@ -141,6 +141,7 @@ impl Journal {
             let _ = thread.join();
         }
         if let Some(tally) = self.tally.get() {
+            self.backlog().give_up();
             tally.save(self.backlog());
         }
         left()

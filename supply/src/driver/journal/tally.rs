@@ -43,7 +43,7 @@ impl Tally {
     pub(super) fn save(&self, backlog: &Backlog) -> u64 {
         let mut saved = lock(&self.saved);
         let new = self.path.with_extension("new");
-        let count = backlog.unwritten();
+        let count = backlog.overdue();
         let result = match count {
             _ if count == *saved => Ok(()),
             0 => fs::remove_file(&self.path),
