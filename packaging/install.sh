@@ -67,7 +67,7 @@ install_files() {
     put 644 "$share/fish/vendor_completions.d/qkdkem.fish" <"$work/fish"
     put 644 "${ZSHDIR:-$share/zsh/site-functions}/_qkdkem" <"$work/zsh"
     put_all "$share/qkdkem/prometheus" "$source"/packaging/prometheus/*
-    put_all "$share/doc/qkdkem" "$source"/README.md "$source"/LICENSE-*
+    put_all "$share/doc/qkdkem" "$source"/README.md "$source"/CHANGELOG.md "$source"/LICENSE-*
     put_all "$share/doc/qkdkem/docs" "$source"/docs/*.md
     put_all "$share/doc/qkdkem/recipes" "$source"/recipes/*.*
     sort -u -o "$manifest" "$manifest"

@@ -90,7 +90,7 @@ impl Stack {
             settings: None,
         };
         Ok(Self {
-            cnf: scratch.file("openssl.cnf", cnf.providers_only()?)?,
+            cnf: scratch.file("openssl.cnf", cnf.providers_only(&[])?)?,
             variables,
         })
     }

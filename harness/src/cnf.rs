@@ -113,21 +113,7 @@ impl Cnf<'_> {
             "{SYSTEM_DEFAULT}{FAIL_CLOSED_TLS}1.Groups = {}\n",
             rules.groups
         );
-        let mut peers = String::new();
-        for (number, peer) in (1..).zip(rules.only_peers) {
-            // OpenSSL would put the section in the line's place, and so lift the limit.
-            let header = format!("\n[{peer}]\n");
-            ensure!(
-                peer != "default" && !head.contains(&header) && !tail.contains(&header),
-                "openssl.cnf cannot name the peer {peer:?}, as it has a section of that name; \
-                 give the peer another `sae_id`, and keep this one as its `kme_sae_id`",
-            );
-            peers += &format!(
-                "only_peer_{number} = {}\n",
-                str::from_utf8(&quote(peer.as_ref())?)?
-            );
-        }
-        self.between(&(head + &peers), &tail)
+        self.between(&head, rules.only_peers, &tail)
     }
 
     /// The same without the lock, for any peer.
@@ -143,18 +129,30 @@ impl Cnf<'_> {
     pub fn unguarded(self, groups: &str) -> Result<Vec<u8>> {
         self.between(
             &format!("{PLAIN_HEAD}ssl_conf = ssl_section\n{PROVIDERS}"),
+            &[],
             &format!("{SYSTEM_DEFAULT}MinProtocol = TLSv1.3\nGroups = {groups}\n"),
         )
     }
 
     /// The text for a program that sets its own versions and groups.
-    pub fn providers_only(self) -> Result<Vec<u8>> {
-        self.between(&format!("{PLAIN_HEAD}{PROVIDERS}"), "")
+    pub fn providers_only(self, only_peers: &[String]) -> Result<Vec<u8>> {
+        self.between(&format!("{PLAIN_HEAD}{PROVIDERS}"), only_peers, "")
     }
 
     /// `head` ends in our provider's section.
-    fn between(self, head: &str, tail: &str) -> Result<Vec<u8>> {
+    fn between(self, head: &str, only_peers: &[String], tail: &str) -> Result<Vec<u8>> {
         let mut text = head.as_bytes().to_vec();
+        for (number, peer) in (1..).zip(only_peers) {
+            // OpenSSL would put the section in the line's place, and so lift the limit.
+            let header = format!("\n[{peer}]\n");
+            ensure!(
+                peer != "default" && !head.contains(&header) && !tail.contains(&header),
+                "openssl.cnf cannot name the peer {peer:?}, as it has a section of that name; \
+                 give the peer another `sae_id`, and keep this one as its `kme_sae_id`",
+            );
+            let name = format!("only_peer_{number} = ");
+            text.extend([name.as_bytes(), &quote(peer.as_ref())?, b"\n"].concat());
+        }
         for (name, path) in [("module", self.module), ("config", self.settings)] {
             if let Some(path) = path {
                 text.extend([name.as_bytes(), b" = ", &quote(path.as_ref())?, b"\n"].concat());

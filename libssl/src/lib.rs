@@ -40,7 +40,7 @@ impl Library {
     /// Loads the provider with these settings, or with those that it finds by itself.
     ///
     /// As in any host, faulty settings fail the first QKD handshake and not this call.
-    pub fn new(settings: Option<&Path>) -> anyhow::Result<Self> {
+    pub fn new(settings: Option<&Path>, only_peers: &[String]) -> anyhow::Result<Self> {
         let settings = settings.map(path::absolute).transpose();
         let settings = settings.context("the settings file has no name")?;
         // Before OpenSSL 3.5, configuration text is the only way to give a provider a parameter.
@@ -48,7 +48,7 @@ impl Library {
             module: None,
             settings: settings.as_deref(),
         }
-        .providers_only()?;
+        .providers_only(only_peers)?;
         let len = c_int::try_from(configuration.len()).context("the path is too long")?;
         start_without_cnf();
         // SAFETY: the calls follow their manual pages. The BIO borrows `configuration` and is freed

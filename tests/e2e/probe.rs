@@ -211,3 +211,18 @@ fn prometheus_takes_its_output_on_success_and_failure() {
         .succeeded();
     }
 }
+
+#[test]
+fn it_refuses_an_only_peer_that_is_not_listed() {
+    let lab = Lab::default();
+    let [alice, bob] = sites(&lab);
+    let server = bob.s_server(&[]);
+    alice
+        .probe(server.port, &["--only-peer", "carol"])
+        .failed()
+        .says("carol");
+    alice
+        .probe(server.port, &["--only-peer", "bob"])
+        .succeeded();
+    assert_eq!(lab.keys(), (1, 1));
+}

@@ -68,7 +68,7 @@ pub(super) struct Clients {
 impl Clients {
     pub(super) fn new(target: Target) -> Result<Self> {
         let builder =
-            Library::new(Some(&target.settings))?.tls13(SslMethod::tls(), &target.group)?;
+            Library::new(Some(&target.settings), &[])?.tls13(SslMethod::tls(), &target.group)?;
         Ok(Self {
             context: super::trusting(builder, &target.certificate)?,
             target,

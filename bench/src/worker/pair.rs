@@ -217,7 +217,7 @@ impl End {
 
     fn builder(&self) -> Result<SslContextBuilder> {
         if let Some(settings) = &self.settings {
-            return Library::new(Some(settings))?.tls13(SslMethod::tls(), &self.group);
+            return Library::new(Some(settings), &[])?.tls13(SslMethod::tls(), &self.group);
         }
         let mut builder = SslContext::builder(SslMethod::tls())?;
         builder.set_min_proto_version(Some(SslVersion::TLS1_3))?;

@@ -27,7 +27,7 @@ impl Runner for Linked {
 
     fn handshake(&self, client: &Site, server: &Site) -> Result<Outcome> {
         let builder = |site: &Site| {
-            Library::new(Some(&site.settings_file()))?.tls13(SslMethod::tls(), self.0.name)
+            Library::new(Some(&site.settings_file()), &[])?.tls13(SslMethod::tls(), self.0.name)
         };
         let (mut connector, mut acceptor) = (builder(client)?, builder(server)?);
         connector.set_ca_file(client.ca())?;

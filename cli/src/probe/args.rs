@@ -21,6 +21,9 @@ pub(crate) struct Args {
     /// This site's settings [default: as the provider finds them]
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
+    /// Take a key shared with this peer alone [default: any listed peer; in the client flow, the first]
+    #[arg(long, value_name = "ID")]
+    pub(super) only_peer: Option<String>,
     /// The group to offer
     #[arg(long, value_name = "NAME", default_value = "qkd_x25519mlkem768")]
     pub(super) group: String,
@@ -60,7 +63,7 @@ pub(crate) struct Args {
 #[command(next_help_heading = "Probing a client")]
 pub(super) struct Listening {
     /// Listen on HOST:PORT for a client, and exit with 0 only if it accepts nothing but QKD
-    #[arg(long, conflicts_with_all = ["config", "group", "cafile", "servername", "compare"])]
+    #[arg(long, conflicts_with_all = ["config", "only_peer", "group", "cafile", "servername", "compare"])]
     pub(super) listen: bool,
     /// How long to wait for the client
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout, requires = "listen")]

@@ -39,7 +39,7 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn new(args: &Args) -> anyhow::Result<Self> {
         Ok(Self {
-            library: Library::new(args.config.as_deref())?,
+            library: Library::new(args.config.as_deref(), args.only_peer.as_slice())?,
             authorities: args.cafile.as_deref().map(authorities).transpose()?,
             servername: args.servername.clone(),
             timeout: args.timeout,

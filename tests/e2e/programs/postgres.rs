@@ -42,8 +42,13 @@ pub(super) fn serve_behind_stunnel(end: &End) -> Option<Running> {
     let versions = fs::read_dir("/usr/lib/postgresql").unwrap();
     let prefix = versions.map(|it| it.unwrap().path()).max().unwrap();
     let conf = "listen_addresses = '127.0.0.1'\nport = 5432\n";
+    let hba = end
+        .text
+        .lines()
+        .find(|it| it.contains(" host all "))
+        .unwrap();
     let (database, port) = (
-        postgres(end, &prefix, conf, USUAL_HBA).unwrap(),
+        postgres(end, &prefix, conf, hba.trim_start_matches('#')).unwrap(),
         free_port(),
     );
     let text = end.text.replace(":6432", &format!(":{port}"));
