@@ -151,7 +151,7 @@ setup() {
     debian cmake libclang-dev
     ;;
   test)
-    local programs=(nginx curl haproxy apache2 stunnel4 openvpn postgresql nodejs python3
+    local programs=(nginx curl haproxy apache2 stunnel4 openvpn nftables iputils-ping postgresql nodejs python3
       socat redis-server mosquitto mosquitto-clients rsyslog rsyslog-openssl)
     # Postfix would replace the machine's own mail server.
     [[ -e /usr/sbin/sendmail ]] || programs+=(postfix)
@@ -212,7 +212,7 @@ setup() {
     ;;
   test-strongswan)
     debian strongswan-{starter,charon,swanctl} libstrongswan-standard-plugins libcharon-extra-plugins \
-      charon-systemd iproute2 iputils-ping make bzip2
+      charon-systemd iproute2 iputils-ping nftables make bzip2
     need_apt_lists
     # Configuring takes only one core.
     setup strongswan &

@@ -3,12 +3,13 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::process::Command;
 use std::{io, thread};
 
 use nix::sched::{CloneFlags, setns};
 
-use crate::{Process, process, run, until};
+use crate::{Output, Process, process, run, until};
 
 /// A network namespace. An idle process in it keeps it alive until this is dropped.
 pub struct Namespace(Process);
@@ -45,6 +46,62 @@ impl Namespace {
     #[track_caller]
     pub fn run(&self, script: &str) {
         run(self.command("bash").args(["-ec", script])).succeeded();
+    }
+
+    /// Makes it the gateway of a new host, which has the addresses 10.`site`.1.2 and fd00:`site`::2.
+    pub fn host_behind(&self, site: usize) -> Self {
+        let host = Self::default();
+        let addresses = |end| {
+            format!(
+                "ip address add 10.{site}.1.{end}/24 dev lan
+                 ip address add fd00:{site}::{end}/64 dev lan nodad
+                 ip link set lan up"
+            )
+        };
+        self.run(&format!(
+            "echo 1 | tee /proc/sys/net/ipv{{4/ip_forward,6/conf/all/forwarding}}
+             ip link add lan type veth peer name lan netns {}; {}",
+            host.id(),
+            addresses(1),
+        ));
+        host.run(&format!(
+            "{}; ip route add default via 10.{site}.1.1; ip route add default via fd00:{site}::1",
+            addresses(2),
+        ));
+        host
+    }
+
+    /// Pings an address until it answers, for at most `seconds`.
+    pub fn ping(&self, address: &str, seconds: u32) -> Output {
+        let deadline = format!("-w{seconds}");
+        run(self
+            .command("ping")
+            .args(["-c1", "-i0.2", &deadline, address]))
+    }
+
+    /// Starts to count the pings that arrive in clear on `device`, and returns what reads the count.
+    pub fn count_pings(&self, device: &str) -> impl Fn() -> u64 {
+        self.run(&format!(
+            "nft 'table inet tap {{ counter pings {{}}; chain arrivals {{
+                 type filter hook prerouting priority raw
+                 iifname {device} icmp type echo-request counter name pings
+                 iifname {device} icmpv6 type echo-request counter name pings
+             }}; }}'"
+        ));
+        || {
+            let list = run(self.command("nft").arg("list counter inet tap pings"));
+            let (_, count) = list.succeeded().text.split_once("packets ").unwrap();
+            count.split(' ').next().unwrap().parse().unwrap()
+        }
+    }
+
+    /// Does what the units of the guards that `qkdkem init` has left in `dir` do at boot.
+    #[track_caller]
+    pub fn apply_guards(&self, dir: &Path) {
+        self.run(&format!(
+            "cd {dir:?}; start=$(sed -n 's|/etc/qkdkem/guards/||; s/^ExecStart=//p' *.service)
+             test \"$start\"; eval \"$start\""
+        ));
     }
 
     /// Makes one of the test's own loopback servers reachable in it, at the same address.

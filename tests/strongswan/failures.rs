@@ -76,7 +76,7 @@ fn when_the_settings_are_wrong() {
     for release in releases() {
         let lab = Lab::default();
         let mut plan = Plan::new(&lab, "alice", release);
-        plan.host = plan.host.with("[no_such_section]");
+        plan.options = "plugins { qkdkem { config = /missing.toml } }";
         let (alice, bob) = pair(plan, Plan::new(&lab, "bob", release));
         alice.fail_to_connect(&bob);
         alice.logs("qkdkem settings are missing or wrong");

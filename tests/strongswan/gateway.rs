@@ -17,11 +17,14 @@ const PLUGINS: &str =
 /// A gateway that has not started yet.
 pub(crate) struct Plan {
     pub(crate) host: Host,
+    pub(crate) settings: PathBuf,
     pub(crate) release: &'static Release,
     pub(crate) daemon: PathBuf,
     pub(crate) plugin: PathBuf,
-    /// What `init` has printed.
-    pub(crate) recipe: String,
+    /// Flags for `init`, besides those for a connection's addresses and first networks.
+    pub(crate) flags: &'static [&'static str],
+    /// What to replace in the recipe that it prints.
+    edits: Vec<(String, String)>,
     /// More lines for the `charon` section of `strongswan.conf`.
     pub(crate) options: &'static str,
 }
@@ -33,26 +36,42 @@ impl Plan {
     }
 
     pub(crate) fn on(host: Host, release: &'static Release) -> Self {
-        let mut init = qkdkem();
-        init.args(["init", "--program", "strongswan", "--config"])
-            .arg(host.settings());
-        let output = init.arg("--dir").arg(host.file("d")).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
-        let recipe = String::from_utf8(output.stdout).unwrap();
-        Self {
+        let plan = Self {
+            settings: host.settings(),
             host,
             release,
             daemon: release.libraries().join("charon"),
             plugin: release.plugin().into(),
-            recipe: recipe.replace("prfsha384-", &format!("prfsha384-{}", release.prefix)),
+            flags: &[],
+            edits: Vec::new(),
             options: "",
-        }
+        };
+        plan.replace("prfsha384-", &format!("prfsha384-{}", release.prefix))
     }
 
     pub(crate) fn replace(mut self, old: &str, new: &str) -> Self {
-        assert!(self.recipe.contains(old), "the recipe lacks {old}");
-        self.recipe = self.recipe.replace(old, new);
+        self.edits.push((old.into(), new.into()));
         self
+    }
+
+    /// Runs `init` for a connection to site number `peer`, and returns the recipe.
+    fn init(&self, peer: usize) -> String {
+        let mut init = qkdkem();
+        init.args(["init", "--force", "--program", "strongswan", "--config"])
+            .arg(&self.settings);
+        for (end, site) in [("local", number(self.host.site.sae_id())), ("remote", peer)] {
+            init.arg(format!("--{end}-address=192.0.2.{site}"))
+                .arg(format!("--{end}-net=10.{site}.0.0/16"));
+        }
+        init.args(self.flags).arg("--dir").arg(self.host.file("d"));
+        let output = init.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let mut recipe = String::from_utf8(output.stdout).unwrap();
+        for (old, new) in &self.edits {
+            assert!(recipe.contains(old), "the recipe lacks {old}");
+            recipe = recipe.replace(old, new);
+        }
+        recipe
     }
 
     /// Takes back the additional exchange that the recipe's comment suggests for 6.0.
@@ -70,6 +89,8 @@ impl Plan {
         let (dir, namespace) = (self.host.file("d"), Namespace::default());
         let (name, libraries) = (self.host.site.sae_id(), self.release.libraries());
         let number = number(name);
+        // For qkdkem.conf, which is the same whatever the peer.
+        self.init(if number == 2 { 1 } else { 2 });
         namespace.forward(self.host.site.address(Api::Etsi014));
         namespace.forward(self.host.site.address(Api::Etsi004));
         namespace.run(&format!(
@@ -115,7 +136,8 @@ fn strongswan_conf(dir: &Path, options: &str) -> String {
     let plugins = String::from_iter(PLUGINS.split(' ').zip((2..100).rev()).map(load));
     let dir = dir.display();
     format!(
-        "charon {{
+        "include {dir}/qkdkem.conf
+        charon {{
             load_modular = yes
             plugins {{
                 {plugins}
@@ -124,8 +146,7 @@ fn strongswan_conf(dir: &Path, options: &str) -> String {
             filelog {{ stderr {{ flush_line = yes }} }}
             {options}
         }}
-        swanctl {{ load = openssl pem pkcs1 }}
-        include {dir}/qkdkem.conf\n"
+        swanctl {{ load = openssl pem pkcs1 }}\n"
     )
     .replace(" }", "\n}")
 }
@@ -188,27 +209,13 @@ impl Gateway {
 
     /// Adds the recipe's connection to `peer`, under that name.
     pub(crate) fn load(&self, peer: &Self) -> Output {
-        let mut recipe = self
+        let recipe = self
             .plan
-            .recipe
-            .replace("    qkd {", &format!("    {} {{", peer.name()));
-        // Through marks, since the two ends may be exchanged.
-        let values = |it: &str| {
-            let number = number(it);
-            [
-                format!("192.0.2.{number}"),
-                format!("10.{number}.0.0"),
-                format!("{it}.example"),
-            ]
-        };
-        let old = [values("alice"), values("bob")].concat();
-        let new = [values(self.name()), values(peer.name())].concat();
-        for (mark, old) in old.iter().enumerate() {
-            recipe = recipe.replace(old, &format!("<{mark}>"));
-        }
-        for (mark, new) in new.iter().enumerate() {
-            recipe = recipe.replace(&format!("<{mark}>"), new);
-        }
+            .init(number(peer.name()))
+            .replace("    qkd {", &format!("    {} {{", peer.name()))
+            .replace("bob.example", "REMOTE")
+            .replace("alice.example", &format!("{}.example", self.name()))
+            .replace("REMOTE", &format!("{}.example", peer.name()));
         let file = self.plan.host.file("d").join("swanctl.conf");
         fs::write(
             &file,
@@ -218,10 +225,20 @@ impl Gateway {
         run(&mut self.swanctl("--load-all"))
     }
 
-    /// For alice, whose addresses the recipe has.
-    pub(crate) fn add_recipes_route(&self) {
-        let (_, route) = self.plan.recipe.split_once("at boot: ").unwrap();
-        self.namespace.run(route.lines().next().unwrap());
+    pub(crate) fn apply_guards(&self) {
+        self.namespace.apply_guards(&self.plan.host.file("d"));
+    }
+
+    /// Gives both ends a default route over their wire, which leads around the tunnel.
+    pub(crate) fn add_default_routes(&self, peer: &Self) {
+        for (end, other) in [(self, peer), (peer, self)] {
+            let (here, there, wire) = (number(end.name()), number(other.name()), other.name());
+            end.namespace.run(&format!(
+                "ip route add default via 192.0.2.{there}
+                 ip address add 2001:db8::{here}/64 dev {wire} nodad
+                 ip route add default via 2001:db8::{there}"
+            ));
+        }
     }
 
     fn swanctl(&self, arguments: &str) -> Command {

@@ -20,12 +20,11 @@ fn check_refused(release: &'static Release, plugin: &Path, why: &str) {
     alice.wire(&bob);
     alice.load(&bob).failed().says("invalid value for");
 
-    // With no connection there is no policy, so only the recipe's route holds packets back.
-    alice.namespace.run("ip route add default via 192.0.2.2");
-    bob.namespace.run("ip route add default via 192.0.2.1");
+    // With no connection there is no policy, so only the guard holds packets back.
+    alice.add_default_routes(&bob);
     alice.ping(&bob).succeeded();
-    alice.add_recipes_route();
-    alice.route_to(&bob).failed().says("No route to host");
+    alice.apply_guards();
+    alice.namespace.ping("10.2.0.1", 1).failed();
     assert!(alice.daemon.is_running());
 }
 
@@ -98,6 +97,19 @@ fn init_refuses_what_the_plugin_cannot_do() {
     for (flag, why) in [
         ("--policy=prefer", "only the policy"),
         ("--group=qkd_hqc128", "plugin lacks"),
+        ("--remote-net=10.2.0.1/16", "its network is 10.2.0.0/16"),
+        ("--remote-net=10.2.0.0/16\n}", "write a network like"),
+        (
+            "--remote-net=10.0.0.0/8",
+            "10.1.0.0/16 must be reached outside",
+        ),
+        (
+            "--remote-net=192.0.2.0/24",
+            "192.0.2.1/32 must be reached outside",
+        ),
+        ("--remote-net=fd00:2::/48", "add a --local-net"),
+        ("--remote-address=2001:db8::2", "of one IP version"),
+        ("--local-address=192.0.2.2", "that differ"),
     ] {
         let mut init = qkdkem();
         init.args(["init", "--program=strongswan", flag, "--config"])
@@ -106,5 +118,19 @@ fn init_refuses_what_the_plugin_cannot_do() {
             .failed()
             .says(why);
         assert!(!host.file("d").exists());
+    }
+}
+
+#[test]
+fn a_path_stays_text_in_the_daemons_file() {
+    for release in releases() {
+        let lab = Lab::default();
+        let mut plan = Plan::new(&lab, "alice", release);
+        let odd = plan.host.site.dir().join("é \"}\" \\n # $x {.toml");
+        fs::rename(plan.host.settings(), &odd).unwrap();
+        plan.settings = odd;
+        let (alice, bob) = pair(plan, Plan::new(&lab, "bob", release));
+        alice.connect(&bob);
+        assert_eq!(lab.keys(), (1, 1));
     }
 }

@@ -3,6 +3,7 @@
 mod admission;
 mod failures;
 mod gateway;
+mod guard;
 mod loading;
 mod rekeys;
 mod release;

@@ -12,7 +12,7 @@ fn each_exchange_takes_one_key_also_over_rekeys() {
             let lab = Lab::default();
             let plan = |site| Plan::on(lab.host(site).without_pool().flow(flow), release);
             let (alice, bob) = pair(plan("alice"), plan("bob"));
-            alice.add_recipes_route();
+            alice.apply_guards();
             alice.connect(&bob);
             assert_eq!(lab.keys(), (1, 1));
             alice.rekey(&bob, Sa::Child);
@@ -91,5 +91,23 @@ fn a_hub_serves_two_sites() {
         assert_eq!(keys(), [1, 1]);
         hub.ping(&alice).succeeded();
         assert_eq!(lab.keys(), (2, 2));
+    }
+}
+
+#[test]
+fn only_the_named_peers_share_a_key() {
+    for release in releases() {
+        let lab = Lab::new(Spec::default().sites(["alice", "bob", "carol", "dave"]));
+        let mut plans = ["alice", "bob", "carol"].map(|it| Plan::new(&lab, it, release));
+        plans[1].flags = &["--only-peer=dave", "--only-peer=carol"];
+        let [alice, hub, carol] = plans.map(Plan::start);
+        alice.join(&hub);
+        carol.join(&hub);
+        alice.fail_to_connect(&hub);
+        hub.logs("the peer is not the one that is meant");
+        hub.fail_to_connect(&alice);
+        assert_eq!(lab.keys(), (0, 0));
+        carol.connect(&hub);
+        assert_eq!(lab.keys(), (1, 1));
     }
 }

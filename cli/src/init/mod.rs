@@ -6,6 +6,7 @@ mod policy;
 mod program;
 mod site;
 mod strongswan;
+mod tunnel;
 
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
@@ -61,6 +62,8 @@ pub(crate) struct Args {
     force: bool,
     #[command(flatten)]
     site: site::Args,
+    #[command(flatten)]
+    tunnel: tunnel::Args,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -74,6 +77,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         group: args.group,
         release: args.openssl_version.unwrap_or_else(Release::linked),
     };
+    let tunnel = args.tunnel.tunnel(args.program)?;
     let is_strongswan = args.program == Program::Strongswan;
     let (settings_path, cnf_path) = (
         path::absolute(args.config.clone().unwrap_or(dir.join("qkdkem.toml")))?,
@@ -99,7 +103,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     );
     check_only_peers(&args, &settings)?;
     let cnf = if is_strongswan {
-        strongswan::text(&choice, &settings_path)?
+        strongswan::text(&choice, &settings_path, &args.only_peer)?
     } else {
         let module = (!args.linked_in)
             .then(|| find_module(args.module.as_deref()))
@@ -115,10 +119,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         })?
     };
     outputs.push((&cnf_path, cnf));
+    let guard = Vec::from_iter(tunnel.iter().flat_map(|it| it.files(&dir)));
+    outputs.extend(guard.iter().map(|(path, text)| (&**path, text.clone())));
     let (config, cnf) = (shell_word(&settings_path)?, shell_word(&cnf_path)?);
     // Standard output holds the program's file alone, so that it can be redirected. It is printed
     // even if a file is in the way, since the shell has emptied the last copy by now.
-    print!("{}", args.program.lines(&choice, &cnf_path)?);
+    let recipe = args.program.lines(&choice, &cnf_path)?;
+    print!("{}", tunnel.iter().fold(recipe, |text, it| it.fill(text)));
     files::write_all(&dir, &outputs, args.force)?;
     for (path, _) in &outputs {
         eprintln!("Wrote {}", path.display());
@@ -134,6 +141,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         .chain(choice.notes(args.program))
     {
         eprintln!("Note: {note}.");
+    }
+    if let Some(tunnel) = &tunnel {
+        eprintln!("{}", tunnel.advice(&dir)?);
     }
     if is_strongswan {
         eprintln!("Check the site:  qkdkem doctor --config {config}");

@@ -1,7 +1,9 @@
 //! OpenVPN between two network namespaces. Each reaches its KME through an agent's socket.
 
 use std::path::Path;
+use std::thread;
 
+use nix::sys::signal::Signal;
 use qkdkem_tests::*;
 
 use super::SECRET;
@@ -53,23 +55,91 @@ fn each_renegotiation_takes_a_new_key() {
 }
 
 #[test]
-fn without_the_recipes_route_packets_go_around_a_tunnel_that_is_down() {
+fn nothing_leaves_in_clear_while_either_end_is_stopped() {
     if !can_run() {
         return;
     }
+    for outside in ["192.0.2.", "2001:db8::"] {
+        let lab = Lab::default();
+        let end = |site, program, here, there| {
+            let mut end = End::new(&lab, site, program, Setup::Qkd);
+            let flags = format!(
+                "--program {program} --local-address {outside}{here} --remote-address {outside}{there} \
+                 --local-net 10.{here}.0.0/16 --remote-net 10.{there}.0.0/16 --remote-net fd00:{there}::/48"
+            );
+            let (text, _) = end.init(&Vec::from_iter(flags.split(' ')));
+            end.text = text.replace("keepalive 10 60", "keepalive 1 4");
+            end
+        };
+        let tunnel = Tunnel::new(
+            &end("alice", "openvpn-client", 2, 1),
+            &end("bob", "openvpn", 1, 2),
+        );
+        let (Tunnel { client, server, .. }, far) = (&tunnel, ["10.1.1.2", "fd00:1::2"]);
+        let (host, _far) = (
+            client.namespace.host_behind(2),
+            server.namespace.host_behind(1),
+        );
+        let in_clear = server.namespace.count_pings("wire");
+        for address in far {
+            host.ping(address, 60).succeeded();
+        }
+
+        let check_held_back = || {
+            thread::scope(|scope| {
+                for (from, address) in [&host, &client.namespace]
+                    .map(|it| far.map(|to| (it, to)))
+                    .concat()
+                {
+                    scope.spawn(move || assert!(!from.ping(address, 1).status.success()));
+                }
+            });
+            assert_eq!(in_clear(), 0);
+        };
+        server.openvpn.signal(Signal::SIGKILL);
+        // It takes its device and routes away for each restart.
+        client.openvpn.wait_for("process restarting");
+        check_held_back();
+        client.openvpn.signal(Signal::SIGKILL);
+        check_held_back();
+
+        client.namespace.run("nft flush ruleset");
+        for address in far {
+            let before = in_clear();
+            until("a ping leaves in clear without the guard", || {
+                host.ping(address, 1);
+                in_clear() > before
+            });
+        }
+    }
+}
+
+#[test]
+fn init_refuses_networks_that_openvpn_cannot_carry() {
     let lab = Lab::default();
-    let mut client = End::new(&lab, "alice", "openvpn-client", Setup::NoModule);
-    client.text = client.text.replace("ip route add", "true");
-    assert!(carries(
-        &client,
-        &End::new(&lab, "bob", "openvpn", Setup::Qkd)
-    ));
-    assert_eq!(lab.keys(), (0, 0));
+    let host = lab.host("alice");
+    let too_many = String::from_iter((0..=100).map(|it| format!(" --remote-net=10.2.{it}.0/24")));
+    for (flags, why) in [
+        ("nginx --remote-net=10.2.0.0/16", "are for a tunnel"),
+        (
+            "openvpn-client --remote-address=10.2.0.1 --remote-net=10.2.0.0/16",
+            "10.2.0.1/32 must be reached outside the tunnel",
+        ),
+        (&format!("openvpn{too_many}"), "at most 100 networks"),
+    ] {
+        let mut init = qkdkem();
+        init.args(["init", "--program"]).args(flags.split(' '));
+        init.arg("--config").arg(host.settings());
+        run(init.arg("--dir").arg(host.file("d")))
+            .failed()
+            .says(why);
+        assert!(!host.file("d").exists());
+    }
 }
 
 struct Tunnel {
     client: Peer,
-    _server: Peer,
+    server: Peer,
     receiver: Process,
     is_up: bool,
 }
@@ -81,11 +151,13 @@ impl Tunnel {
         near.run(&format!(
             "ip link add wire type veth peer name wire netns {}
              ip address add 192.0.2.2/24 dev wire; ip link set wire up
-             ip route add default via {OUTSIDE}",
+             ip address add 2001:db8::2/64 dev wire nodad
+             ip route add default via {OUTSIDE}; ip route add default via 2001:db8::1",
             far.id()
         ));
         far.run(&format!(
-            "ip address add {OUTSIDE}/24 dev wire; ip link set wire up"
+            "ip address add {OUTSIDE}/24 dev wire; ip link set wire up
+             ip address add 2001:db8::1/64 dev wire nodad"
         ));
         let receiver = Process::spawn(far.command("python3").args(["-uc", PRINT_DATAGRAMS]));
         receiver.wait_for("listening");
@@ -107,7 +179,7 @@ impl Tunnel {
         Self {
             is_up: is_up(),
             client,
-            _server: server,
+            server,
             receiver,
         }
     }
@@ -138,8 +210,7 @@ struct Peer {
 impl Peer {
     fn start(end: &End, namespace: Namespace) -> Self {
         let agent = Agent::start(&end.host.clone().with_agent(""));
-        let (_, route) = end.text.split_once("at boot: ").unwrap();
-        namespace.run(route.lines().next().unwrap());
+        namespace.apply_guards(&end.dir);
         end.write("openvpn.conf", &end.text.replace("127.0.0.1", OUTSIDE));
         let mut openvpn = namespace.command("openvpn");
         openvpn

@@ -1,0 +1,295 @@
+//! A tunnel's addresses and networks, and the guard that keeps its packets off every other path.
+//!
+//! The guard is a firewall table and not an unreachable route. The kernel looks a route up before
+//! an IPsec policy, so such a route would also stop a gateway that has no address in its local
+//! networks, and any more specific route would get around it.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use ipnet::IpNet;
+
+use super::program::{Program, shell_word};
+
+/// The most networks at each end. IKE's messages have room for 255.
+const MAX_NETS: usize = 100;
+/// Where the unit expects the rules.
+const GUARDS: &str = "/etc/qkdkem/guards";
+
+#[derive(clap::Args, Default, PartialEq)]
+#[group(id = "tunnel", conflicts_with = "add")]
+#[command(next_help_heading = "A tunnel (OpenVPN and strongSwan)")]
+pub(super) struct Args {
+    /// This end's address on the network between the two [default: the recipe's example]
+    #[arg(long, value_name = "IP")]
+    local_address: Option<IpAddr>,
+    /// The other end's address there [default: the recipe's example]
+    #[arg(long, value_name = "IP")]
+    remote_address: Option<IpAddr>,
+    /// A network behind this end, like 10.1.0.0/16; repeat it for up to 100
+    #[arg(long, value_name = "NET", value_parser = network)]
+    local_net: Vec<IpNet>,
+    /// A network behind the other end, which the guard lets only the tunnel reach; likewise
+    #[arg(long, value_name = "NET", value_parser = network)]
+    remote_net: Vec<IpNet>,
+}
+
+fn network(text: &str) -> Result<IpNet, String> {
+    match text.parse::<IpNet>() {
+        Ok(net) if net == net.trunc() => Ok(net),
+        Ok(net) => Err(format!("that is a host; its network is {}", net.trunc())),
+        Err(_) => Err("write a network like 10.1.0.0/16 or fd00:1::/48".into()),
+    }
+}
+
+/// One end of a tunnel.
+pub(super) struct Tunnel {
+    /// Lines of the recipe, each with what takes its place.
+    edits: Vec<(&'static str, String)>,
+    /// What only the tunnel may reach. There is at least one.
+    guarded: Vec<IpNet>,
+    /// The guard's rules for the packets that may go there.
+    allowed: Vec<String>,
+}
+
+impl Args {
+    /// The tunnel, if `program` makes one.
+    pub(super) fn tunnel(&self, program: Program) -> Result<Option<Tunnel>> {
+        ensure!(
+            self.local_net.len().max(self.remote_net.len()) <= MAX_NETS,
+            "each end can have at most {MAX_NETS} networks; name larger ones",
+        );
+        match program {
+            Program::Strongswan => self.strongswan().map(Some),
+            Program::Openvpn => self.openvpn(2).map(Some),
+            Program::OpenvpnClient => self.openvpn(1).map(Some),
+            _ => {
+                ensure!(
+                    *self == Self::default(),
+                    "addresses and networks are for a tunnel; add --program strongswan, openvpn or \
+                     openvpn-client",
+                );
+                Ok(None)
+            }
+        }
+    }
+
+    fn strongswan(&self) -> Result<Tunnel> {
+        let local = self.local_address.unwrap_or([192, 0, 2, 1].into());
+        let remote = self.remote_address.unwrap_or([192, 0, 2, 2].into());
+        let or_example = |nets: &[IpNet], site| match nets {
+            [] => vec![IpNet::new_assert([10, site, 0, 0].into(), 16)],
+            _ => nets.to_vec(),
+        };
+        let (ours, theirs) = (
+            or_example(&self.local_net, 1),
+            or_example(&self.remote_net, 2),
+        );
+        check_addresses(local, remote)?;
+        check_outside(ours.iter().copied().chain([local.into()]), &theirs)?;
+        for net in &theirs {
+            ensure!(
+                ours.iter()
+                    .any(|it| family(it.addr()) == family(net.addr())),
+                "nothing could reach {net}; add a --local-net of the same IP version",
+            );
+        }
+
+        let mut allowed = vec![
+            r#"rt ipsec exists accept comment "the kernel will encrypt it""#.into(),
+            r#"oifname "ipsec0" accept comment "kernel-libipsec will""#.into(),
+        ];
+        if theirs.iter().any(|net| net.contains(&remote)) {
+            let own = format!("fib saddr type local {} daddr {remote}", family(remote));
+            allowed.extend([
+                format!(r#"{own} udp sport {{ 500, 4500 }} accept comment "the tunnel itself""#),
+                format!("{own} meta l4proto esp accept"),
+            ]);
+            if remote.is_ipv6() {
+                let neighbours = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert }";
+                allowed.push(format!("{own} {neighbours} accept"));
+            }
+        }
+        let list = |nets: &[IpNet]| Vec::from_iter(nets.iter().map(IpNet::to_string)).join(", ");
+        let edits = vec![
+            ("local_addrs = 192.0.2.1", format!("local_addrs = {local}")),
+            (
+                "remote_addrs = 192.0.2.2",
+                format!("remote_addrs = {remote}"),
+            ),
+            (
+                "local_ts = 10.1.0.0/16",
+                format!("local_ts = {}", list(&ours)),
+            ),
+            (
+                "remote_ts = 10.2.0.0/16",
+                format!("remote_ts = {}", list(&theirs)),
+            ),
+        ];
+        Ok(Tunnel {
+            edits,
+            guarded: theirs,
+            allowed,
+        })
+    }
+
+    /// The other end has the address 10.8.0.`peer` inside the tunnel.
+    fn openvpn(&self, peer: u8) -> Result<Tunnel> {
+        if let (Some(local), Some(remote)) = (self.local_address, self.remote_address) {
+            check_addresses(local, remote)?;
+        }
+        let [local, remote] = [self.local_address, self.remote_address]
+            .map(|it| it.unwrap_or(Ipv4Addr::LOCALHOST.into()));
+        let mut guarded = self.remote_net.clone();
+        guarded.push(IpAddr::from([10, 8, 0, peer]).into());
+        // With the remote address among them, OpenVPN would route its own packets into the tunnel.
+        let outside = self.local_net.iter().copied();
+        check_outside(outside.chain([local.into(), remote.into()]), &guarded)?;
+
+        let mut routes = String::new();
+        if self.remote_net.iter().any(|net| net.addr().is_ipv6()) {
+            routes += &format!("ifconfig-ipv6 fd00:8::{}/64 fd00:8::{peer}\n", 3 - peer);
+            guarded.push(IpAddr::from([0xfd00, 8, 0, 0, 0, 0, 0, peer.into()]).into());
+        }
+        routes.extend(self.remote_net.iter().map(|net| match net {
+            IpNet::V4(net) => format!("route {} {}\n", net.addr(), net.netmask()),
+            IpNet::V6(net) => format!("route-ipv6 {net}\n"),
+        }));
+        let edits = vec![
+            ("local 127.0.0.1", format!("local {local}")),
+            ("remote 127.0.0.1", format!("remote {remote}")),
+            ("keepalive ", routes + "keepalive "),
+        ];
+        Ok(Tunnel {
+            edits,
+            guarded,
+            allowed: vec![r#"oifname "tun-qkd*" accept"#.into()],
+        })
+    }
+}
+
+fn check_addresses(local: IpAddr, remote: IpAddr) -> Result<()> {
+    ensure!(
+        local != remote && family(local) == family(remote),
+        "the tunnel would run from {local} to {remote}; give a --local-address and a \
+         --remote-address that differ, of one IP version",
+    );
+    Ok(())
+}
+
+/// The guard would cut this end off from anything inside the guarded networks.
+fn check_outside(needed: impl Iterator<Item = IpNet>, guarded: &[IpNet]) -> Result<()> {
+    for needed in needed {
+        for net in guarded {
+            ensure!(
+                !net.contains(&needed),
+                "{needed} must be reached outside the tunnel, but the remote network {net} holds \
+                 it; give each --remote-net so that it leaves that out",
+            );
+        }
+    }
+    Ok(())
+}
+
+/// What nftables calls the address's IP version.
+fn family(address: IpAddr) -> &'static str {
+    if address.is_ipv4() { "ip" } else { "ip6" }
+}
+
+impl Tunnel {
+    /// The recipe, with this tunnel's addresses and networks.
+    pub(super) fn fill(&self, recipe: String) -> String {
+        // The last match, since a path in the comment at the top could hold the same words.
+        self.edits
+            .iter()
+            .fold(recipe, |text, (old, new)| match text.rsplit_once(old) {
+                Some((before, after)) => [before, new, after].concat(),
+                None => text,
+            })
+    }
+
+    /// The guard's rules, and the unit that applies them at boot.
+    pub(super) fn files(&self, dir: &Path) -> [(PathBuf, Vec<u8>); 2] {
+        let [rules, unit] = self.paths(dir);
+        [(rules, self.rules().into()), (unit, self.unit().into())]
+    }
+
+    /// What to do with those files.
+    pub(super) fn advice(&self, dir: &Path) -> Result<String> {
+        let [rules, unit] = self.paths(dir).map(|it| shell_word(&it));
+        let nets = Vec::from_iter(self.guarded.iter().map(IpNet::to_string)).join(", ");
+        Ok(format!(
+            "Install the guard, which needs nftables. It lets only the tunnel reach {nets} \
+             (see --remote-net):\n  \
+             sudo install -D -m 644 -t {GUARDS} {}\n  \
+             sudo install -m 644 -t /etc/systemd/system {}\n  \
+             sudo systemctl enable {name} && sudo systemctl restart {name}",
+            rules?,
+            unit?,
+            name = self.name(),
+        ))
+    }
+
+    /// Each of a hub's tunnels has a guard of its own.
+    fn name(&self) -> String {
+        format!("qkdkem-guard-{}", self.guarded[0]).replace(['.', ':', '/'], "-")
+    }
+
+    fn paths(&self, dir: &Path) -> [PathBuf; 2] {
+        ["nft", "service"].map(|it| dir.join(self.name()).with_extension(it))
+    }
+
+    fn rules(&self) -> String {
+        let name = self.name();
+        let drop = |net: &IpNet| format!("{} daddr {net} counter drop", family(net.addr()));
+        let rules = self
+            .allowed
+            .iter()
+            .cloned()
+            .chain(self.guarded.iter().map(drop));
+        let rules = Vec::from_iter(rules).join("\n        ");
+        format!(
+            r#"# Written by `qkdkem init`, for `nft -f`. Packets for the other site take the tunnel or are dropped.
+# The first two lines make it replace an earlier copy in one step.
+table inet {name}
+delete table inet {name}
+table inet {name} {{
+    chain guard {{
+        # After NAT, which can take a packet out of an IPsec policy.
+        type filter hook postrouting priority srcnat + 100;
+        oifname "lo" accept
+        {rules}
+    }}
+}}
+"#
+        )
+    }
+
+    fn unit(&self) -> String {
+        let apply = format!("/usr/sbin/nft -f {GUARDS}/{}.nft", self.name());
+        format!(
+            "# Written by `qkdkem init`, for /etc/systemd/system. Stopping it leaves the rules in place.
+[Unit]
+Description=Keep packets for {net} inside the QKD tunnel
+DefaultDependencies=no
+Wants=network-pre.target
+Before=network-pre.target
+# That service deletes every table when it starts or reloads.
+After=nftables.service
+PartOf=nftables.service
+ReloadPropagatedFrom=nftables.service
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart={apply}
+ExecReload={apply}
+
+[Install]
+WantedBy=sysinit.target nftables.service
+",
+            net = self.guarded[0],
+        )
+    }
+}
