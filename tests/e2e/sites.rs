@@ -191,3 +191,16 @@ fn a_service_takes_keys_with_its_only_peers_alone() {
         assert_eq!(collected, [3, 1]);
     }
 }
+
+#[test]
+fn init_writes_the_only_peers_that_the_provider_reads() {
+    let lab = Lab::new(Spec::default().sites(["alice", "carol", "bob"]));
+    let openssl = OpenSsl::system();
+    let alice = Service::new(&lab, "alice", &openssl);
+    alice.init(&["--only-peer", "bob"]);
+    fs::write(alice.host.cnf(), alice.read("openssl.cnf")).unwrap();
+    let [bob, carol] = ["bob", "carol"].map(|it| openssl.server(&host(&lab, it), &[]));
+    run(&mut alice.host.curl(carol.port)).failed();
+    run(&mut alice.host.curl(bob.port)).succeeded();
+    assert_eq!(lab.keys(), (1, 1));
+}

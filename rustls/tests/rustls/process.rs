@@ -94,6 +94,12 @@ fn no_part_of_a_secret_stays_on_the_callers_stack() {
     let ((send, receive), (_stay, until_dropped)) = (channel(), channel::<()>());
     thread::spawn(move || {
         let control = std::hint::black_box(*b"this is on the stack");
+        let server = ends::Server::start(ends::server(bob.server_builder(), &hosts[1]));
+        ends::fetch(
+            &ends::client(alice.client_builder(), &hosts[0]),
+            server.port,
+        )
+        .unwrap();
         let [client, server] = [&alice, &bob].map(|it| it.provider().kx_groups[0]);
         let started = client.start().unwrap();
         let answered = server.start_and_complete(started.pub_key()).unwrap();
@@ -112,4 +118,6 @@ fn no_part_of_a_secret_stays_on_the_callers_stack() {
     assert!(holds(b"this is on the stack"));
     let found: Vec<_> = secret.secret_bytes().chunks(16).map(holds).collect();
     assert_eq!(found, [false; 6]);
+    let key_of_the_connection = lab.key(&lab.key_ids()[0]).unwrap();
+    assert!(!key_of_the_connection.chunks(16).any(holds));
 }
