@@ -64,9 +64,9 @@ fn no_overdue_key_enters_service_before_the_timer_has_run() {
             world.bursts(ends, 1, ms(700), 10);
             world.run_for(secs(2));
             let made = world.network.made;
+            world.connect(ends, triple());
             world.sleep(secs(3600));
 
-            world.connect(ends, triple());
             let has_failed = world.results(ends.0).succeeded == 0;
             assert!(has_failed || world.used.last_key > made);
             world.expect_service(ends, triple(), secs(5));
