@@ -9,7 +9,7 @@ use std::thread;
 
 use nix::libc;
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, fork};
+use nix::unistd::{ForkResult, alarm, fork};
 use qkdkem_rustls::Qkd;
 use qkdkem_tests::*;
 
@@ -21,8 +21,13 @@ fn in_child(exit: unsafe extern "C" fn(i32) -> !, body: impl FnOnce()) {
     // SAFETY: the child takes no lock of the other tests' threads but malloc's, which glibc
     // releases in a child, and it never returns to the test runner.
     match unsafe { fork() }.unwrap() {
-        // SAFETY: both ways to exit take any status.
-        ForkResult::Child => unsafe { exit(catch_unwind(AssertUnwindSafe(body)).is_err().into()) },
+        ForkResult::Child => {
+            // A child that hangs must fail the test, and not stop it.
+            alarm::set(120);
+            let has_failed = catch_unwind(AssertUnwindSafe(body)).is_err();
+            // SAFETY: both ways to exit take any status.
+            unsafe { exit(has_failed.into()) }
+        }
         ForkResult::Parent { child } => {
             assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
         }
