@@ -84,8 +84,8 @@ impl Namespace {
         self.run(&format!(
             "nft 'table inet tap {{ counter pings {{}}; chain arrivals {{
                  type filter hook prerouting priority raw
-                 iifname {device} icmp type echo-request counter name pings
-                 iifname {device} icmpv6 type echo-request counter name pings
+                 iifname {device} meta ipsec missing icmp type echo-request counter name pings
+                 iifname {device} meta ipsec missing icmpv6 type echo-request counter name pings
              }}; }}'"
         ));
         || {
