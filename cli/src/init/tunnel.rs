@@ -111,7 +111,6 @@ impl Args {
                 allowed.push(format!("{own} {neighbours} accept"));
             }
         }
-        let list = |nets: &[IpNet]| Vec::from_iter(nets.iter().map(IpNet::to_string)).join(", ");
         let edits = vec![
             ("local_addrs = 192.0.2.1", format!("local_addrs = {local}")),
             (
@@ -192,6 +191,10 @@ fn check_outside(needed: impl Iterator<Item = IpNet>, guarded: &[IpNet]) -> Resu
     Ok(())
 }
 
+fn list(nets: &[IpNet]) -> String {
+    Vec::from_iter(nets.iter().map(IpNet::to_string)).join(", ")
+}
+
 /// What nftables calls the address's IP version.
 fn family(address: IpAddr) -> &'static str {
     if address.is_ipv4() { "ip" } else { "ip6" }
@@ -209,35 +212,45 @@ impl Tunnel {
             })
     }
 
-    /// The guard's rules, and the unit that applies them at boot.
-    pub(super) fn files(&self, dir: &Path) -> [(PathBuf, Vec<u8>); 2] {
-        let [rules, unit] = self.paths(dir);
-        [(rules, self.rules().into()), (unit, self.unit().into())]
+    /// The guard's files in `dir`, with their contents.
+    pub(super) fn files(&self, dir: &Path) -> [(PathBuf, Vec<u8>); 3] {
+        self.parts(dir).map(|(path, _, text)| (path, text.into()))
     }
 
     /// What to do with those files.
     pub(super) fn advice(&self, dir: &Path) -> Result<String> {
-        let [rules, unit] = self.paths(dir).map(|it| shell_word(&it));
-        let nets = Vec::from_iter(self.guarded.iter().map(IpNet::to_string)).join(", ");
-        Ok(format!(
-            "Install the guard, which needs nftables. It lets only the tunnel reach {nets} \
-             (see --remote-net):\n  \
-             sudo install -D -m 644 -t {GUARDS} {}\n  \
-             sudo install -m 644 -t /etc/systemd/system {}\n  \
-             sudo systemctl enable {name} && sudo systemctl restart {name}",
-            rules?,
-            unit?,
-            name = self.name(),
-        ))
+        let mut text = format!(
+            "Install the guard, which needs nftables. It lets only the tunnel reach {} (see --remote-net):\n",
+            list(&self.guarded),
+        );
+        for (path, place, _) in self.parts(dir) {
+            text += &format!(
+                "  sudo install -D -m 644 -t {place} {}\n",
+                shell_word(&path)?
+            );
+        }
+        let name = self.name();
+        Ok(text + &format!("  sudo systemctl enable {name} && sudo systemctl restart {name}"))
+    }
+
+    /// Each file, the directory to install it in, and its text.
+    fn parts(&self, dir: &Path) -> [(PathBuf, &'static str, String); 3] {
+        let path = |extension| dir.join(self.name()).with_extension(extension);
+        let apply = format!("/usr/sbin/nft -f {GUARDS}/{}.nft", self.name());
+        [
+            (path("nft"), GUARDS, self.rules()),
+            (path("service"), "/etc/systemd/system", unit(&apply)),
+            (
+                path("conf"),
+                "/etc/systemd/system/nftables.service.d",
+                drop_in(&apply),
+            ),
+        ]
     }
 
     /// Each of a hub's tunnels has a guard of its own.
     fn name(&self) -> String {
         format!("qkdkem-guard-{}", self.guarded[0]).replace(['.', ':', '/'], "-")
-    }
-
-    fn paths(&self, dir: &Path) -> [PathBuf; 2] {
-        ["nft", "service"].map(|it| dir.join(self.name()).with_extension(it))
     }
 
     fn rules(&self) -> String {
@@ -265,31 +278,36 @@ table inet {name} {{
 "#
         )
     }
+}
 
-    fn unit(&self) -> String {
-        let apply = format!("/usr/sbin/nft -f {GUARDS}/{}.nft", self.name());
-        format!(
-            "# Written by `qkdkem init`, for /etc/systemd/system. Stopping it leaves the rules in place.
+/// Stopping it leaves the rules in place.
+fn unit(apply: &str) -> String {
+    format!(
+        "# Written by `qkdkem init`. It applies the guard before the network comes up.
 [Unit]
-Description=Keep packets for {net} inside the QKD tunnel
+Description=Keep the other site's packets inside the QKD tunnel
 DefaultDependencies=no
 Wants=network-pre.target
 Before=network-pre.target
-# That service deletes every table when it starts or reloads.
-After=nftables.service
-PartOf=nftables.service
-ReloadPropagatedFrom=nftables.service
 
 [Service]
 Type=oneshot
 RemainAfterExit=yes
 ExecStart={apply}
-ExecReload={apply}
 
 [Install]
-WantedBy=sysinit.target nftables.service
-",
-            net = self.guarded[0],
-        )
-    }
+WantedBy=sysinit.target
+"
+    )
+}
+
+fn drop_in(apply: &str) -> String {
+    format!(
+        "# Written by `qkdkem init`. nftables.service deletes every table when it starts, reloads or stops.
+[Service]
+ExecStartPost=-{apply}
+ExecReload=-{apply}
+ExecStopPost=-{apply}
+"
+    )
 }

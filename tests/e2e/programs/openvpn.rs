@@ -71,10 +71,8 @@ fn nothing_leaves_in_clear_while_either_end_is_stopped() {
             end.text = text.replace("keepalive 10 60", "keepalive 1 4");
             end
         };
-        let tunnel = Tunnel::new(
-            &end("alice", "openvpn-client", 2, 1),
-            &end("bob", "openvpn", 1, 2),
-        );
+        let alice = end("alice", "openvpn-client", 2, 1);
+        let tunnel = Tunnel::new(&alice, &end("bob", "openvpn", 1, 2));
         let (Tunnel { client, server, .. }, far) = (&tunnel, ["10.1.1.2", "fd00:1::2"]);
         let (host, _far) = (
             client.namespace.host_behind(2),
@@ -97,9 +95,11 @@ fn nothing_leaves_in_clear_while_either_end_is_stopped() {
             assert_eq!(in_clear(), 0);
         };
         server.openvpn.signal(Signal::SIGKILL);
-        // It takes its device and routes away for each restart.
         client.openvpn.wait_for("process restarting");
+        // While OpenVPN runs, the recipe alone must do, for routes that were added by hand.
+        client.namespace.run("nft flush ruleset");
         check_held_back();
+        client.namespace.apply_guards(&alice.dir);
         client.openvpn.signal(Signal::SIGKILL);
         check_held_back();
 
