@@ -48,7 +48,8 @@ fn a_responder_that_comes_up_35_s_late_admits_a_retransmission() {
     let cases = [(&V5, "", 1), (&V6, "", 1), (&V5, "retransmit_tries = 2", 2)];
     side_by_side(cases, |(release, options, hellos)| {
         let lab = Lab::default();
-        let plan = |host: Host| Plan::on(host.flow("client"), release).as_printed();
+        let plan =
+            |host: Host| Plan::on(host.flow("client"), release).without_additional_exchange();
         let [mut signer, guard] = hosts(&lab).map(plan);
         signer.options = options;
         let signer = signer.replace("version = 2", "version = 2\nkeyingtries = 0");

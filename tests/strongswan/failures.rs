@@ -43,7 +43,7 @@ fn when_the_peer_lacks_the_method() {
     for release in releases() {
         let lab = Lab::default();
         let mut classical = Plan::new(&lab, "bob", release)
-            .as_printed()
+            .without_additional_exchange()
             .method("x25519");
         classical.plugin = "/missing.so".into();
         let (alice, bob) = pair(Plan::new(&lab, "alice", release), classical);

@@ -75,7 +75,7 @@ impl Plan {
     }
 
     /// Takes back the additional exchange that the recipe's comment suggests for 6.0.
-    pub(crate) fn as_printed(self) -> Self {
+    pub(crate) fn without_additional_exchange(self) -> Self {
         let additional = format!("prfsha384-{}", self.release.prefix);
         self.replace(&additional, "prfsha384-")
     }

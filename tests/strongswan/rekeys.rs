@@ -20,7 +20,7 @@ impl Proposals {
         let release: &Release = if self == Self::Printed5 { &V5 } else { &V6 };
         let plan = Plan::on(host, release);
         match self {
-            Self::Printed5 | Self::Printed6 => plan.as_printed(),
+            Self::Printed5 | Self::Printed6 => plan.without_additional_exchange(),
             Self::Additional => plan,
             Self::AdditionalForChildren => plan.replace("gcm16-qkd", "gcm16-x25519-ke1_qkd"),
         }

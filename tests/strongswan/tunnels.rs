@@ -68,7 +68,7 @@ fn the_releases_talk_to_each_other() {
         return;
     }
     let lab = Lab::default();
-    let only_method = Plan::new(&lab, "bob", &V6).as_printed();
+    let only_method = Plan::new(&lab, "bob", &V6).without_additional_exchange();
     let (alice, bob) = pair(Plan::new(&lab, "alice", &V5), only_method);
     alice.connect(&bob);
     bob.rekey(&alice, Sa::Child);
