@@ -6,7 +6,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::Run;
+use crate::run::Run;
 
 /// The processor features that the KEMs have code for.
 const FEATURES: [&str; 8] = [

@@ -13,7 +13,7 @@ use qkdkem_supply::settings::{Api, Flow};
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use crate::{Run, Scratch};
+use crate::scratch::Scratch;
 
 /// The most keys drawn ahead from a user's own KME, for each arm that draws ahead.
 pub(crate) const OWN_POOL: usize = 4;
@@ -82,12 +82,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn simulated(spec: Spec, run: &Run) -> Result<Self> {
-        let simulator = Simulator::start(spec, &run.scratch.dir()?)?;
+    pub(crate) fn simulated(spec: Spec, scratch: &Scratch, patient: bool) -> Result<Self> {
+        let simulator = Simulator::start(spec, &scratch.dir()?)?;
         let [client, server] = ["alice", "bob"].map(|site| simulator.site(site).settings_file());
         Ok(Self {
             simulator: Some(simulator),
-            patient: run.args.quick,
+            patient,
             ..Self::between(&client, &server)?
         })
     }

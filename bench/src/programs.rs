@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::groups::code_point;
 use crate::link::Ends;
 use crate::schedule::{Batch, Subject, millis};
-use crate::{Run, Scratch};
+use crate::scratch::Scratch;
 
 /// The kind of the TLS server's certificate.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -143,10 +143,15 @@ impl Server {
     }
 
     /// With a worker for each core.
-    pub(crate) fn nginx(run: &Run, ends: &Ends, groups: &[&str]) -> Result<Self> {
+    pub(crate) fn nginx(
+        stack: &Stack,
+        certificate: &Certificate,
+        groups: &[&str],
+        scratch: &Scratch,
+    ) -> Result<Self> {
         let options = nginx::Options {
-            dir: &run.scratch.dir()?,
-            identity: [&run.certificate.cert, &run.certificate.key],
+            dir: &scratch.dir()?,
+            identity: [&certificate.cert, &certificate.key],
             workers: thread::available_parallelism()?.get(),
             // The usual user, nobody, could not reach the agent's socket.
             user: "root",
@@ -156,12 +161,11 @@ impl Server {
                 groups.join(":")
             ),
         };
-        let (process, port) =
-            nginx::start(&mut run.stack(&ends.server)?.command("nginx"), &options)?;
+        let (process, port) = nginx::start(&mut stack.command("nginx"), &options)?;
         Ok(Self {
             process,
             address: (Ipv4Addr::LOCALHOST, port).into(),
-            certificate: run.certificate.cert.clone(),
+            certificate: certificate.cert.clone(),
         })
     }
 

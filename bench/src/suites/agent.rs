@@ -13,10 +13,11 @@ use qkdkem_supply::{Host, PlainHost};
 
 use crate::groups::{PAPERS, TRIPLE};
 use crate::link::Tuning;
+use crate::pair::Pair;
 use crate::results::{Label, Results};
+use crate::run::Run;
 use crate::schedule::{Arm, Batch, Schedule, Subject, millis};
-use crate::worker::Pair;
-use crate::{Run, programs, usage};
+use crate::{programs, usage};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Memory counts as flat if it grows by less than this many MB.

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use qkdkem_hybrid::{Group, OsRandom, QKD_KEY_LEN, Secret};
 use qkdkem_supply::{Endpoint, PlainHost, Setup};
 
-use crate::Run;
 use crate::link::Tuning;
 use crate::results::{Results, TIME, cell};
+use crate::run::Run;
 use crate::schedule::{Arm, Batch, Schedule, Subject, millis};
 
 const STEPS: [&str; 3] = ["keygen_ms", "encaps_ms", "decaps_ms"];
@@ -36,7 +36,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         ..Schedule::default()
     };
     measure_case("plain", None, fast, results)?;
-    for (case, link) in super::papers_links(run)? {
+    for (case, link) in super::common::papers_links(run)? {
         let ends = link.ends(Tuning::PAPER, &run.scratch)?;
         let endpoints = [endpoint(&ends.client), endpoint(&ends.server)];
         let schedule = match case {

@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use qkdkem_supply::settings::Flow;
 
-use super::{THROUGH_AGENTS, judge_median};
+use super::common::{THROUGH_AGENTS, judge_median};
 use crate::groups::{self, PAPERS, TRIPLE};
 use crate::link::Tuning;
+use crate::pair::{CPU, Pair};
+use crate::programs;
 use crate::results::{Label, Results, TIME};
+use crate::run::Run;
 use crate::schedule::Arm;
-use crate::worker::{CPU, Pair};
-use crate::{Run, programs};
 
 const CASE: &str = "interleaved";
 

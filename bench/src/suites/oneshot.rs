@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::steady::{self, WARM_UP};
-use crate::Run;
 use crate::groups::{self, TRIPLE};
 use crate::link::{Ends, Tuning};
-use crate::programs::{self, OneShot, Server, Stack};
+use crate::programs::{self, OneShot, Stack};
 use crate::results::{Label, Results, TIME};
+use crate::run::Run;
 use crate::schedule::Arm;
 
 pub(super) fn load(run: &Run, results: &mut Results) -> Result<()> {
@@ -72,7 +72,7 @@ fn compare(
     (warm_up, rounds): (usize, usize),
     results: &mut Results,
 ) -> Result<[Label; 2]> {
-    let nginx = Server::nginx(run, ends, &groups::ladder())?;
+    let nginx = run.nginx(ends, &groups::ladder())?;
     let arm = |stack: Stack, group| -> Result<Arm<_>> {
         Ok(Arm::new(case, group, nginx.curl(&stack, group)?).warm_up(warm_up))
     };

@@ -7,12 +7,13 @@ use anyhow::Result;
 use qkdkem_hybrid::Group;
 use qkdkem_supply::settings::Flow;
 
+use crate::groups;
 use crate::link::{Link, Tuning};
+use crate::pair::Pair;
 use crate::programs::{Certificate, Server, Stack};
 use crate::results::{Results, TIME, cell};
+use crate::run::Run;
 use crate::schedule::{Arm, Subject};
-use crate::worker::Pair;
-use crate::{Run, groups};
 
 const AUTHORS_COLUMNS: [&str; 4] = ["KEM", "Cert", "Iteration", "Time"];
 /// The reference has these without further providers.
@@ -35,7 +36,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
     if Group::built_in().count() < qkdkem_hybrid::GROUPS.len() {
         println!("  This build lacks Frodo, BIKE and HQC; they need `--features research`.");
     }
-    let links = super::papers_links(run)?;
+    let links = super::common::papers_links(run)?;
     for certificate in &run.papers_certificates {
         whole_processes(run, &links, certificate, results)?;
         handshakes_alone(run, &links, certificate, results)?;

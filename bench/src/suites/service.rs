@@ -11,9 +11,10 @@ use crate::groups::{self, TRIPLE};
 use crate::link::{Link, Tuning};
 use crate::programs::{self, Server};
 use crate::results::{Label, Results, TIME};
+use crate::run::Run;
 use crate::schedule::{millis, progress};
+use crate::usage;
 use crate::worker::{Load, Worker};
-use crate::{Run, usage};
 use qkdkem_harness::Process;
 
 const RATE: &str = "requests_per_second";
@@ -87,7 +88,7 @@ impl Service {
         let ends = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
         let agents = programs::agents(&ends)?;
         let groups = groups::ladder();
-        let nginx = Server::nginx(run, &ends, &groups)?;
+        let nginx = run.nginx(&ends, &groups)?;
         let arm = |group| Ok((group, Worker::http(run, group, &ends, nginx.address)?));
         Ok(Self {
             arms: groups.into_iter().map(arm).collect::<Result<_>>()?,

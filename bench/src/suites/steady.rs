@@ -6,13 +6,14 @@ use anyhow::Result;
 use qkdkem_simulator::{Profile, Spec};
 use qkdkem_supply::settings::Flow;
 
-use super::{THROUGH_AGENTS, judge_median, share};
+use super::common::{THROUGH_AGENTS, judge_median, share};
 use crate::groups::{self, PAPERS, TRIPLE};
 use crate::link::{Ends, Link, Tuning, Waited};
+use crate::pair::Pair;
+use crate::programs;
 use crate::results::{Label, Results, TIME};
+use crate::run::Run;
 use crate::schedule::{Arm, Schedule};
-use crate::worker::Pair;
-use crate::{Run, programs};
 
 /// The targets hold from the 50th handshake on.
 pub(super) const WARM_UP: usize = 49;
@@ -59,7 +60,7 @@ fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
 }
 
 pub(super) fn cerberis(run: &Run, results: &mut Results) -> Result<()> {
-    let link = Link::simulated(Spec::default().profile(Profile::CerberisXgr), run)?;
+    let link = run.simulated(Spec::default().profile(Profile::CerberisXgr))?;
     let ends = link.ends(AUDITED, &run.scratch)?;
     let worker = Pair::new(TRIPLE, &ends).start(run)?;
     let mut arms = [Arm::new("1 a second", TRIPLE, worker).warm_up(0)];

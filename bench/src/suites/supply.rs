@@ -6,11 +6,12 @@ use anyhow::Result;
 use qkdkem_simulator::{Api, Spec};
 use qkdkem_supply::settings::Flow;
 
+use crate::groups;
 use crate::link::{Ahead, Link, OWN_POOL, Tuning};
+use crate::pair::Pair;
 use crate::results::Results;
+use crate::run::Run;
 use crate::schedule::Arm;
-use crate::worker::Pair;
-use crate::{Run, groups};
 
 /// A pool starts with the fourth handshake, and lookahead needs a few more.
 const WARM_UP_AHEAD: usize = 16;
@@ -78,7 +79,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         let streams = Spec::default()
             .api(Api::Etsi004)
             .delays(Duration::ZERO, delay);
-        let links = [run.link(delay)?, Link::simulated(streams, run)?];
+        let links = [run.link(delay)?, run.simulated(streams)?];
         compare(run, &format!("{millis} ms"), &links, results)?;
     }
     Ok(())

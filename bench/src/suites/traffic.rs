@@ -9,14 +9,15 @@ use anyhow::{Context, Result};
 use qkdkem_simulator::{Profile, Spec};
 
 use super::agent::FLAT;
-use super::share;
+use super::common::share;
 use crate::groups::{self, TRIPLE};
 use crate::link::{Ends, Link, Tuning};
 use crate::programs::{self, Server};
 use crate::results::{Label, Results, Sample, TIME};
+use crate::run::Run;
 use crate::schedule::progress;
+use crate::usage;
 use crate::worker::{Traffic, Worker};
-use crate::{Run, usage};
 use qkdkem_harness::Process;
 
 /// Arms that run side by side start this far apart, so that their handshakes seldom meet.
@@ -141,7 +142,7 @@ struct Service {
 
 impl Service {
     fn start(run: &Run, row: Row, arm: Arm) -> Result<Self> {
-        let link = Link::simulated(Spec::default().profile(Profile::CerberisXgr), run)?;
+        let link = run.simulated(Spec::default().profile(Profile::CerberisXgr))?;
         let tuning = Tuning {
             agent: true,
             audit: true,
@@ -154,7 +155,7 @@ impl Service {
         };
         let ends = link.ends(tuning, &run.scratch)?;
         let agents = programs::agents(&ends)?;
-        let nginx = Server::nginx(run, &ends, &[group])?;
+        let nginx = run.nginx(&ends, &[group])?;
         let clients = Worker::http(run, group, &ends, nginx.address)?;
         Ok(Self {
             row,

@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow, ensure};
 use openssl::ssl::{Ssl, SslContext, SslMethod, SslStream};
 use serde::{Deserialize, Serialize};
 
+use super::tls;
 use crate::programs::Certificate;
 use crate::results::Sample;
 use crate::schedule::millis;
@@ -24,7 +25,7 @@ const MAX_REPLY: usize = 1024;
 const MAX_OPEN: usize = 256;
 
 #[derive(Deserialize, Serialize)]
-pub(super) struct Target {
+pub(crate) struct Target {
     pub(super) address: SocketAddr,
     pub(super) group: String,
     pub(super) settings: PathBuf,
@@ -70,7 +71,7 @@ impl Clients {
         let builder =
             Library::new(Some(&target.settings), &[])?.tls13(SslMethod::tls(), &target.group)?;
         Ok(Self {
-            context: super::trusting(builder, &target.certificate)?,
+            context: tls::trusting(builder, &target.certificate)?,
             target,
             connections: Vec::new(),
         })
@@ -156,27 +157,34 @@ impl Clients {
             true => b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
             false => b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n",
         })?;
-        let (mut reply, mut len) = ([0; MAX_REPLY], 0);
-        // The body is one line. Those of the head end with CRLF.
-        while !matches!(reply[..len], [.., last, b'\n'] if last != b'\r') {
-            let count = stream.read(&mut reply[len..])?;
-            ensure!(count > 0, "nginx's reply is cut short or is not ours");
-            len += count;
-        }
-        let reply = str::from_utf8(&reply[..len])?;
-        ensure!(
-            reply.starts_with("HTTP/1.1 200 "),
-            "nginx answered {reply:?}"
-        );
-        *connection = reply.contains("Connection: keep-alive").then_some(stream);
+        *connection = read_reply(&mut stream)?.then_some(stream);
         Ok(())
     }
 
     fn connect(&self) -> Result<SslStream<TcpStream>> {
-        let socket = super::connect(self.target.address)?;
+        let socket = tls::connect(self.target.address)?;
         let stream = Ssl::new(&self.context)?.connect(socket);
         let stream = stream.map_err(|error| anyhow!("{error}"))?;
-        super::check(stream.ssl(), &self.target.group)?;
+        tls::check(stream.ssl(), &self.target.group)?;
         Ok(stream)
+    }
+}
+
+/// Reads one of nginx's replies, and returns whether the connection stays open.
+fn read_reply(stream: &mut impl Read) -> Result<bool> {
+    let (mut bytes, mut len) = ([0; MAX_REPLY], 0);
+    loop {
+        let count = stream.read(&mut bytes[len..])?;
+        ensure!(count > 0, "nginx's reply is cut short or is not ours");
+        len += count;
+        let mut headers = [httparse::EMPTY_HEADER; 16];
+        let mut reply = httparse::Response::new(&mut headers);
+        // The body is one line.
+        if let httparse::Status::Complete(head) = reply.parse(&bytes[..len])?
+            && bytes[head..len].ends_with(b"\n")
+        {
+            ensure!(reply.code == Some(200), "nginx answered {:?}", reply.reason);
+            return Ok(reply.headers.iter().any(|it| it.value == b"keep-alive"));
+        }
     }
 }

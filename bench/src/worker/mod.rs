@@ -3,34 +3,31 @@
 //!
 //! A worker reads its job and then its orders as lines of JSON, and answers each with one.
 
+mod end;
 mod http;
-mod pair;
+mod tls;
 
 use std::env;
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::process::{ChildStdin, ChildStdout};
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use openssl::ssl::{SslContext, SslContextBuilder, SslRef, SslVerifyMode};
+use anyhow::{Context, Result};
 use qkdkem_harness::Process;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::end::End;
 pub(crate) use self::http::{Load, Served, Traffic};
-pub(crate) use self::pair::{CPU, Pair};
-use crate::Run;
 use crate::link::Ends;
-use crate::programs::{Certificate, Stack};
+use crate::programs::Stack;
 use crate::results::Sample;
-
-const TIMEOUT: Duration = Duration::from_secs(30);
+use crate::run::Run;
 
 #[derive(Deserialize, Serialize)]
-enum Job {
-    Server(pair::End),
-    Client(pair::End, SocketAddr),
+pub(crate) enum Job {
+    Server(End),
+    Client(End, SocketAddr),
     Http(http::Target),
 }
 
@@ -70,7 +67,7 @@ impl Worker {
     }
 
     /// Returns the worker with its answer to the job.
-    fn start<T: DeserializeOwned>(stack: &Stack, job: &Job) -> Result<(Self, T)> {
+    pub(crate) fn start<T: DeserializeOwned>(stack: &Stack, job: &Job) -> Result<(Self, T)> {
         let mut command = stack.command(env::current_exe()?);
         let (process, orders, answers) = Process::spawn_piped(command.args(["bench", "--worker"]))?;
         let mut worker = Self {
@@ -82,7 +79,7 @@ impl Worker {
         Ok((worker, answer))
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, order: &impl Serialize) -> Result<T> {
+    pub(crate) fn ask<T: DeserializeOwned>(&mut self, order: &impl Serialize) -> Result<T> {
         // If it has ended, its log says why.
         let _ = self.orders.write_all(&line(order)?);
         // The reference prints to standard output.
@@ -135,28 +132,4 @@ fn line(message: &impl Serialize) -> Result<Vec<u8>> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     Ok(line)
-}
-
-fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let socket = TcpStream::connect(address)?;
-    socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(TIMEOUT))?;
-    Ok(socket)
-}
-
-fn trusting(mut client: SslContextBuilder, certificate: &Certificate) -> Result<SslContext> {
-    client.set_ca_file(&certificate.cert)?;
-    client.set_verify(SslVerifyMode::PEER);
-    Ok(client.build())
-}
-
-/// Fails unless this was a full handshake in `group`.
-fn check(ssl: &SslRef, group: &str) -> Result<()> {
-    let used = qkdkem_libssl::negotiated_group(ssl).unwrap_or_default();
-    ensure!(
-        used.eq_ignore_ascii_case(group),
-        "the group was {used:?}, not {group}"
-    );
-    ensure!(!ssl.session_reused(), "the session was resumed");
-    Ok(())
 }

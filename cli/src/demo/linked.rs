@@ -9,7 +9,7 @@ use openssl::ssl::{Ssl, SslFiletype, SslMethod, SslStream, SslVerifyMode};
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::Site;
 
-use super::{Outcome, Runner};
+use super::runner::{Outcome, Runner};
 use qkdkem_libssl::Library;
 
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -2,6 +2,7 @@
 
 mod linked;
 mod programs;
+mod runner;
 
 use std::{
     fs,
@@ -14,6 +15,8 @@ use anyhow::{Context, Result, bail, ensure};
 use qkdkem_harness::audit;
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::{Api, Fault, Simulator, Site, Spec};
+
+use self::runner::{Outcome, Runner};
 
 const AUDIT_LOG: &str = "audit.jsonl";
 
@@ -31,21 +34,6 @@ pub(crate) struct Args {
     /// Use the provider in this command, as when there is no module file
     #[arg(long, conflicts_with_all = ["module", "openssl"])]
     linked_in: bool,
-}
-
-/// A way to make handshakes between two sites whose `qkdkem.toml` files are ready.
-trait Runner {
-    /// What makes them, in a few words.
-    fn describe(&self) -> String;
-
-    /// Makes one, and leaves nothing running.
-    fn handshake(&self, client: &Site, server: &Site) -> Result<Outcome>;
-}
-
-enum Outcome {
-    Completed(Duration),
-    /// With the client's reason.
-    Failed(String),
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {

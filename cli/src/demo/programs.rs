@@ -11,7 +11,7 @@ use qkdkem_harness::Process;
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::Site;
 
-use super::{Outcome, Runner};
+use super::runner::{Outcome, Runner};
 use crate::sim;
 
 pub(super) struct Programs {

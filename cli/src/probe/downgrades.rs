@@ -45,9 +45,9 @@ const SIGNATURES: Codes = &[
 pub(super) const ALERT: u8 = 21;
 pub(super) const HANDSHAKE: u8 = 22;
 const SERVER_NAME: u16 = 0;
-pub(super) const SUPPORTED_GROUPS: u16 = 10;
+const SUPPORTED_GROUPS: u16 = 10;
 const SIGNATURE_ALGORITHMS: u16 = 13;
-pub(super) const SUPPORTED_VERSIONS: u16 = 43;
+const SUPPORTED_VERSIONS: u16 = 43;
 const RENEGOTIATION_INFO: u16 = 0xff01;
 
 /// What a hello offers.
@@ -181,7 +181,7 @@ fn vector(width: usize, bytes: &[u8]) -> Vec<u8> {
 
 /// The name of the group that a server's hello chooses.
 pub(crate) fn chosen_group(hello: &[u8]) -> String {
-    let code_point = wire::chosen_group(hello).and_then(|it| it.try_into().ok());
+    let code_point = wire::chosen_group(hello);
     code_point.map_or_else(|| "a classical group".to_owned(), group_name)
 }
 

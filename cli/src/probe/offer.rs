@@ -3,24 +3,25 @@
 use std::io::Read;
 
 use anyhow::{Context, ensure};
-use qkdkem_hybrid::{Group, Side};
+use qkdkem_hybrid::Group;
+use tls_parser::{TlsExtension, parse_tls_message_handshake};
 
-use super::downgrades::{HANDSHAKE, SUPPORTED_GROUPS, SUPPORTED_VERSIONS, group_name};
+use super::downgrades::{HANDSHAKE, group_name};
 use super::socket::Socket;
-use super::wire::{self, Reader};
+use super::wire;
 
-const PSK_KEY_EXCHANGE_MODES: u16 = 45;
 /// The mode in which a session resumes without a key exchange.
-const PSK_KE: u16 = 0;
+const PSK_KE: u8 = 0;
 const TLS_1_3: u16 = 0x0304;
 /// The extensions take up to 64 KiB, and so may the cipher suites.
 const MAX_HELLO: usize = 1 << 17;
 
+#[derive(Default)]
 pub(super) struct Offer {
     groups: Vec<u16>,
     /// Empty if the client knows nothing after TLS 1.2.
     versions: Vec<u16>,
-    resumption_modes: Vec<u16>,
+    resumption_modes: Vec<u8>,
 }
 
 impl Offer {
@@ -36,29 +37,34 @@ impl Offer {
                 records.len() <= MAX_HELLO,
                 "the hello has over {MAX_HELLO} bytes"
             );
-            let body = records.strip_prefix(&[wire::CLIENT_HELLO]);
-            let body = body.context("the client's first message is no hello")?;
-            if Reader(body).vector(3).is_some() {
-                return Ok(Self::parse(&records));
+            ensure!(
+                records.starts_with(&[wire::CLIENT_HELLO]),
+                "the client's first message is no hello"
+            );
+            if !parse_tls_message_handshake(&records).is_err_and(|it| it.is_incomplete()) {
+                return Self::parse(&records).context("the client's hello is malformed");
             }
             ensure!(socket.array()? == [HANDSHAKE], "the hello is cut short");
         }
     }
 
-    fn parse(hello: &[u8]) -> Self {
-        let list = |kind, length_width, item_width| {
-            let body = wire::extension(Side::Client, hello, kind);
-            let mut items = body
-                .and_then(|mut it| it.vector(length_width))
-                .unwrap_or(Reader(&[]));
-            let numbers = std::iter::from_fn(|| items.number(item_width)?.try_into().ok());
-            Vec::from_iter(numbers.filter(|number| !is_grease(*number)))
-        };
-        Self {
-            groups: list(SUPPORTED_GROUPS, 2, 2),
-            versions: list(SUPPORTED_VERSIONS, 1, 2),
-            resumption_modes: list(PSK_KEY_EXCHANGE_MODES, 1, 1),
+    fn parse(hello: &[u8]) -> Option<Self> {
+        let mut offer = Self::default();
+        for extension in wire::extensions(hello)? {
+            match extension {
+                TlsExtension::EllipticCurves(groups) => {
+                    offer.groups.extend(groups.iter().map(|it| it.0))
+                }
+                TlsExtension::SupportedVersions(versions) => {
+                    offer.versions.extend(versions.iter().map(|it| it.0))
+                }
+                TlsExtension::PskExchangeModes(modes) => offer.resumption_modes = modes,
+                _ => {}
+            }
         }
+        offer.groups.retain(|it| !is_grease(*it));
+        offer.versions.retain(|it| !is_grease(*it));
+        Some(offer)
     }
 
     /// The names of its QKD groups.

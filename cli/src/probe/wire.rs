@@ -3,6 +3,10 @@
 use anyhow::Context;
 use qkdkem_hybrid::expansion::Grant;
 use qkdkem_hybrid::{Group, Layout, Side, Trailer};
+use tls_parser::{
+    TlsExtension, TlsMessage, TlsMessageHandshake, parse_tls_extensions,
+    parse_tls_message_handshake,
+};
 use uuid::Uuid;
 
 use qkdkem_libssl::Message;
@@ -60,63 +64,34 @@ pub(super) fn key(group: &Group, messages: &[Message]) -> anyhow::Result<Key> {
 
 /// The share in `side`'s last hello. We offer one group, so there is one share.
 fn share(side: Side, messages: &[Message]) -> Option<&[u8]> {
-    let kind = match side {
-        Side::Client => CLIENT_HELLO,
-        Side::Server => SERVER_HELLO,
+    // The share follows its group and its length, and a client's also the length of its list.
+    let (kind, start) = match side {
+        Side::Client => (CLIENT_HELLO, 6),
+        Side::Server => (SERVER_HELLO, 4),
     };
     let hello = messages.iter().rfind(|it| it.0.first() == Some(&kind))?;
-    let mut entry = key_share(side, &hello.0)?;
-    if side == Side::Client {
-        entry = entry.vector(2)?;
-    }
-    entry.take(2)?;
-    Some(entry.vector(2)?.0)
+    key_share(&hello.0)?.get(start..)
 }
 
 /// The group that a ServerHello or HelloRetryRequest chooses.
-pub(super) fn chosen_group(hello: &[u8]) -> Option<usize> {
-    key_share(Side::Server, hello)?.number(2)
+pub(super) fn chosen_group(hello: &[u8]) -> Option<u16> {
+    Some(u16::from_be_bytes(*key_share(hello)?.first_chunk()?))
 }
 
-/// The body of a hello's `key_share` extension (RFC 8446, 4.1.2 and 4.1.3).
-fn key_share(side: Side, hello: &[u8]) -> Option<Reader<'_>> {
-    extension(side, hello, KEY_SHARE)
+fn key_share(hello: &[u8]) -> Option<&[u8]> {
+    extensions(hello)?.into_iter().find_map(|it| match it {
+        TlsExtension::KeyShare(body) => Some(body),
+        _ => None,
+    })
 }
 
-/// The body of one of a hello's extensions.
-pub(super) fn extension(side: Side, hello: &[u8], wanted: u16) -> Option<Reader<'_>> {
-    let mut hello = Reader(hello);
-    // Type, length, version and random; then the session ID, cipher suites and compression.
-    hello.take(1 + 3 + 2 + 32)?;
-    hello.vector(1)?;
-    match side {
-        Side::Client => hello.vector(2).and(hello.vector(1)).map(drop)?,
-        Side::Server => hello.take(2 + 1).map(drop)?,
-    }
-    let mut extensions = hello.vector(2)?;
-    loop {
-        let (kind, body) = (extensions.number(2)?, extensions.vector(2)?);
-        if kind == usize::from(wanted) {
-            return Some(body);
-        }
-    }
-}
-
-pub(super) struct Reader<'a>(pub(super) &'a [u8]);
-
-impl<'a> Reader<'a> {
-    fn take(&mut self, len: usize) -> Option<&'a [u8]> {
-        self.0.split_off(..len)
-    }
-
-    pub(super) fn number(&mut self, width: usize) -> Option<usize> {
-        let bytes = self.take(width)?.iter();
-        Some(bytes.fold(0, |number, byte| number << 8 | usize::from(*byte)))
-    }
-
-    /// Bytes that follow their length, which is `width` bytes wide.
-    pub(super) fn vector(&mut self, width: usize) -> Option<Self> {
-        let len = self.number(width)?;
-        self.take(len).map(Self)
-    }
+/// The extensions of either end's hello, or `None` if it is malformed or not yet whole.
+pub(super) fn extensions(hello: &[u8]) -> Option<Vec<TlsExtension<'_>>> {
+    let list = match parse_tls_message_handshake(hello).ok()?.1 {
+        TlsMessage::Handshake(TlsMessageHandshake::ClientHello(it)) => it.ext,
+        TlsMessage::Handshake(TlsMessageHandshake::ServerHello(it)) => it.ext,
+        _ => return None,
+    };
+    let (rest, extensions) = parse_tls_extensions(list.unwrap_or_default()).ok()?;
+    rest.is_empty().then_some(extensions)
 }

@@ -11,12 +11,9 @@ use std::path::Path;
 
 use serde_json::Value;
 
-pub use self::report::Report;
+pub use self::report::{MAX_KEYS, Report};
 use self::site::Site;
 use crate::{module, qkdkem};
-
-/// The most keys that a run spends: 2 for the doctor, 4 for the client and 4 for handshakes.
-pub const MAX_KEYS: usize = 10;
 
 /// Runs everything against the KMEs that the two settings files name.
 pub fn run(a: &Path, b: &Path) -> Report {

@@ -3,8 +3,10 @@
 use std::time::SystemTime;
 use std::{env, fmt};
 
-use super::MAX_KEYS;
 use crate::{process, root};
+
+/// The most keys that a run spends: 2 for the doctor, 4 for the client and 4 for handshakes.
+pub const MAX_KEYS: usize = 10;
 
 /// What was seen, or what went wrong.
 pub(super) type Outcome = Result<String, String>;

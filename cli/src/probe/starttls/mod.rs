@@ -1,24 +1,18 @@
 //! Protocols that begin in plaintext and then ask for TLS, as a client and as a server.
 
+mod next;
 mod postgres;
 mod smtp;
 
 use anyhow::Context;
 
+pub(super) use self::next::Next;
 use super::socket::Socket;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum StartTls {
-    #[value(alias = "postgresql")]
     Postgres,
     Smtp,
-}
-
-/// What a client does after its protocol's opening.
-pub(super) enum Next {
-    Tls,
-    Plaintext,
-    Leaves,
 }
 
 impl StartTls {

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use anyhow::bail;
 
-use super::Next;
+use super::next::Next;
 use crate::probe::socket::{Socket, unless_closed};
 
 const VERSION_3: u32 = 3 << 16;

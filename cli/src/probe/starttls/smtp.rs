@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::{bail, ensure};
 
-use super::Next;
+use super::next::Next;
 use crate::probe::socket::{Socket, unless_closed};
 
 const MAX_LINE: usize = 1000;

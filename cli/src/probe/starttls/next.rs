@@ -1,0 +1,7 @@
+//! What a client does after its protocol's opening.
+
+pub(crate) enum Next {
+    Tls,
+    Plaintext,
+    Leaves,
+}
