@@ -29,7 +29,8 @@ pub(crate) fn run(_: Args) -> anyhow::Result<()> {
     if !GROUPS.iter().all(Group::is_built_in) {
         text += "For the groups not built in, run `make build FEATURES=research`, or cargo with `--features research`.\n";
     }
-    Ok(table::print(&text)?)
+    print!("{text}");
+    Ok(())
 }
 
 fn row(group: &Group) -> [String; 7] {

@@ -32,7 +32,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             parts.join("\n")
         }
     };
-    table::print(&text)?;
+    print!("{text}");
     match status.obstacle().filter(|_| args.check) {
         Some(obstacle) => anyhow::bail!(obstacle),
         None => Ok(()),

@@ -17,7 +17,7 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use crate::{Condition, Counts, Error, Fault, Limit, Site, Traffic, files};
+use crate::{Counts, Error, Fault, Limit, Site, files};
 
 pub(crate) const SOCKET: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
@@ -43,6 +43,10 @@ pub enum Change {
     Clear(Option<Fault>),
     /// See [`Site::restart`].
     Restart,
+    /// See [`Site::forget_keys`].
+    ForgetKeys,
+    /// See [`Site::set_limit`].
+    Limit(Limit, Option<u32>),
     /// Set either delay or both.
     Delay {
         /// The wait before each TLS handshake.
@@ -50,57 +54,6 @@ pub enum Change {
         /// The wait before each reply.
         request: Option<Duration>,
     },
-}
-
-/// A change to one KME's conditions, limits or keys.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Adjustment {
-    /// See [`Site::impose`].
-    Impose(Condition),
-    /// See [`Site::lift`].
-    Lift(Condition),
-    /// See [`Site::set_limit`].
-    Limit(Limit, Option<u32>),
-    /// See [`Site::forget_keys`].
-    ForgetKeys,
-}
-
-/// All that a running network reports.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
-pub struct Snapshot {
-    /// Its counts.
-    #[serde(flatten)]
-    pub counts: Counts,
-    /// Each KME's traffic, by the ID of its SAE.
-    #[serde(default)]
-    pub traffic: BTreeMap<String, Traffic>,
-}
-
-/// What the socket takes: a [`Command`], or an [`Adjustment`].
-#[derive(Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Request {
-    Counts,
-    Change(String, Change),
-    Adjust(String, Adjustment),
-}
-
-/// Sends `command` to the simulator that runs in `dir`.
-pub fn send(dir: &Path, command: &Command) -> Result<Counts, Error> {
-    Ok(call(dir, command)?.counts)
-}
-
-/// Adjusts the KME of an SAE in the simulator that runs in `dir`.
-pub fn adjust(dir: &Path, sae_id: &str, adjustment: Adjustment) -> Result<(), Error> {
-    call(dir, &Request::Adjust(sae_id.into(), adjustment)).map(drop)
-}
-
-/// Reads the counts and the traffic of the simulator that runs in `dir`.
-pub fn snapshot(dir: &Path) -> Result<Snapshot, Error> {
-    call(dir, &Request::Counts)
 }
 
 /// The directory of each of the [`Systems`](crate::Systems) that run in `dir`, by name.
@@ -113,8 +66,9 @@ pub fn systems(dir: &Path) -> BTreeMap<String, PathBuf> {
         .collect()
 }
 
-fn call(dir: &Path, command: &impl Serialize) -> Result<Snapshot, Error> {
-    let exchange = || -> io::Result<Result<Snapshot, String>> {
+/// Sends `command` to the simulator that runs in `dir`.
+pub fn send(dir: &Path, command: &Command) -> Result<Counts, Error> {
+    let exchange = || -> io::Result<Result<Counts, String>> {
         let mut stream = connect(dir)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
         writeln!(stream, "{}", serde_json::to_string(command)?)?;
@@ -162,29 +116,11 @@ async fn answer(mut stream: UnixStream, sites: Arc<[Site]>) -> io::Result<()> {
         .await
 }
 
-fn apply(request: Request, sites: &[Site]) -> Result<Snapshot, String> {
-    match request {
-        Request::Counts => {}
-        Request::Change(sae_id, what) => change(find(sites, &sae_id)?, what)?,
-        Request::Adjust(sae_id, adjustment) => {
-            let site = find(sites, &sae_id)?;
-            match adjustment {
-                Adjustment::Impose(condition) => site.impose(condition),
-                Adjustment::Lift(condition) => site.lift(&condition),
-                Adjustment::Limit(limit, most) => site.set_limit(limit, most),
-                Adjustment::ForgetKeys => site.forget_keys(),
-            }
-        }
+fn apply(command: Command, sites: &[Site]) -> Result<Counts, String> {
+    if let Command::Change(sae_id, what) = command {
+        change(find(sites, &sae_id)?, what)?;
     }
-    let counts = sites[0].network.state().ledger.counts();
-    let traffic = sites
-        .iter()
-        .filter(|site| counts.kmes.contains_key(site.sae_id()))
-        .map(|site| (site.sae_id().into(), site.traffic()));
-    Ok(Snapshot {
-        traffic: traffic.collect(),
-        counts,
-    })
+    Ok(sites[0].network.state().ledger.counts())
 }
 
 fn find<'a>(sites: &'a [Site], sae_id: &str) -> Result<&'a Site, String> {
@@ -200,7 +136,7 @@ fn find<'a>(sites: &'a [Site], sae_id: &str) -> Result<&'a Site, String> {
 
 fn change(site: &Site, change: Change) -> Result<(), String> {
     match change {
-        Change::Inject(fault @ (Fault::Down | Fault::FirstAddressDown), Some(_)) => {
+        Change::Inject(fault, Some(_)) if fault.is_a_state() => {
             return Err(format!(
                 "{fault} lasts until it is cleared, not a number of times"
             ));
@@ -210,6 +146,8 @@ fn change(site: &Site, change: Change) -> Result<(), String> {
         Change::Clear(Some(fault)) => site.clear(fault),
         Change::Clear(None) => site.clear_all(),
         Change::Restart => site.restart(),
+        Change::ForgetKeys => site.forget_keys(),
+        Change::Limit(limit, most) => site.set_limit(limit, most),
         Change::Delay {
             connection,
             request,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::{Fault, Limit};
 
 /// A snapshot of the whole network.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -53,6 +53,20 @@ pub struct KmeCounts {
     pub open_streams: u64,
     /// ETSI 004 streams that it left open until their TTL ran out.
     pub expired_streams: u64,
+    /// Calls that it has accepted and not yet answered, queued ones included.
+    pub open_calls: u64,
+    /// The most of those that there have been at once.
+    pub peak_calls: u64,
+    /// Calls answered with 429 or 503 because of a limit, or with 502 by a proxy.
+    pub calls_turned_away: u64,
+    /// Connections that are open.
+    pub open_connections: u64,
+    /// The most of those that there have been at once.
+    pub peak_connections: u64,
+    /// Connections closed because of [`Limit::Connections`].
+    pub connections_turned_away: u64,
+    /// The limits that are set.
+    pub limits: BTreeMap<Limit, u32>,
     /// The faults that are on.
     pub faults: Vec<Fault>,
 }

@@ -8,28 +8,34 @@ use serde::{Deserialize, Serialize};
 pub(crate) const OVERSIZED_BYTES: usize = 16 << 20;
 
 macro_rules! faults {
-    ($(#[doc = $doc:literal] $variant:ident = $name:literal,)*) => {
+    ($(#[doc = $doc:literal] $variant:ident $(($peer:ident))? = $name:literal,)*) => {
         /// Something that one KME does wrong, or unusually.
-        #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+        #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+        #[serde(into = "String", try_from = "String")]
         pub enum Fault {
-            $(#[doc = $doc] #[serde(rename = $name)] $variant,)*
+            $(#[doc = $doc] $variant $((faults!(@type $peer)))?,)*
         }
 
         impl Fault {
-            /// Every fault.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
-            /// The name used in files and on the command line.
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
+            /// Every fault, about this peer where it names one.
+            pub fn all(peer: &str) -> Vec<Self> {
+                vec![$(Self::$variant $(({ let $peer = peer.to_owned(); $peer }))?),*]
             }
 
             /// What it does, in a line.
-            pub fn description(self) -> &'static str {
-                match self { $(Self::$variant => $doc.trim_start(),)* }
+            pub fn description(&self) -> &'static str {
+                match self { $(Self::$variant { .. } => $doc.trim_start(),)* }
+            }
+        }
+
+        /// The name used in files and on the command line.
+        impl fmt::Display for Fault {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self { $(Self::$variant $(($peer))? => write!(f, $name $(, $peer)?),)* }
             }
         }
     };
+    (@type $peer:ident) => { String };
 }
 
 faults! {
@@ -117,11 +123,31 @@ faults! {
     CounterOffer = "counter-offer",
     /// 004: has 2,000 bytes of metadata, and status 8 for any smaller buffer.
     LargeMetadata = "large-metadata",
+    /// 014: holds each request about this peer until it is cleared.
+    HangsOnLink(peer) = "hangs-on-link={}",
+    /// 014: the same for requests for keys only.
+    HangsOnLinkKeys(peer) = "hangs-on-link-keys={}",
+    /// 014: a proxy answers every request with 502 and an HTML page.
+    BadGateway = "bad-gateway",
+    /// 014: serves any peer name. The names that are no site's share one store.
+    AnyPeer = "any-peer",
+    /// 004: answers an unknown stream ID with status 6.
+    UnknownStreamTimesOut = "unknown-stream-times-out",
 }
 
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+impl Fault {
+    /// Whether it lasts until it is cleared, and cannot strike a number of times.
+    pub(crate) fn is_a_state(&self) -> bool {
+        use Fault::*;
+        matches!(
+            self,
+            Down | FirstAddressDown
+                | HangsOnLink(_)
+                | HangsOnLinkKeys(_)
+                | BadGateway
+                | AnyPeer
+                | UnknownStreamTimesOut
+        )
     }
 }
 
@@ -129,8 +155,25 @@ impl FromStr for Fault {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.iter().copied().find(|fault| fault.name() == name);
+        let (_, peer) = name.split_once('=').unwrap_or_default();
+        let found = Self::all(peer)
+            .into_iter()
+            .find(|it| it.to_string() == name);
         found.ok_or_else(|| "no such fault; `qkdkem sim faults` lists them".into())
+    }
+}
+
+impl From<Fault> for String {
+    fn from(fault: Fault) -> Self {
+        fault.to_string()
+    }
+}
+
+impl TryFrom<String> for Fault {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        name.parse()
     }
 }
 
@@ -160,6 +203,6 @@ impl Faults {
     }
 
     pub(crate) fn list(&self) -> Vec<Fault> {
-        self.0.keys().copied().collect()
+        self.0.keys().cloned().collect()
     }
 }

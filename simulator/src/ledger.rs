@@ -6,24 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    Counts, Fault, KeyCounts, KmeCounts, LinkCounts, Spec, fault::Faults, limit::Gate,
-    profile::Model,
-};
+use crate::{Counts, Fault, KeyCounts, KmeCounts, LinkCounts, Spec, kme::Kme, profile::Model};
 
 /// How many of the latest keys can still be looked up after delivery.
 const HISTORY: usize = 8192;
 
 /// A site's position in the network's list.
 pub(crate) type SiteIndex = usize;
-
-pub(crate) struct Kme {
-    pub(crate) faults: Faults,
-    pub(crate) gate: Gate,
-    pub(crate) counts: KmeCounts,
-    pub(crate) connection_delay: Duration,
-    pub(crate) request_delay: Duration,
-}
 
 /// The KME of each site. Sites that share one share its faults, limits, counts and stores.
 pub(crate) struct Kmes {
@@ -73,20 +62,13 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub(crate) fn new(spec: &Spec, homes: &[SiteIndex]) -> Self {
         let model = spec.model();
-        let kme = || Kme {
-            faults: Faults::default(),
-            gate: Gate::default(),
-            counts: KmeCounts::default(),
-            connection_delay: model.connection_delay,
-            request_delay: model.request_delay,
-        };
         Self {
             model,
             lateness: spec.lateness.unwrap_or(Duration::from_millis(100)),
             sae_ids: spec.sites.iter().map(|it| it.sae_id.clone()).collect(),
             kmes: Kmes {
                 homes: homes.to_vec(),
-                by_home: homes.iter().map(|&home| (home, kme())).collect(),
+                by_home: homes.iter().map(|&home| (home, Kme::new(&model))).collect(),
             },
             links: BTreeMap::new(),
             history: VecDeque::new(),

@@ -18,7 +18,6 @@
 //! # Ok::<(), qkdkem_simulator::Error>(())
 //! ```
 
-mod condition;
 pub mod control;
 mod counts;
 mod error;
@@ -26,6 +25,7 @@ mod etsi004;
 mod etsi014;
 mod fault;
 mod files;
+mod kme;
 mod ledger;
 mod limit;
 mod network;
@@ -41,15 +41,14 @@ mod systems;
 mod tls;
 
 pub use crate::{
-    condition::Condition,
     counts::{Counts, KeyCounts, KmeCounts, LinkCounts, Requests},
     error::Error,
     fault::Fault,
-    limit::{Limit, Traffic},
-    network_file::{NetworkFile, SystemSpec},
+    limit::Limit,
+    network_file::NetworkFile,
     profile::Profile,
     simulator::Simulator,
     site::Site,
-    spec::{Api, SiteSpec, Spec},
+    spec::{Api, SiteSpec, Spec, Streams},
     systems::Systems,
 };

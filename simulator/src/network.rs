@@ -8,7 +8,7 @@ use std::{
 use tokio::sync::Notify;
 
 use crate::{
-    Condition, Fault, Limit, Spec, Traffic,
+    Fault, KmeCounts, Limit, Spec,
     etsi004::streams::Streams,
     etsi014::keys::Keys,
     ledger::{Ledger, SiteIndex},
@@ -21,8 +21,8 @@ pub(crate) struct Network {
     state: Mutex<State>,
     /// Per home: wakes the requests that [`Fault::Hang`] holds.
     pub(crate) released: Vec<Notify>,
-    /// Wakes the requests that wait for a [`Condition`] to be lifted.
-    pub(crate) lifted: Notify,
+    /// Wakes the requests that wait for a fault on their link to be cleared.
+    pub(crate) cleared: Notify,
     /// Wakes the callers that [`Fault::BlocksFirstCaller`] holds.
     pub(crate) stream_joined: Notify,
 }
@@ -43,7 +43,7 @@ impl Network {
         Self {
             state: Mutex::new(state),
             released: spec.sites.iter().map(|_| Notify::new()).collect(),
-            lifted: Notify::new(),
+            cleared: Notify::new(),
             stream_joined: Notify::new(),
             spec,
             homes,
@@ -74,23 +74,23 @@ impl Network {
 
     /// Whether the KME queues its calls, and so works on them even if their callers have gone.
     pub(crate) fn queues(&self, site: SiteIndex) -> bool {
-        self.state().ledger.kmes[site].gate.queue.is_some()
+        self.state().ledger.kmes[site].queue.is_some()
     }
 
-    /// Waits for as long as the KME is in `condition`.
-    pub(crate) async fn hold_during(&self, site: SiteIndex, condition: &Condition) {
+    /// Waits for as long as the KME has `fault`.
+    pub(crate) async fn hold_during(&self, site: SiteIndex, fault: Fault) {
         loop {
-            let lifted = self.lifted.notified();
-            if !self.state().ledger.kmes[site].gate.has(condition) {
+            let cleared = self.cleared.notified();
+            if !self.state().ledger.kmes[site].faults.is_on(fault.clone()) {
                 return;
             }
-            lifted.await;
+            cleared.await;
         }
     }
 
     /// Keeps a request waiting for as long as the KME's queue, delay and faults say.
     pub(crate) async fn hold_request(&self, site: SiteIndex) {
-        let queue = self.state().ledger.kmes[site].gate.queue.clone();
+        let queue = self.state().ledger.kmes[site].queue.clone();
         let _place = match &queue {
             Some(queue) => queue.acquire().await.ok(),
             None => None,
@@ -109,42 +109,42 @@ impl Network {
 pub(crate) struct InUse {
     network: Arc<Network>,
     site: SiteIndex,
-    count: fn(&mut Traffic) -> &mut u64,
+    count: fn(&mut KmeCounts) -> &mut u64,
 }
 
 impl InUse {
     pub(crate) fn call(network: &Arc<Network>, site: SiteIndex) -> Self {
-        let traffic = &mut network.state().ledger.kmes[site].gate.traffic;
-        traffic.open_calls += 1;
-        traffic.peak_calls = traffic.peak_calls.max(traffic.open_calls);
+        let counts = &mut network.state().ledger.kmes[site].counts;
+        counts.open_calls += 1;
+        counts.peak_calls = counts.peak_calls.max(counts.open_calls);
         Self {
             network: network.clone(),
             site,
-            count: |traffic| &mut traffic.open_calls,
+            count: |counts| &mut counts.open_calls,
         }
     }
 
     /// Returns `None` if the KME has all the connections that it takes.
     pub(crate) fn connection(network: &Arc<Network>, site: SiteIndex) -> Option<Self> {
-        let gate = &mut network.state().ledger.kmes[site].gate;
-        if gate.reached(Limit::Connections, gate.traffic.open_connections) {
-            gate.traffic.connections_turned_away += 1;
+        let kme = &mut network.state().ledger.kmes[site];
+        if kme.reached(Limit::Connections, kme.counts.open_connections) {
+            kme.counts.connections_turned_away += 1;
             return None;
         }
-        let traffic = &mut gate.traffic;
-        traffic.open_connections += 1;
-        traffic.peak_connections = traffic.peak_connections.max(traffic.open_connections);
+        let counts = &mut kme.counts;
+        counts.open_connections += 1;
+        counts.peak_connections = counts.peak_connections.max(counts.open_connections);
         Some(Self {
             network: network.clone(),
             site,
-            count: |traffic| &mut traffic.open_connections,
+            count: |counts| &mut counts.open_connections,
         })
     }
 }
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        *(self.count)(&mut self.network.state().ledger.kmes[self.site].gate.traffic) -= 1;
+        *(self.count)(&mut self.network.state().ledger.kmes[self.site].counts) -= 1;
     }
 }
 

@@ -1,172 +1,69 @@
-//! A network file: a [`Spec`] and what goes beyond it, or several of them.
+//! A network file, which describes one network or several separate systems.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    path::Path,
-};
+use std::{collections::HashSet, fs::File, io::Read, path::Path};
 
-use serde::{Deserialize, de::Error as _};
-use toml::{
-    Spanned,
-    de::{DeTable, DeValue, ValueDeserializer},
-};
+use serde::Deserialize;
 
-use crate::{Api, Error, Limit, Spec, ledger::SiteIndex, spec};
+use crate::{Api, Error, SiteSpec, Spec, Streams};
 
+const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 64;
 
-type Parsed<T> = Result<T, toml::de::Error>;
-
-/// All that a network file can hold.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct NetworkFile {
-    /// The network.
-    pub spec: Spec,
-    /// The limits of every KME, for [`Site::set_limit`](crate::Site::set_limit).
-    pub limits: BTreeMap<Limit, u32>,
-    /// The SAEs that have no KME of their own, each with the earlier site whose KME it uses.
-    pub shared_kmes: BTreeMap<String, String>,
-    /// Separate QKD systems, for [`Systems`](crate::Systems). With any, the other fields are unused.
-    pub systems: Vec<SystemSpec>,
-}
-
-/// One of several QKD systems, with its own CA and its own SAE IDs.
+/// What a network file holds.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SystemSpec {
-    /// Its name, as in the hosts' `[kmes.NAME]`.
-    pub name: String,
-    /// Its KMEs.
-    pub network: NetworkFile,
-    /// The host at each of its sites, in their order.
-    pub hosts: Vec<String>,
-    /// Whether the hosts' settings say `streams = "kept"`.
-    pub keeps_streams: bool,
+pub enum NetworkFile {
+    /// One network, for a [`Simulator`](crate::Simulator).
+    Network(Box<Spec>),
+    /// QKD systems with their own CAs and SAE IDs, for [`Systems`](crate::Systems).
+    Systems(Vec<Spec>),
 }
 
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "kebab-case")]
-enum Streams {
-    PerHandshake,
-    Kept,
+#[derive(Deserialize)]
+struct WithSystems {
+    system: Vec<Spec>,
 }
 
 impl NetworkFile {
     /// Reads a TOML file.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        spec::read(path, |text| {
-            let file = Self::parse(text).map_err(|mut error| {
-                error.set_input(Some(text));
-                error.to_string()
-            })?;
-            file.check().map(|()| file)
-        })
-    }
-
-    fn parse(text: &str) -> Parsed<Self> {
-        let mut table = DeTable::parse(text)?;
-        if !table.get_ref().contains_key("system") {
-            return Self::from_table(table);
+        let name = path.display();
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(Error::io(format!("read {name}")))?;
+        let invalid = |why: &str| Error::Invalid(format!("{name}: {why}"));
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(invalid("a network file may be at most 1 MiB"));
         }
-        let systems = tables(table.get_mut(), "system").map(SystemSpec::from_table);
-        let systems: Vec<_> = systems.collect::<Parsed<_>>()?;
-        if systems.is_empty() || table.get_ref().len() > 1 {
-            return Err(toml::de::Error::custom(
-                "a file with systems has only [[system]] tables; put each key in its system",
-            ));
+        let text = str::from_utf8(&bytes).map_err(|_| invalid("not UTF-8; save it as UTF-8"))?;
+        Self::parse(text).map_err(|why| invalid(&why))
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let explain = |error: toml::de::Error| error.to_string();
+        let table: toml::Table = toml::from_str(text).map_err(explain)?;
+        if !table.contains_key("system") {
+            let spec: Spec = toml::from_str(text).map_err(explain)?;
+            let has_hosts = spec.sites.iter().any(|site| site.host.is_some());
+            if has_hosts || table.contains_key("name") || table.contains_key("streams") {
+                return Err("`name`, `streams` and `host` belong in a [[system]]".into());
+            }
+            return spec.check().map(|()| Self::Network(spec.into()));
         }
-        Ok(Self {
-            systems,
-            ..Self::default()
-        })
-    }
-
-    fn from_table(mut table: Spanned<DeTable<'_>>) -> Parsed<Self> {
-        let limits = take(table.get_mut(), "limits")?.unwrap_or_default();
-        let kmes = take_from_sites(table.get_mut(), "kme")?;
-        let spec = Spec::deserialize(toml::Deserializer::from(table))?;
-        let shared = spec.sites.iter().zip(kmes);
-        let shared = shared.filter_map(|(site, kme)| Some((site.sae_id.clone(), kme?)));
-        Ok(Self {
-            shared_kmes: shared.collect(),
-            spec,
-            limits,
-            systems: Vec::new(),
-        })
-    }
-
-    /// For each site, the first site at its KME.
-    pub(crate) fn homes(&self) -> Result<Vec<SiteIndex>, String> {
-        let mut homes = Vec::new();
-        for (index, site) in self.spec.sites.iter().enumerate() {
-            let (sae_id, earlier) = (&site.sae_id, &self.spec.sites[..index]);
-            let Some(other) = self.shared_kmes.get(sae_id) else {
-                homes.push(index);
-                continue;
-            };
-            let mistake = match earlier.iter().position(|it| it.sae_id == *other) {
-                None => "no earlier site has that sae_id",
-                Some(_) if site.port != 0 => "so it has no `port` of its own",
-                Some(_) if self.spec.api == Api::Etsi004Tcp => {
-                    "004-tcp has no certificates to tell them apart; use another api"
-                }
-                Some(other) => {
-                    homes.push(homes[other]);
-                    continue;
-                }
-            };
-            return Err(format!(
-                "{sae_id:?} uses the KME of {other:?}, and {mistake}"
-            ));
+        let WithSystems { system } = toml::from_str(text).map_err(explain)?;
+        if system.is_empty() || table.len() > 1 {
+            return Err(
+                "a file with systems has only [[system]] tables; put each key in its system".into(),
+            );
         }
-        Ok(homes)
-    }
-
-    pub(crate) fn check(&self) -> Result<(), String> {
-        self.spec.check()?;
-        self.homes()?;
-        check_systems(&self.systems)
+        check_systems(&system).map(|()| Self::Systems(system))
     }
 }
 
-impl SystemSpec {
-    fn from_table(mut table: Spanned<&mut DeTable<'_>>) -> Parsed<Self> {
-        let name = take(table.get_mut(), "name")?;
-        let streams = take(table.get_mut(), "streams")?;
-        let hosts = take_from_sites(table.get_mut(), "host")?;
-        let rest = Spanned::new(table.span(), std::mem::take(table.into_inner()));
-        let network = NetworkFile::from_table(rest)?;
-        let hosts = hosts.into_iter().chain(std::iter::repeat(None));
-        let hosts = network.spec.sites.iter().zip(hosts);
-        Ok(Self {
-            name: name.unwrap_or_default(),
-            hosts: hosts
-                .map(|(site, host)| host.unwrap_or_else(|| site.sae_id.clone()))
-                .collect(),
-            keeps_streams: streams == Some(Streams::Kept),
-            network,
-        })
-    }
-
-    fn check(&self) -> Result<(), String> {
-        self.network.check()?;
-        if self.keeps_streams && self.network.spec.api == Api::Etsi014 {
-            return Err("only ETSI 004 has streams; set api = \"004\"".into());
-        }
-        let fits = |host: &String| (1..=MAX_NAME_BYTES).contains(&host.len());
-        match self.hosts.len() == self.network.spec.sites.len() && self.hosts.iter().all(fits) {
-            true => Ok(()),
-            false => Err(format!(
-                "each host must be 1 to {MAX_NAME_BYTES} bytes long"
-            )),
-        }
-    }
-}
-
-pub(crate) fn check_systems(systems: &[SystemSpec]) -> Result<(), String> {
+pub(crate) fn check_systems(systems: &[Spec]) -> Result<(), String> {
     let (mut names, mut pairs) = (HashSet::new(), HashSet::new());
-    for system @ SystemSpec { name, hosts, .. } in systems {
+    for system @ Spec { name, sites, .. } in systems {
+        let hosts = Vec::from_iter(sites.iter().map(SiteSpec::host));
         let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
         let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain);
         if !is_valid || name == "default" || !names.insert(name) {
@@ -175,11 +72,9 @@ pub(crate) fn check_systems(systems: &[SystemSpec]) -> Result<(), String> {
                  \"default\", with 1 to {MAX_NAME_BYTES} of A-Z, a-z, 0-9, - and _"
             ));
         }
-        system
-            .check()
-            .map_err(|why| format!("system {name}: {why}"))?;
-        for (index, a) in hosts.iter().enumerate() {
-            for b in &hosts[..index] {
+        check_system(system).map_err(|why| format!("system {name}: {why}"))?;
+        for (index, a) in hosts.iter().copied().enumerate() {
+            for &b in &hosts[..index] {
                 if a == b {
                     return Err(format!("system {name}: two sites have the host {a:?}"));
                 }
@@ -194,32 +89,16 @@ pub(crate) fn check_systems(systems: &[SystemSpec]) -> Result<(), String> {
     Ok(())
 }
 
-/// Removes a key that [`Spec`] does not have.
-fn take<'a, T: Deserialize<'a>>(table: &mut DeTable<'a>, key: &str) -> Parsed<Option<T>> {
-    let value = table.remove(key).map(ValueDeserializer::from);
-    value.map(T::deserialize).transpose()
-}
-
-fn take_from_sites(table: &mut DeTable<'_>, key: &str) -> Parsed<Vec<Option<String>>> {
-    tables(table, "site")
-        .map(|site| take(site.into_inner(), key))
-        .collect()
-}
-
-/// The tables in the list at `key`.
-fn tables<'t, 'a>(
-    table: &'t mut DeTable<'a>,
-    key: &str,
-) -> impl Iterator<Item = Spanned<&'t mut DeTable<'a>>> {
-    let items: &mut [Spanned<DeValue<'a>>] = match table.get_mut(key).map(Spanned::get_mut) {
-        Some(DeValue::Array(items)) => items.as_mut(),
-        _ => &mut [],
-    };
-    items.iter_mut().filter_map(|item| {
-        let span = item.span();
-        match item.get_mut() {
-            DeValue::Table(table) => Some(Spanned::new(span, table)),
-            _ => None,
-        }
-    })
+fn check_system(system: &Spec) -> Result<(), String> {
+    system.check()?;
+    if system.streams == Streams::Kept && system.api == Api::Etsi014 {
+        return Err("only ETSI 004 has streams; set api = \"004\"".into());
+    }
+    let fits = |site: &SiteSpec| (1..=MAX_NAME_BYTES).contains(&site.host().len());
+    match system.sites.iter().all(fits) {
+        true => Ok(()),
+        false => Err(format!(
+            "each host must be 1 to {MAX_NAME_BYTES} bytes long"
+        )),
+    }
 }

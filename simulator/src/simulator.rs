@@ -10,7 +10,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Api, Counts, Error, NetworkFile, Site, Spec, control, files,
+    Api, Counts, Error, Site, Spec, control, files,
     ledger::{SiteIndex, kme_id},
     network::Network,
     pki::Authority,
@@ -30,21 +30,12 @@ impl Simulator {
     /// Starts the KMEs on loopback ports and writes each site's files under `dir`, which must be
     /// new, empty, or left by an earlier simulator. They accept connections when this returns.
     pub fn start(spec: Spec, dir: &Path) -> Result<Self, Error> {
-        let file = NetworkFile {
-            spec,
-            ..NetworkFile::default()
-        };
-        Self::start_file(file, dir)
-    }
-
-    /// Like [`start`](Self::start), with the file's limits and shared KMEs.
-    pub fn start_file(file: NetworkFile, dir: &Path) -> Result<Self, Error> {
-        let homes = file.check().and_then(|()| file.homes());
+        let homes = spec.check().and_then(|()| spec.homes());
         let homes = homes.map_err(Error::Invalid)?;
         let dir = claim_dir(dir)?;
         let ca = Authority::new()?;
         files::write_authority(&dir, &ca)?;
-        let network = Arc::new(Network::new(file.spec, homes));
+        let network = Arc::new(Network::new(spec, homes));
         let (mut sites, mut servers) = (Vec::<Site>::new(), Vec::new());
         for (index, described) in network.spec.sites.iter().enumerate() {
             let dir = files::site_dir(&dir, &described.sae_id);
@@ -60,10 +51,10 @@ impl Simulator {
                     site
                 }
             };
-            for &fault in &described.faults {
-                site.inject(fault);
+            for fault in &described.faults {
+                site.inject(fault.clone());
             }
-            for (&limit, &most) in &file.limits {
+            for (&limit, &most) in &network.spec.limits {
                 site.set_limit(limit, Some(most));
             }
             files::write_site(&site, &ca)?;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    Api, Condition, Fault, KmeCounts, Limit, Traffic,
+    Api, Fault, KmeCounts, Limit,
     ledger::SiteIndex,
     network::{Network, State},
     port::Port,
@@ -154,32 +154,9 @@ impl Site {
         self.network.state().ledger.kme_counts(self.index)
     }
 
-    /// How busy the KME is and has been.
-    pub fn traffic(&self) -> Traffic {
-        self.network.state().ledger.kmes[self.index]
-            .gate
-            .traffic
-            .clone()
-    }
-
     /// Sets a limit, or with `None` takes it away.
     pub fn set_limit(&self, limit: Limit, most: Option<u32>) {
-        self.network.state().ledger.kmes[self.index]
-            .gate
-            .set_limit(limit, most);
-    }
-
-    /// Switches a condition on.
-    pub fn impose(&self, condition: Condition) {
-        let gate = &mut self.network.state().ledger.kmes[self.index].gate;
-        gate.traffic.conditions.insert(condition);
-    }
-
-    /// Switches a condition off.
-    pub fn lift(&self, condition: &Condition) {
-        let gate = &mut self.network.state().ledger.kmes[self.index].gate;
-        gate.traffic.conditions.remove(condition);
-        self.network.lifted.notify_waiters();
+        self.network.state().ledger.kmes[self.index].set_limit(limit, most);
     }
 
     /// Switches a fault on.
@@ -198,13 +175,12 @@ impl Site {
         self.set_fault(fault, Some(0));
     }
 
-    /// Switches every fault and condition off. Limits stay.
+    /// Switches every fault off. Limits stay.
     pub fn clear_all(&self) {
-        Fault::ALL.iter().for_each(|&fault| self.clear(fault));
-        self.traffic()
-            .conditions
-            .iter()
-            .for_each(|it| self.lift(it));
+        // A hang that has used up its times may still hold requests.
+        for fault in self.counts().faults.into_iter().chain([Fault::Hang]) {
+            self.clear(fault);
+        }
     }
 
     /// Changes the wait before each TLS handshake.
@@ -246,7 +222,8 @@ impl Site {
 
     fn set_fault(&self, fault: Fault, times: Option<u64>) {
         let faults = &mut self.network.state().ledger.kmes[self.index].faults;
-        faults.set(fault, times);
+        faults.set(fault.clone(), times);
+        self.network.cleared.notify_waiters();
         if fault == Fault::Hang && !faults.is_on(fault) {
             self.network.released[self.network.homes[self.index]].notify_waiters();
         }

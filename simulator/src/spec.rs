@@ -1,12 +1,15 @@
 //! The description of a network, as built in code or read from a file.
 
-use std::{collections::HashSet, fs::File, io::Read, path::Path, str::FromStr, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    str::FromStr,
+    time::Duration,
+};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-use crate::{Error, Fault, Profile, profile::Model};
+use crate::{Fault, Limit, Profile, profile::Model};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_SAE_ID_BYTES: usize = 64;
 const MAX_ADDRESSES: usize = 8;
 const MAX_KEYS_PER_REQUEST: u64 = 4096;
@@ -48,6 +51,12 @@ pub struct Spec {
     pub token: Option<String>,
     /// How many ports each KME serves ETSI 014 on.
     pub addresses: usize,
+    /// The limits of every KME.
+    pub limits: BTreeMap<Limit, u32>,
+    /// For one of several [`Systems`](crate::Systems): its name, as in the hosts' `[kmes.NAME]`.
+    pub name: String,
+    /// Likewise: how the hosts' settings use ETSI 004 streams.
+    pub streams: Streams,
     /// The sites; `alice` and `bob` by default.
     #[serde(rename = "site")]
     pub sites: Vec<SiteSpec>,
@@ -65,6 +74,28 @@ pub struct SiteSpec {
     /// Faults that are on from the start.
     #[serde(default)]
     pub faults: Vec<Fault>,
+    /// The earlier site whose KME it uses, if it has none of its own.
+    pub kme: Option<String>,
+    /// In one of several [`Systems`](crate::Systems): the host that has this SAE.
+    pub host: Option<String>,
+}
+
+impl SiteSpec {
+    /// Its host, which by default has the SAE's name.
+    pub fn host(&self) -> &str {
+        self.host.as_ref().unwrap_or(&self.sae_id)
+    }
+}
+
+/// How long an ETSI 004 stream serves.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum Streams {
+    /// For one handshake.
+    #[default]
+    PerHandshake,
+    /// For many.
+    Kept,
 }
 
 /// A way to reach a KME.
@@ -111,6 +142,9 @@ impl Default for Spec {
             url_prefix: String::new(),
             token: None,
             addresses: 1,
+            limits: BTreeMap::new(),
+            name: String::new(),
+            streams: Streams::default(),
             sites: Vec::new(),
         };
         unpopulated.sites(["alice", "bob"])
@@ -118,14 +152,6 @@ impl Default for Spec {
 }
 
 impl Spec {
-    /// Reads a network from a TOML file. [`NetworkFile`](crate::NetworkFile) reads every kind.
-    pub fn from_file(path: &Path) -> Result<Self, Error> {
-        read(path, |text| {
-            let spec: Self = toml::from_str(text).map_err(|error| error.to_string())?;
-            spec.check().map(|()| spec)
-        })
-    }
-
     /// Replaces the sites with ones of these SAE IDs.
     pub fn sites(mut self, sae_ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let site = |sae_id| SiteSpec {
@@ -185,6 +211,33 @@ impl Spec {
         }
     }
 
+    /// For each site, the first site at its KME.
+    pub(crate) fn homes(&self) -> Result<Vec<usize>, String> {
+        let mut homes = Vec::new();
+        for (index, site) in self.sites.iter().enumerate() {
+            let (sae_id, earlier) = (&site.sae_id, &self.sites[..index]);
+            let Some(other) = &site.kme else {
+                homes.push(index);
+                continue;
+            };
+            let mistake = match earlier.iter().position(|it| it.sae_id == *other) {
+                None => "no earlier site has that sae_id",
+                Some(_) if site.port != 0 => "so it has no `port` of its own",
+                Some(_) if self.api == Api::Etsi004Tcp => {
+                    "004-tcp has no certificates to tell them apart; use another api"
+                }
+                Some(other) => {
+                    homes.push(homes[other]);
+                    continue;
+                }
+            };
+            return Err(format!(
+                "{sae_id:?} uses the KME of {other:?}, and {mistake}"
+            ));
+        }
+        Ok(homes)
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         let require = |holds: bool, why: String| if holds { Ok(()) } else { Err(why) };
         let model = self.model();
@@ -233,29 +286,13 @@ impl Spec {
                 .all(|duration| duration <= MAX_DURATION),
             "a lifetime or delay may be at most a year".into(),
         )?;
+        self.homes()?;
         let prefix = &self.url_prefix;
         require(
             prefix.is_empty() || (prefix.starts_with('/') && !prefix.ends_with('/')),
             "url_prefix must start with a slash and not end with one, like \"/kms\"".into(),
         )
     }
-}
-
-pub(crate) fn read<T>(
-    path: &Path,
-    parse: impl FnOnce(&str) -> Result<T, String>,
-) -> Result<T, Error> {
-    let name = path.display();
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(Error::io(format!("read {name}")))?;
-    let invalid = |why: &str| Error::Invalid(format!("{name}: {why}"));
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(invalid("a network file may be at most 1 MiB"));
-    }
-    let text = str::from_utf8(&bytes).map_err(|_| invalid("not UTF-8; save it as UTF-8"))?;
-    parse(text.trim_start_matches('\u{feff}')).map_err(|why| invalid(&why))
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    Error, Simulator, Site, SystemSpec, files,
+    Error, Simulator, Site, SiteSpec, Spec, Streams, files,
     network_file::check_systems,
     pki::Authority,
     simulator::claim_dir,
@@ -19,23 +19,22 @@ use crate::{
 /// Each system has its files in `systems/NAME`. Each host has a directory with its `qkdkem.toml`,
 /// and with a `server.pem`, `server.key` and `ca.pem` for TLS between the hosts.
 pub struct Systems {
-    systems: Vec<(SystemSpec, Simulator)>,
+    systems: Vec<Simulator>,
     hosts: BTreeMap<String, PathBuf>,
 }
 
 impl Systems {
     /// Starts the systems and writes all files under `dir`, as [`Simulator::start`] does.
-    pub fn start(specs: Vec<SystemSpec>, dir: &Path) -> Result<Self, Error> {
+    pub fn start(specs: Vec<Spec>, dir: &Path) -> Result<Self, Error> {
         check_systems(&specs).map_err(Error::Invalid)?;
         let dir = claim_dir(dir)?;
-        let hosts = specs.iter().flat_map(|spec| &spec.hosts);
-        let hosts = hosts.map(|host| (host.clone(), files::site_dir(&dir, host)));
-        let start = |spec: &SystemSpec| {
-            let dir = dir.join(files::SYSTEMS).join(&spec.name);
-            Ok((
-                spec.clone(),
-                Simulator::start_file(spec.network.clone(), &dir)?,
-            ))
+        let hosts = specs
+            .iter()
+            .flat_map(|spec| &spec.sites)
+            .map(SiteSpec::host);
+        let hosts = hosts.map(|host| (host.to_owned(), files::site_dir(&dir, host)));
+        let start = |spec: &Spec| {
+            Simulator::start(spec.clone(), &dir.join(files::SYSTEMS).join(&spec.name))
         };
         let started = Self {
             hosts: hosts.collect(),
@@ -55,10 +54,8 @@ impl Systems {
     /// If there is none.
     #[track_caller]
     pub fn system(&self, name: &str) -> &Simulator {
-        let found = self.systems.iter().find(|(spec, _)| spec.name == name);
-        &found
-            .unwrap_or_else(|| panic!("there is no system {name:?}"))
-            .1
+        let found = self.systems.iter().find(|it| it.spec().name == name);
+        found.unwrap_or_else(|| panic!("there is no system {name:?}"))
     }
 
     /// Each host's directory.
@@ -67,9 +64,10 @@ impl Systems {
     }
 
     /// The systems that a host is in, each with its site there.
-    pub fn sites_of(&self, host: &str) -> impl Iterator<Item = (&SystemSpec, &Site)> {
-        self.systems.iter().filter_map(move |(spec, simulator)| {
-            let index = spec.hosts.iter().position(|it| it == host)?;
+    pub fn sites_of(&self, host: &str) -> impl Iterator<Item = (&Spec, &Site)> {
+        self.systems.iter().filter_map(move |simulator| {
+            let spec = simulator.spec();
+            let index = spec.sites.iter().position(|it| it.host() == host)?;
             Some((spec, &simulator.sites()[index]))
         })
     }
@@ -77,8 +75,8 @@ impl Systems {
     /// The text of a host's `qkdkem.toml`, with paths relative to its directory.
     fn settings(&self, host: &str) -> String {
         let mut text = format!("{SETTINGS_HEADER}sae_id = {}\n", quote(host));
-        for (system, site) in self.sites_of(host) {
-            let (name, spec) = (&system.name, &system.network.spec);
+        for (spec, site) in self.sites_of(host) {
+            let name = &spec.name;
             let files = Path::new("..").join(files::SYSTEMS).join(name);
             let _ = write!(
                 text,
@@ -86,15 +84,14 @@ impl Systems {
                 quote(site.sae_id()),
                 site.kme_keys(spec.api, &files::site_dir(&files, site.sae_id()))
             );
-            if system.keeps_streams {
+            if spec.streams == Streams::Kept {
                 text += "streams = \"kept\"\n";
             }
-            let peers = system.hosts.iter().zip(&spec.sites);
-            for (peer, site) in peers.filter(|(peer, _)| *peer != host) {
+            for site in spec.sites.iter().filter(|it| it.host() != host) {
                 let _ = write!(
                     text,
                     "\n[[peer]]\nsae_id = {}\nkme = {}\nkme_sae_id = {}\n",
-                    quote(peer),
+                    quote(site.host()),
                     quote(name),
                     quote(&site.sae_id)
                 );

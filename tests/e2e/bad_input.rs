@@ -35,14 +35,14 @@ fn a_failing_kme_is_named_at_either_end_and_service_resumes() {
         let (alice, server) = (host(&lab, "alice"), openssl.server(&host(&lab, "bob"), &[]));
         let fetch = || openssl.fetch(&alice, server.port, &[]);
         if on_the_client {
-            lab.site("alice").inject(fault);
+            lab.site("alice").inject(fault.clone());
             fetch().failed().says(reason.text());
-            lab.site("alice").clear(fault);
+            lab.site("alice").clear(fault.clone());
         }
-        lab.site("bob").inject(fault);
+        lab.site("bob").inject(fault.clone());
         fetch().failed();
         server.wait_for(reason.text());
-        lab.site("bob").clear(fault);
+        lab.site("bob").clear(fault.clone());
 
         let collected = lab.keys().1;
         until("service resumes", || fetch().status.success());

@@ -139,7 +139,7 @@ fn a_key_id_is_honoured_once_by_all_workers() {
 fn a_key_that_the_kme_hands_out_again_is_used_by_no_other_worker() {
     for fault in [Fault::RepeatedKeys, Fault::RepeatedIds] {
         let lab = Lab::default();
-        lab.site("bob").inject(fault);
+        lab.site("bob").inject(fault.clone());
         let bob = lab.host("bob").groups(TRIPLE);
         let nginx = Nginx::start(&bob, 4);
         assert_eq!(
@@ -179,7 +179,7 @@ fn status_6_for_an_invented_stream_is_charged_to_the_budget_and_is_no_outage() {
         .with(BUDGET)
         .with("unknown_ids_burst = 8")
         .with_agent("");
-    bob.site.impose(Condition::UnknownStreamTimesOut);
+    bob.site.inject(Fault::UnknownStreamTimesOut);
     let (agent, server) = (Agent::start(&bob), OpenSsl::system().server(&bob, &[]));
     for n in 1..=20 {
         assert!(!is_served(server.port, "alice", Some(&invented_id(n))));

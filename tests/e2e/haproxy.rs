@@ -79,7 +79,7 @@ fn clients_that_reset_while_paused_leave_nothing_of_ours_behind() {
             paused_jobs(&haproxy) == 0
         });
         let ours = || {
-            let to_kme = bob.host.site.traffic().open_connections as usize;
+            let to_kme = bob.host.site.counts().open_connections as usize;
             haproxy
                 .descriptors()
                 .len()

@@ -56,7 +56,7 @@ fn the_want_of_a_thread_is_named_and_service_returns_with_one() {
     prlimit("--nproc=1:");
     bob.site.close_connections();
     until("the KME has no connection", || {
-        bob.site.traffic().open_connections == 0
+        bob.site.counts().open_connections == 0
     });
     assert_eq!(flood(server.port, 1), 0);
     let error = server.wait_for(" error: ");

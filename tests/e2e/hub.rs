@@ -42,7 +42,9 @@ impl Hub {
         let dir = tempfile::tempdir().unwrap();
         let file = dir.path().join("network.toml");
         fs::write(&file, network).unwrap();
-        let systems = NetworkFile::read(&file).unwrap().systems;
+        let NetworkFile::Systems(systems) = NetworkFile::read(&file).unwrap() else {
+            panic!("no systems");
+        };
         Self {
             systems: Systems::start(systems, &dir.path().join("sim")).unwrap(),
             lab: Lab::new(Spec::default().sites(["hub", "bob", "carol", "dave"])),

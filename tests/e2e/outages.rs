@@ -15,7 +15,7 @@ fn fails_at_once_after_three_failures_and_returns(fault: Fault, api: Api) {
     let (nginx, kme) = (Nginx::start(&bob, 1), lab.site("bob"));
     let id = (api != Api::Etsi014).then_some("00000000-0000-4000-8000-000000000001");
 
-    kme.inject(fault);
+    kme.inject(fault.clone());
     let started = Instant::now();
     for _ in 0..30 {
         assert!(!is_served(nginx.port, "alice", id));
@@ -154,7 +154,7 @@ fn an_empty_kme_is_not_hammered_and_the_log_is_not_flooded() {
     until("service is back", || flood(server.port, 1) == 1);
 }
 
-fn the_other_peer_is_served(condition: Condition) {
+fn the_other_peer_is_served(fault: Fault) {
     let lab = Lab::new(Spec::default().sites(["hub", "bob", "carol"]));
     let hub = lab
         .host("hub")
@@ -163,7 +163,7 @@ fn the_other_peer_is_served(condition: Condition) {
         .with_agent_for_nginx();
     let (_agent, server) = (Agent::start(&hub), Nginx::start(&hub, 1));
     let carol = lab.host("carol").groups(TRIPLE);
-    hub.site.impose(condition);
+    hub.site.inject(fault);
     for _ in 0..4 {
         assert!(!is_served(server.port, "bob", None));
     }
@@ -173,10 +173,10 @@ fn the_other_peer_is_served(condition: Condition) {
 
 #[test]
 fn a_hub_whose_kme_hangs_on_the_first_peers_link_serves_the_other() {
-    the_other_peer_is_served(Condition::HangsOnLink("bob".into()));
+    the_other_peer_is_served(Fault::HangsOnLink("bob".into()));
 }
 
 #[test]
 fn a_hub_whose_kme_hangs_on_the_first_peers_keys_serves_the_other() {
-    the_other_peer_is_served(Condition::HangsOnLinkKeys("bob".into()));
+    the_other_peer_is_served(Fault::HangsOnLinkKeys("bob".into()));
 }

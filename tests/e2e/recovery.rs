@@ -16,7 +16,7 @@ fn a_server_learns_that_the_far_kme_has_lost_its_pooled_keys() {
     until("the pool is deep", || {
         Paced::start(&other, pair.nginx.port, 100, 100).wait();
         until("the draws have ended", || {
-            pair.bob.site.traffic().open_calls == 0
+            pair.bob.site.counts().open_calls == 0
         });
         pair.bob_agent.metric("pool_keys", "ready") >= 16
     });
@@ -59,7 +59,7 @@ fn a_status_that_failed_is_asked_for_again_and_the_pool_may_then_grow() {
     until("the pool holds more than 40 keys", || {
         served += flood(nginx.port, 200) as u64;
         // A pause lets the keys that were ordered pile up.
-        until("the draws have ended", || kme.traffic().open_calls == 0);
+        until("the draws have ended", || kme.counts().open_calls == 0);
         kme.counts().keys.drawn > served + 40
     });
     assert!(kme.counts().requests.status >= 2);

@@ -56,7 +56,7 @@ fn steady_demand_takes_few_calls_on_few_connections() {
     let (early_calls, early) = (lab.counts().requests(), load.finished());
     let tally = load.wait();
     let calls = (lab.counts().requests() - early_calls) as f64 / (tally.finished - early) as f64;
-    let peaks = [&pair.alice, &pair.bob].map(|host| host.site.traffic().peak_connections);
+    let peaks = [&pair.alice, &pair.bob].map(|host| host.site.counts().peak_connections);
     println!("steady demand: {calls:.2} calls a handshake, on at most {peaks:?} connections");
     assert!(tally.failed == 0 && calls < 0.2 && peaks.iter().all(|&peak| peak <= 8));
 }

@@ -14,7 +14,7 @@ pub(crate) fn name(n: u64) -> String {
 
 /// A host at bob that also lists `count` peers without a site, all of which its KME serves.
 pub(crate) fn with_peers(lab: &Lab, count: u64) -> Host {
-    lab.site("bob").impose(Condition::AnyPeer);
+    lab.site("bob").inject(Fault::AnyPeer);
     let peers = (0..count).map(|n| format!("[[peer]]\nsae_id = {:?}\n", name(n)));
     lab.host("bob").with(&String::from_iter(peers))
 }

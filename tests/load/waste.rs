@@ -11,7 +11,7 @@ fn a_proxy_that_answers_502_for_the_clients_kme_is_an_outage() {
     let before = scale(2, 5);
     let load = pair.load(40, 40 * (before + 4 + scale(1, 5)));
     load.reach(40 * before);
-    pair.alice.site.impose(Condition::BadGateway);
+    pair.alice.site.inject(Fault::BadGateway);
     load.reach(40 * (before + 2));
     let drawn = lab.keys().0;
     load.reach(40 * (before + 4));
@@ -19,13 +19,11 @@ fn a_proxy_that_answers_502_for_the_clients_kme_is_an_outage() {
         lab.keys().0 - drawn < 10,
         "keys are still drawn in the outage"
     );
-    pair.alice.site.lift(&Condition::BadGateway);
+    pair.alice.site.clear(Fault::BadGateway);
     let tally = load.wait();
     until("service is back", || pair.fetches());
     until("the calls have ended", || {
-        lab.sites()
-            .iter()
-            .all(|site| site.traffic().open_calls == 0)
+        lab.sites().iter().all(|site| site.counts().open_calls == 0)
     });
 
     let usable = pair.bob_agent.metric("pool_keys", "ready")
@@ -35,7 +33,7 @@ fn a_proxy_that_answers_502_for_the_clients_kme_is_an_outage() {
         "502 for 4 s: {wasted} keys drawn for nothing, {} handshakes failed",
         tally.failed
     );
-    assert!(pair.alice.site.traffic().calls_turned_away > 0);
+    assert!(pair.alice.site.counts().calls_turned_away > 0);
     // If a busy machine stalls just before the outage, one whole batch is announced for nothing.
     assert!(wasted < scale(40 + 128, 40));
 }

@@ -88,7 +88,7 @@ struct Run<'a> {
     loads: [Load; 4],
     books: Books,
     started: Instant,
-    slowest_recovery: (Duration, &'static str),
+    slowest_recovery: (Duration, String),
 }
 
 impl<'a> Run<'a> {
@@ -123,7 +123,7 @@ impl<'a> Run<'a> {
             nginx,
             books: Books::default(),
             started: Instant::now(),
-            slowest_recovery: (Duration::ZERO, ""),
+            slowest_recovery: Default::default(),
         };
         run.recover("start");
         run
@@ -138,15 +138,15 @@ impl<'a> Run<'a> {
             (Fault::Rubbish, Duration::from_millis(300)),
         ] {
             let (began, failed) = (Instant::now(), self.failed());
-            site.inject(fault);
+            site.inject(fault.clone());
             self.until("the fault bites", |run| {
                 began.elapsed() > least && run.failed() > failed + 10
             });
             if fault == Fault::Down {
                 site.restart();
             }
-            site.clear(fault);
-            self.recover(fault.name());
+            site.clear(fault.clone());
+            self.recover(&fault.to_string());
             if matches!(fault, Fault::Hang | Fault::Down) {
                 self.allow_gap(
                     "its reply was cut off by the KME",
@@ -179,7 +179,7 @@ impl<'a> Run<'a> {
     }
 
     /// Waits until every client is served again.
-    fn recover(&mut self, cause: &'static str) {
+    fn recover(&mut self, cause: &str) {
         let (began, before) = (Instant::now(), self.loads.each_ref().map(Load::finished));
         self.until("service is back", |run| {
             run.loads
@@ -187,7 +187,8 @@ impl<'a> Run<'a> {
                 .zip(before)
                 .all(|(load, before)| load.finished() >= before + 10)
         });
-        self.slowest_recovery = self.slowest_recovery.max((began.elapsed(), cause));
+        self.slowest_recovery =
+            (began.elapsed(), cause.to_owned()).max(self.slowest_recovery.clone());
     }
 
     fn allow_gap(&mut self, cause: &'static str, from: Instant, room: usize) {

@@ -30,7 +30,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use qkdkem_simulator::{Api, Condition, Fault, Limit, Profile, Simulator, Spec};
+pub use qkdkem_simulator::{Api, Fault, Limit, Profile, Simulator, Spec};
 
 pub use crate::agent::Agent;
 pub use crate::hello::{

@@ -1,7 +1,6 @@
 //! `qkdkem agent`: the key store of a whole host.
 
 mod metrics;
-mod systemd;
 
 use std::path::PathBuf;
 use std::thread;
@@ -48,7 +47,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         let server = agent.clone();
         thread::Builder::new().spawn(move || server.serve())?;
         eprintln!("qkdkem agent: {ready}");
-        systemd::notify_ready().context("cannot reach systemd at $NOTIFY_SOCKET")?;
+        sd_notify::notify(&[sd_notify::NotifyState::Ready])
+            .context("cannot reach systemd at $NOTIFY_SOCKET")?;
 
         while signals.wait()? == Signal::SIGHUP {
             agent.reload(settings());

@@ -8,13 +8,12 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::ExitCode,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use qkdkem_harness::audit;
 use qkdkem_hybrid::Group;
-use qkdkem_simulator::{Api, Fault, Simulator, Site, Spec};
+use qkdkem_simulator::{Api, Fault, Simulator, Spec};
 
 use self::runner::{Outcome, Runner};
 

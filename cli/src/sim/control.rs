@@ -4,14 +4,13 @@ use std::{
     collections::BTreeMap,
     iter,
     path::{Path, PathBuf},
-    str::FromStr,
     time::Duration,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use qkdkem_simulator::{
-    Condition, Counts, Fault, KeyCounts, Limit,
-    control::{self, Adjustment, Change, Snapshot},
+    Counts, Fault, KeyCounts, Limit,
+    control::{self, Change},
 };
 
 use crate::table;
@@ -31,7 +30,7 @@ pub(super) enum Command {
         /// The site's SAE ID
         site: String,
         /// One of those that `qkdkem sim faults` lists
-        fault: AnyFault,
+        fault: Fault,
         /// Switch it off again after it has struck so often
         #[arg(long, value_name = "N")]
         times: Option<u64>,
@@ -41,7 +40,7 @@ pub(super) enum Command {
         /// The site's SAE ID
         site: String,
         /// [default: all]
-        fault: Option<AnyFault>,
+        fault: Option<Fault>,
     },
     /// Restart a site's KME, which closes its connections and forgets drawn keys
     Restart {
@@ -77,22 +76,6 @@ pub(super) enum Command {
     },
 }
 
-/// What `inject` and `clear` take.
-#[derive(Clone)]
-pub(super) enum AnyFault {
-    Fault(Fault),
-    Condition(Condition),
-}
-
-impl FromStr for AnyFault {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let fault = name.parse().map(Self::Fault);
-        fault.or_else(|_| name.parse().map(Self::Condition))
-    }
-}
-
 pub(super) fn run(dir: &Path, system: Option<&str>, command: Command) -> Result<()> {
     let systems = control::systems(dir);
     if let Some(dir) = system.and_then(|name| systems.get(name)) {
@@ -112,82 +95,58 @@ pub(super) fn run(dir: &Path, system: Option<&str>, command: Command) -> Result<
 }
 
 fn count_all(systems: &BTreeMap<String, PathBuf>, json: bool) -> Result<()> {
-    let read = |(name, dir): (_, &PathBuf)| Ok((name, control::snapshot(dir)?));
-    let snapshots: BTreeMap<_, _> = systems.iter().map(read).collect::<Result<_>>()?;
-    let section = |(name, snapshot)| format!("System {name}\n\n{}", tables(snapshot));
-    Ok(table::print(&match json {
-        true => format!("{:#}\n", serde_json::json!({ "systems": snapshots })),
-        false => Vec::from_iter(snapshots.iter().map(section)).join("\n"),
-    })?)
-}
-
-fn run_in(dir: &Path, command: Command) -> Result<()> {
-    let change =
-        |site, change| control::send(dir, &control::Command::Change(site, change)).map(drop);
-    match command {
-        Command::Counts { json } => {
-            let snapshot = control::snapshot(dir)?;
-            table::print(&match json {
-                true => serde_json::to_string_pretty(&snapshot)? + "\n",
-                false => tables(&snapshot),
-            })?;
-        }
-        Command::Faults => {
-            let row = |fault: &Fault| [fault.name(), fault.description()].map(String::from);
-            let conditions = Condition::examples()
-                .into_iter()
-                .map(|it| [it.to_string(), it.description().into()]);
-            table::print(&table::render(Fault::ALL.iter().map(row).chain(conditions)))?;
-        }
-        Command::Inject { site, fault, times } => match fault {
-            AnyFault::Fault(fault) => change(site, Change::Inject(fault, times))?,
-            AnyFault::Condition(condition) => {
-                ensure!(
-                    times.is_none(),
-                    "{condition} lasts until it is cleared, not a number of times"
-                );
-                control::adjust(dir, &site, Adjustment::Impose(condition))?;
-            }
-        },
-        Command::Clear { site, fault } => match fault {
-            None => change(site, Change::Clear(None))?,
-            Some(AnyFault::Fault(fault)) => change(site, Change::Clear(Some(fault)))?,
-            Some(AnyFault::Condition(condition)) => {
-                control::adjust(dir, &site, Adjustment::Lift(condition))?
-            }
-        },
-        Command::Forget { site } => control::adjust(dir, &site, Adjustment::ForgetKeys)?,
-        Command::Limit { site, limit, most } => {
-            control::adjust(dir, &site, Adjustment::Limit(limit, most))?
-        }
-        Command::Restart { site } => change(site, Change::Restart)?,
-        Command::Delay {
-            site,
-            connection,
-            request,
-        } => {
-            change(
-                site,
-                Change::Delay {
-                    connection,
-                    request,
-                },
-            )?;
-        }
+    let read =
+        |(name, dir): (_, &PathBuf)| Ok((name, control::send(dir, &control::Command::Counts)?));
+    let counts: BTreeMap<_, _> = systems.iter().map(read).collect::<Result<_>>()?;
+    let section = |(name, counts)| format!("System {name}\n\n{}", tables(counts));
+    match json {
+        true => println!("{:#}", serde_json::json!({ "systems": counts })),
+        false => print!("{}", Vec::from_iter(counts.iter().map(section)).join("\n")),
     }
     Ok(())
 }
 
-fn tables(snapshot: &Snapshot) -> String {
-    [
-        keys(&snapshot.counts),
-        requests(snapshot),
-        traffic(snapshot),
-    ]
-    .join("\n")
+fn run_in(dir: &Path, command: Command) -> Result<()> {
+    let (site, change) = match command {
+        Command::Counts { json } => {
+            let counts = control::send(dir, &control::Command::Counts)?;
+            match json {
+                true => println!("{}", serde_json::to_string_pretty(&counts)?),
+                false => print!("{}", tables(&counts)),
+            }
+            return Ok(());
+        }
+        Command::Faults => {
+            let row = |fault: Fault| [fault.to_string(), fault.description().into()];
+            print!("{}", table::render(Fault::all("PEER").into_iter().map(row)));
+            return Ok(());
+        }
+        Command::Inject { site, fault, times } => (site, Change::Inject(fault, times)),
+        Command::Clear { site, fault } => (site, Change::Clear(fault)),
+        Command::Forget { site } => (site, Change::ForgetKeys),
+        Command::Limit { site, limit, most } => (site, Change::Limit(limit, most)),
+        Command::Restart { site } => (site, Change::Restart),
+        Command::Delay {
+            site,
+            connection,
+            request,
+        } => (
+            site,
+            Change::Delay {
+                connection,
+                request,
+            },
+        ),
+    };
+    control::send(dir, &control::Command::Change(site, change))?;
+    Ok(())
 }
 
-fn requests(snapshot: &Snapshot) -> String {
+fn tables(counts: &Counts) -> String {
+    [keys(counts), requests(counts), traffic(counts)].join("\n")
+}
+
+fn requests(counts: &Counts) -> String {
     let heads = [
         "KME",
         "connections",
@@ -196,11 +155,8 @@ fn requests(snapshot: &Snapshot) -> String {
         "open streams",
         "faults",
     ];
-    let kmes = snapshot.counts.kmes.iter().map(|(name, kme)| {
-        let mut faults: Vec<_> = kme.faults.iter().map(Fault::to_string).collect();
-        if let Some(traffic) = snapshot.traffic.get(name) {
-            faults.extend(traffic.conditions.iter().map(Condition::to_string));
-        }
+    let kmes = counts.kmes.iter().map(|(name, kme)| {
+        let faults: Vec<_> = kme.faults.iter().map(Fault::to_string).collect();
         [
             name.clone(),
             kme.connections.to_string(),
@@ -213,7 +169,7 @@ fn requests(snapshot: &Snapshot) -> String {
     table::render(iter::once(heads.map(String::from)).chain(kmes))
 }
 
-fn traffic(snapshot: &Snapshot) -> String {
+fn traffic(counts: &Counts) -> String {
     let heads = [
         "Traffic",
         "peak calls",
@@ -222,17 +178,17 @@ fn traffic(snapshot: &Snapshot) -> String {
         "turned away",
         "limits",
     ];
-    let kmes = snapshot.traffic.iter().map(|(name, traffic)| {
-        let limits = traffic
+    let kmes = counts.kmes.iter().map(|(name, kme)| {
+        let limits = kme
             .limits
             .iter()
             .map(|(limit, most)| format!("{limit} {most}"));
         [
             name.clone(),
-            traffic.peak_calls.to_string(),
-            traffic.calls_turned_away.to_string(),
-            traffic.peak_connections.to_string(),
-            traffic.connections_turned_away.to_string(),
+            kme.peak_calls.to_string(),
+            kme.calls_turned_away.to_string(),
+            kme.peak_connections.to_string(),
+            kme.connections_turned_away.to_string(),
             Vec::from_iter(limits).join(", "),
         ]
     });

@@ -98,7 +98,9 @@ fn write_openssl_cnf_in(dir: &Path, module: Option<&Path>, groups: &str) -> Resu
 
 fn serve(dir: &Path, start: &Start) -> Result<()> {
     let file = start.network.as_deref().map(NetworkFile::read);
-    let mut file = file.transpose()?.unwrap_or_default();
+    let file = file
+        .transpose()?
+        .unwrap_or(NetworkFile::Network(Box::default()));
     let module = module::find(start.module.as_deref())?;
     if module.is_none() {
         // The KMEs are of use without it, and OpenSSL finds it by name once it is installed.
@@ -109,24 +111,24 @@ fn serve(dir: &Path, start: &Start) -> Result<()> {
     let stop = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     stop.thread_block()?;
     let write_cnf = |dir: &Path| write_openssl_cnf_in(dir, module.as_deref(), &start.groups);
-    if file.systems.is_empty() {
-        file.spec = start.spec(file.spec);
-        let simulator = Simulator::start_file(file, dir)?;
-        for site in simulator.sites() {
-            write_cnf(site.dir())?;
+    match file {
+        NetworkFile::Network(spec) => {
+            let simulator = Simulator::start(start.spec(*spec), dir)?;
+            for site in simulator.sites() {
+                write_cnf(site.dir())?;
+            }
+            describe(&simulator);
+            stop.wait()?;
         }
-        describe(&simulator);
-        stop.wait()?;
-    } else {
-        for system in &mut file.systems {
-            system.network.spec = start.spec(system.network.spec.clone());
+        NetworkFile::Systems(specs) => {
+            let specs = specs.into_iter().map(|spec| start.spec(spec));
+            let systems = Systems::start(specs.collect(), dir)?;
+            for dir in systems.hosts().values() {
+                write_cnf(dir)?;
+            }
+            describe_systems(&systems);
+            stop.wait()?;
         }
-        let systems = Systems::start(file.systems, dir)?;
-        for dir in systems.hosts().values() {
-            write_cnf(dir)?;
-        }
-        describe_systems(&systems);
-        stop.wait()?;
     }
     Ok(())
 }
@@ -154,7 +156,7 @@ fn describe_systems(systems: &Systems) {
     for (host, dir) in systems.hosts() {
         println!("\n{host}");
         for (system, site) in systems.sites_of(host) {
-            let urls = site.urls(system.network.spec.api).join(" ");
+            let urls = site.urls(system.api).join(" ");
             println!(
                 "  KME           {urls} in {}, as {:?}",
                 system.name,

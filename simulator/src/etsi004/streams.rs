@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::frame::{Open, Qos, Response, Status};
 use crate::{
-    Condition, Fault,
+    Fault,
     ledger::{Ledger, Loss, SiteIndex, random_uuid},
 };
 
@@ -179,7 +179,7 @@ impl Streams {
     fn times_out(&self, ledger: &mut Ledger, site: SiteIndex, ksid: Uuid) -> bool {
         let kme = &mut ledger.kmes[site];
         let times_out =
-            kme.gate.has(&Condition::UnknownStreamTimesOut) && !self.by_ksid.contains_key(&ksid);
+            kme.faults.is_on(Fault::UnknownStreamTimesOut) && !self.by_ksid.contains_key(&ksid);
         kme.counts.failed_lookups += u64::from(times_out);
         times_out
     }

@@ -4,7 +4,7 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::reply::{Reply, reply};
-use crate::{Profile, limit::TurnedAway};
+use crate::{Profile, kme::TurnedAway};
 
 const CERTIFICATE_PAGE: &str = "<html><head><title>400 The SSL certificate error</title></head>\
                                 <body><h1>400 Bad Request</h1></body></html>";

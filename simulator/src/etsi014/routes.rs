@@ -14,7 +14,7 @@ use super::{
     request::{self, KeyRequest, Route, Target},
 };
 use crate::{
-    Condition, Fault, Profile,
+    Fault, Profile,
     ledger::{Ledger, SiteIndex, kme_id, random_uuid},
 };
 
@@ -188,8 +188,8 @@ fn find_peer(ledger: &Ledger, site: SiteIndex, sae_id: &str) -> Result<SiteIndex
         Some(peer) => (peer != site).then_some(peer),
         // Made-up peers share a link from the KME to itself, so that they cost no memory.
         None => ledger.kmes[site]
-            .gate
-            .has(&Condition::AnyPeer)
+            .faults
+            .is_on(Fault::AnyPeer)
             .then_some(site),
     };
     peer.ok_or_else(|| Refusal::UnknownSae(sae_id.to_owned()))

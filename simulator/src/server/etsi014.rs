@@ -24,7 +24,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    Condition, Fault,
+    Fault,
     etsi014::{
         refusal::Refusal,
         reply::{Reply, reply},
@@ -84,9 +84,7 @@ impl Connection {
         self.count(target.as_ref().map(|target| target.route));
         let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
         let body = body.ok().map(|body| body.to_bytes());
-        let accepted = self.network.state().ledger.kmes[self.site]
-            .gate
-            .accept_http();
+        let accepted = self.network.state().ledger.kmes[self.site].accept_http();
         if let Err(by) = accepted {
             return Ok(Refusal::TurnedAway(by).into_reply(self.network.spec.profile));
         }
@@ -116,11 +114,11 @@ impl Connection {
             return;
         };
         self.network
-            .hold_during(self.site, &Condition::HangsOnLink(peer.clone()))
+            .hold_during(self.site, Fault::HangsOnLink(peer.clone()))
             .await;
         if for_keys {
             self.network
-                .hold_during(self.site, &Condition::HangsOnLinkKeys(peer.clone()))
+                .hold_during(self.site, Fault::HangsOnLinkKeys(peer.clone()))
                 .await;
         }
     }

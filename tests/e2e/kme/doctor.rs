@@ -222,9 +222,9 @@ fn faults_that_only_keys_show_are_found_with_few() {
             lateness: Some(Duration::from_secs(3600)),
             ..Spec::default().api(api)
         });
-        lab.site("bob").inject(fault);
+        lab.site("bob").inject(fault.clone());
         if fault == Fault::Empty {
-            lab.site("alice").inject(fault);
+            lab.site("alice").inject(fault.clone());
         }
         let findings = compare(&lab.host("alice"), &lab.host("bob"));
         findings.has(verdict, check, words);

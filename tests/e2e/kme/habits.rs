@@ -132,7 +132,7 @@ fn a_kept_connection_is_used_until_the_kme_closes_it() {
 fn a_kme_that_drops_kept_connections_fails_no_handshake() {
     for fault in [Fault::ClosesConnections, Fault::DropsKeptConnections] {
         for flow in ["client", "server"] {
-            let lab = lab_with(Spec::default(), &[fault]);
+            let lab = lab_with(Spec::default(), &[fault.clone()]);
             let alice = lab.host("alice").flow(flow);
             let server = serve(&lab.host("bob").without_pool());
             for _ in 0..4 {
@@ -192,7 +192,7 @@ fn an_address_that_hangs_is_passed_over() {
             ..Spec::default()
         });
         let server = serve(&lab.host("bob"));
-        lab.site("alice").inject_times(fault, 1);
+        lab.site("alice").inject_times(fault.clone(), 1);
         fetch(
             &lab.host("alice").flow("client").kme("timeout = \"6s\""),
             &server,

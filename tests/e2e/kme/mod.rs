@@ -28,7 +28,7 @@ fn fetch(host: &Host, server: &Server) -> Output {
 fn lab_with(spec: Spec, faults: &[Fault]) -> Lab {
     let lab = Lab::new(spec);
     for site in lab.sites() {
-        faults.iter().for_each(|&fault| site.inject(fault));
+        faults.iter().for_each(|fault| site.inject(fault.clone()));
     }
     lab
 }

@@ -48,7 +48,7 @@ fn statuses_that_are_no_failure_cost_no_handshake_and_leak_no_stream() {
         Fault::CounterOffer,
         Fault::LargeMetadata,
     ] {
-        let lab = lab_with(spec(), &[fault]);
+        let lab = lab_with(spec(), &[fault.clone()]);
         let (alice, server) = (lab.host("alice"), serve(&lab.host("bob")));
         fetch(&alice, &server).succeeded();
         fetch(&alice, &server).succeeded();
@@ -100,9 +100,9 @@ fn a_failed_handshake_closes_both_streams() {
     ] {
         let lab = Lab::new(spec());
         let server = serve(&lab.host("bob").groups(TRIPLE));
-        lab.site(site).inject(fault);
+        lab.site(site).inject(fault.clone());
         if fault != Fault::DifferentKeys {
-            lab.site("alice").inject(fault);
+            lab.site("alice").inject(fault.clone());
         }
         let output = fetch(&lab.host("alice").groups(TRIPLE), &server);
         until(reason, || {

@@ -85,7 +85,7 @@ fn limits_and_lasting_faults_can_be_set_and_read() {
     let tell = |line: &str| run(&mut sim(&dir, &Vec::from_iter(line.split(' '))));
     let traffic = |site: &str, field: &str| {
         let counts: Value = serde_json::from_str(&tell("counts --json").succeeded().text).unwrap();
-        counts["traffic"][site][field].clone()
+        counts["kmes"][site][field].clone()
     };
 
     for line in [
@@ -106,7 +106,7 @@ fn limits_and_lasting_faults_can_be_set_and_read() {
         .says("proxy-calls-per-second 10, connections 2")
         .says("hangs-on-link=alice, bad-gateway\n");
     tell("clear bob").succeeded();
-    assert_eq!(traffic("bob", "conditions"), json!([]));
+    assert_eq!(traffic("bob", "faults"), json!([]));
 
     let mut draw = Command::new("curl");
     draw.current_dir(dir.join("alice"))
@@ -162,14 +162,10 @@ fn mistakes_are_named_and_overwrite_nothing() {
 #[test]
 fn the_manual_lists_every_fault_and_limit() {
     let page = fs::read_to_string(root().join("docs/simulator.md")).unwrap();
-    let faults = Fault::ALL
-        .iter()
-        .map(|it| format!("| `{it}` | {} |", it.description()));
-    let conditions = Condition::examples()
-        .into_iter()
-        .map(|it| format!("| `{it}` | {} |", it.description()));
+    let faults = Fault::all("PEER").into_iter();
+    let faults = faults.map(|it| format!("| `{it}` | {} |", it.description()));
     let limits = Limit::ALL.iter().map(|it| format!("| `{it}` |"));
-    for row in faults.chain(conditions).chain(limits) {
+    for row in faults.chain(limits) {
         assert!(page.contains(&row), "docs/simulator.md lacks {row}");
     }
 }

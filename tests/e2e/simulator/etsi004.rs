@@ -220,7 +220,7 @@ fn a_malformed_frame_ends_only_its_connection() {
 #[test]
 fn an_unknown_stream_can_time_out() {
     let lab = Lab::default();
-    lab.site("bob").impose(Condition::UnknownStreamTimesOut);
+    lab.site("bob").inject(Fault::UnknownStreamTimesOut);
     let [mut alice, mut bob] = Sae::pair(&lab);
     assert_eq!((bob.open(&[7; 16]).0, bob.key(&[7; 16], 0)), (6, Err(6)));
     assert_eq!(
@@ -237,7 +237,7 @@ fn calls_wait_in_the_queue() {
     let ([mut alice, _bob], kme) = (Sae::pair(&lab), lab.site("alice"));
     kme.set_limit(Limit::Calls, Some(0));
     let call = thread::spawn(move || alice.open(NULL).0);
-    until("the call is queued", || kme.traffic().open_calls == 1);
+    until("the call is queued", || kme.counts().open_calls == 1);
     assert_eq!(open_streams(&lab), [0, 0]);
     kme.set_limit(Limit::Calls, None);
     assert_eq!((call.join().unwrap(), open_streams(&lab)), (0, [1, 0]));

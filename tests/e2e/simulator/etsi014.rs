@@ -296,8 +296,8 @@ fn a_limited_fault_strikes_so_often_and_no_more() {
 #[test]
 fn faults_change_the_replies_as_described() {
     let lab = Lab::default();
-    let with = |fault, path: &str| {
-        lab.site("alice").inject(fault);
+    let with = |fault: Fault, path: &str| {
+        lab.site("alice").inject(fault.clone());
         let reply = get(&lab, "alice", path);
         lab.site("alice").clear(fault);
         reply
@@ -312,7 +312,7 @@ fn faults_change_the_replies_as_described() {
         (Fault::RefusesClients, "bob/status", 400),
         (Fault::Redirect, "bob/status", 307),
     ] {
-        assert_eq!(with(fault, path).0, status, "{fault}");
+        assert_eq!(with(fault.clone(), path).0, status, "{fault}");
     }
     assert_eq!(
         with(Fault::ZeroLimits, "bob/status").1["max_key_per_request"],
@@ -330,7 +330,7 @@ fn faults_change_the_replies_as_described() {
         [0, 1].map(|i| keys[i][field].as_str().unwrap().to_owned())
     };
     for (fault, field) in [(Fault::RepeatedKeys, "key"), (Fault::RepeatedIds, "key_ID")] {
-        let [first, second] = pair(fault, field);
+        let [first, second] = pair(fault.clone(), field);
         assert_eq!(first, second, "{fault}");
     }
     assert_eq!(pair(Fault::ZeroKeys, "key")[0], "A".repeat(43) + "=");
@@ -349,7 +349,7 @@ fn a_kme_that_closes_connections_still_answers_each_request() {
     ] {
         let lab = Lab::default();
         let alice = lab.site("alice");
-        fault.inspect(|&fault| alice.inject(fault));
+        fault.iter().for_each(|fault| alice.inject(fault.clone()));
         let output = run(&mut curl(
             &lab,
             alice,

@@ -11,7 +11,7 @@ use super::etsi014::{collect, curl, draw, get, reply};
 fn call(lab: &Lab, path: &str, open: u64) -> Process {
     let kme = lab.site("alice");
     let process = Process::spawn(&mut curl(lab, kme, Some(kme), path));
-    until("the call arrives", || kme.traffic().open_calls == open);
+    until("the call arrives", || kme.counts().open_calls == open);
     process
 }
 
@@ -23,12 +23,12 @@ fn a_queue_serves_in_turn_and_also_callers_that_have_gone() {
     kme.inject_times(Fault::Hang, 1);
     let [first, gone, last] = [1, 2, 3].map(|open| call(&lab, "bob/enc_keys", open));
     drop(gone);
-    until("the KME sees it go", || kme.traffic().open_connections == 2);
+    until("the KME sees it go", || kme.counts().open_connections == 2);
     assert_eq!(lab.keys(), (0, 0));
 
     kme.clear(Fault::Hang);
     let [first, last] = [first, last].map(Process::wait);
-    let (ids, traffic) = (lab.key_ids(), kme.traffic());
+    let (ids, traffic) = (lab.key_ids(), kme.counts());
     first.says(&ids[0]);
     last.says(&ids[2]);
     assert_eq!(
@@ -58,7 +58,7 @@ fn calls_above_a_rate_are_turned_away_until_a_second_has_passed() {
         run(&mut curl(&lab, kme, Some(kme), &twenty)).says(answer);
         let drawn = lab.keys().0;
         assert!((2..=2 + 2 * started.elapsed().as_secs()).contains(&drawn));
-        assert_eq!(drawn + kme.traffic().calls_turned_away, 20);
+        assert_eq!(drawn + kme.counts().calls_turned_away, 20);
         until("it serves again", || {
             get(&lab, "alice", "bob/status").0 == 200
         });
@@ -80,11 +80,11 @@ fn a_proxy_answers_for_a_kme_that_is_busy_or_gone() {
     kme.clear(Fault::Hang);
     held.wait().says("\n200");
 
-    kme.impose(Condition::BadGateway);
+    kme.inject(Fault::BadGateway);
     turned_away(502);
-    kme.lift(&Condition::BadGateway);
+    kme.clear(Fault::BadGateway);
     draw(&lab);
-    assert_eq!((lab.keys().0, kme.traffic().calls_turned_away), (1, 2));
+    assert_eq!((lab.keys().0, kme.counts().calls_turned_away), (1, 2));
 }
 
 #[test]
@@ -96,9 +96,9 @@ fn connections_beyond_the_limit_are_closed() {
     let mut status = curl(&lab, kme, Some(kme), "bob/status");
     run(&mut status).failed();
     drop(idle);
-    until("there is room", || kme.traffic().open_connections == 0);
+    until("there is room", || kme.counts().open_connections == 0);
     assert_eq!(reply(&mut status).0, 200);
-    let traffic = kme.traffic();
+    let traffic = kme.counts();
     assert_eq!(
         (traffic.peak_connections, traffic.connections_turned_away),
         (1, 1)
@@ -107,23 +107,23 @@ fn connections_beyond_the_limit_are_closed() {
 
 #[test]
 fn one_link_can_hang_while_the_others_serve() {
-    for (condition, hung, served) in [
+    for (fault, hung, served) in [
         (
-            Condition::HangsOnLink("bob".into()),
+            Fault::HangsOnLink("bob".into()),
             "bob/status",
             "carol/enc_keys",
         ),
         (
-            Condition::HangsOnLinkKeys("bob".into()),
+            Fault::HangsOnLinkKeys("bob".into()),
             "bob/enc_keys",
             "bob/status",
         ),
     ] {
         let lab = Lab::new(Spec::default().sites(["alice", "bob", "carol"]));
-        lab.site("alice").impose(condition);
+        lab.site("alice").inject(fault);
         let held = call(&lab, hung, 1);
         assert_eq!(get(&lab, "alice", served).0, 200);
-        assert_eq!(lab.site("alice").traffic().open_calls, 1);
+        assert_eq!(lab.site("alice").counts().open_calls, 1);
         lab.site("alice").clear_all();
         held.wait().says("\n200");
     }
@@ -134,13 +134,13 @@ fn a_kme_forgets_only_the_keys_that_wait_there() {
     let lab = Lab::default();
     let (kme, key) = (lab.site("bob"), draw(&lab));
     get(&lab, "bob", "alice/enc_keys");
-    until("curl has gone", || kme.traffic().open_connections == 0);
+    until("curl has gone", || kme.counts().open_connections == 0);
     let _idle = TcpStream::connect(kme.address(Api::Etsi014)).unwrap();
     kme.forget_keys();
     assert_eq!(collect(&lab, "bob", &[&key]).0, 400);
     let keys = lab.counts().keys();
     assert_eq!(
-        (keys.forgotten, keys.waiting, kme.traffic().peak_connections),
+        (keys.forgotten, keys.waiting, kme.counts().peak_connections),
         (1, 1, 2)
     );
 }
@@ -149,7 +149,7 @@ fn a_kme_forgets_only_the_keys_that_wait_there() {
 fn any_peer_can_be_served() {
     let lab = Lab::default();
     assert_eq!(get(&lab, "alice", "zoe/status").0, 400);
-    lab.site("alice").impose(Condition::AnyPeer);
+    lab.site("alice").inject(Fault::AnyPeer);
     assert_eq!(get(&lab, "alice", "zoe/status").1["slave_SAE_ID"], "zoe");
     assert_eq!(get(&lab, "alice", "zoe/enc_keys").0, 200);
     assert_eq!(get(&lab, "alice", "zoe/dec_keys?key_ID=other").0, 400);
