@@ -5,7 +5,7 @@
 use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, MAX_ID_LEN, MAX_LEN, MAX_OFFERS, Trailer};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok((trailer, extensions)) = Trailer::decode_with_extensions(bytes) else {
+    let Ok(trailer) = Trailer::decode(bytes) else {
         return;
     };
     assert!(bytes.len() <= MAX_LEN && (1..=MAX_ID_LEN).contains(&trailer.sender.len()));
@@ -16,9 +16,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             .admission
             .is_none_or(|it| bytes.ends_with(&it.signature))
     );
-    let again = trailer.encode_with_extensions(&extensions).unwrap();
-    assert_eq!(
-        Trailer::decode_with_extensions(&again).unwrap(),
-        (trailer, extensions)
-    );
+    let again = trailer.encode().unwrap();
+    assert_eq!(Trailer::decode(&again).unwrap(), trailer);
 });

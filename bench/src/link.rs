@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qkdkem_harness::audit;
 use qkdkem_simulator::{Counts, Simulator, Spec};
 use qkdkem_supply::Settings;
-use qkdkem_supply::settings::{Api, Flow};
+use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow};
 use serde::Deserialize;
 use toml::{Table, Value};
 
@@ -111,7 +111,7 @@ impl Link {
 
     /// Whether both KMEs speak ETSI 014, and so allow either flow.
     pub(crate) fn is_014(&self) -> bool {
-        let mut kmes = self.sites.iter().flat_map(|(settings, _)| &settings.kme);
+        let mut kmes = self.sites.iter().flat_map(|(settings, _)| &settings.kmes);
         kmes.all(|kme| matches!(kme.api, Api::V014(_)))
     }
 
@@ -168,7 +168,7 @@ impl Link {
     pub(crate) fn reference_variables(&self) -> Result<Vec<(String, OsString)>> {
         let mut variables = Vec::new();
         for (role, (settings, _)) in ["MASTER", "SLAVE"].iter().zip(&self.sites) {
-            let kme = settings.kme.as_ref().filter(|_| self.is_014());
+            let kme = settings.kmes.first().filter(|_| self.is_014());
             let kme = kme.context("the reference arm needs ETSI 014 KMEs")?;
             let (Some(ca), Some(cert), Some(key)) = (&kme.ca, &kme.cert, &kme.key) else {
                 bail!("the reference arm needs kme.ca, kme.cert and kme.key in both settings");
@@ -191,12 +191,12 @@ impl Link {
 fn read_site(path: &Path) -> Result<(Settings, Table)> {
     let settings = Settings::load(path)?;
     ensure!(
-        settings.named_kmes.is_empty(),
+        settings.kmes.iter().all(|it| it.label == DEFAULT_KME),
         "{} has a [kmes.NAME] section; give settings with the link's KME under [kme]",
         path.display()
     );
     ensure!(
-        settings.kme.is_some(),
+        !settings.kmes.is_empty(),
         "{} has no [kme] section; give the agent's own settings",
         path.display()
     );

@@ -54,7 +54,7 @@ fn summary(status: &Status) -> String {
     for (name, state) in &status.kmes {
         rows.extend(kme(status, name, state));
     }
-    rows.extend(status.version.clone().map(|it| ["Version".into(), it]));
+    rows.push(["Version".into(), status.version.clone()]);
     rows.extend(
         status
             .audit_error

@@ -3,7 +3,7 @@
 //! The signature guards the key supply and nothing else, so a classical one will do.
 
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, UnparsedPublicKey};
-use qkdkem_hybrid::trailer::{Admission, Extensions, SIGNATURE_LEN, TrailerError};
+use qkdkem_hybrid::trailer::{Admission, SIGNATURE_LEN, TrailerError};
 use qkdkem_hybrid::{ShareDigest, Trailer};
 
 use crate::Hello;
@@ -18,7 +18,6 @@ const RETRANSMISSION_TIME: u64 = 165;
 pub(crate) fn sign(
     key: &Ed25519KeyPair,
     mut hello: Trailer<'_>,
-    extensions: &Extensions<'_>,
     digest: &ShareDigest,
     date: u64,
 ) -> Result<Vec<u8>, TrailerError> {
@@ -26,7 +25,7 @@ pub(crate) fn sign(
         time: date,
         signature: [0; SIGNATURE_LEN],
     });
-    let mut bytes = hello.encode_with_extensions(extensions)?;
+    let mut bytes = hello.encode()?;
     bytes.truncate(bytes.len() - SIGNATURE_LEN);
     bytes.extend_from_slice(key.sign(&digest.admission_message(&bytes)).as_ref());
     Ok(bytes)
@@ -85,14 +84,13 @@ mod tests {
         let keys = [&old, &new].map(|key| key.public_key().as_ref().try_into().unwrap());
         let served = ReplayFilter::new(private_words(ReplayFilter::len(64)), [7; 16]);
         let sign_as = |key, share, date, is_retransmitted| {
-            let mut extensions = Extensions::default();
-            extensions.is_retransmitted = is_retransmitted;
             let hello = Trailer {
                 sender: "bob",
+                is_retransmitted,
                 ..Trailer::default()
             };
             let digest = ShareDigest([share; 32]);
-            sign(key, hello, &extensions, &digest, date).unwrap()
+            sign(key, hello, &digest, date).unwrap()
         };
         let sign = |key, share, date| sign_as(key, share, date, false);
         let verdict = |suffix: &[u8], share| {
@@ -101,12 +99,12 @@ mod tests {
                 digest: ShareDigest([share; 32]),
                 suffix,
             };
-            let (trailer, said) = Trailer::decode_with_extensions(suffix).unwrap();
+            let trailer = Trailer::decode(suffix).unwrap();
             let refusal = check(
                 &keys,
                 hello,
                 trailer.admission,
-                said.is_retransmitted,
+                trailer.is_retransmitted,
                 &served,
                 1000,
             )

@@ -1,6 +1,7 @@
 //! The settings that decisions depend on.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -140,6 +141,12 @@ impl Flow {
             Self::Server => Self::Client,
             Self::Client => Self::Server,
         }
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 

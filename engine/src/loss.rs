@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
-use qkdkem_hybrid::trailer::{Extensions, LOSS_PROOF_LEN, MAX_MISSING, StoreName};
+use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, MAX_MISSING, StoreName, Trailer};
 
 use crate::{KeyId, Name, Time};
 
@@ -96,11 +96,11 @@ impl Reports {
     }
 
     /// Adds the reports to a hello.
-    pub(crate) fn add_to<'a>(&'a self, extensions: &mut Extensions<'a>) {
+    pub(crate) fn add_to<'a>(&'a self, hello: &mut Trailer<'a>) {
         for report in &self.0 {
-            extensions.missing.push(&report.id);
+            hello.missing.push(&report.id);
             let proof = report.proof.filter(|_| report.is_lost);
-            extensions.loss_proofs.extend(proof);
+            hello.loss_proofs.extend(proof);
         }
     }
 
@@ -124,18 +124,18 @@ impl Reports {
     }
 }
 
-/// An owned copy of a trailer's extensions.
+/// What a trailer says of lost keys.
 #[derive(Default)]
 pub(crate) struct Said {
     pub(crate) missing: Vec<KeyId>,
     proofs: Vec<Proof>,
 }
 
-impl From<Extensions<'_>> for Said {
-    fn from(extensions: Extensions<'_>) -> Self {
+impl From<&Trailer<'_>> for Said {
+    fn from(trailer: &Trailer<'_>) -> Self {
         Self {
-            missing: extensions.missing.into_iter().map(KeyId::from).collect(),
-            proofs: extensions.loss_proofs,
+            missing: trailer.missing.iter().copied().map(KeyId::from).collect(),
+            proofs: trailer.loss_proofs.clone(),
         }
     }
 }

@@ -45,10 +45,19 @@ pub struct Error {
     spent: bool,
     sent: bool,
     kept_connection: bool,
-    /// Whether it refuses a draw in words that an empty store and a fault could both explain.
-    pub(crate) is_ambiguous: bool,
+    /// Present if the KME has turned an ETSI 014 request down.
+    pub(crate) refusal: Option<Refusal>,
     status: Option<u32>,
     certificate: Option<Arc<CertificateInfo>>,
+}
+
+/// What is known of an ETSI 014 refusal beside its status.
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    /// The KME's own words, redacted and quoted, if it gave any.
+    pub(crate) words: Option<Arc<str>>,
+    /// Whether it refuses a draw in words that an empty store and a fault could both explain.
+    pub(crate) is_ambiguous: bool,
 }
 
 impl Error {
@@ -60,7 +69,7 @@ impl Error {
             spent: false,
             sent: false,
             kept_connection: false,
-            is_ambiguous: false,
+            refusal: None,
             status: None,
             certificate: None,
         }
@@ -105,11 +114,9 @@ impl Error {
         }
     }
 
-    pub(crate) fn ambiguous(self, is_ambiguous: bool) -> Self {
-        Self {
-            is_ambiguous,
-            ..self
-        }
+    pub(crate) fn with_refusal(mut self, refusal: Refusal) -> Self {
+        self.refusal = Some(refusal);
+        self
     }
 
     pub(crate) fn on_kept_connection(mut self) -> Self {
@@ -125,6 +132,14 @@ impl Error {
     pub(crate) fn with_certificate(mut self, certificate: CertificateInfo) -> Self {
         self.certificate = Some(Arc::new(certificate));
         self
+    }
+
+    pub(crate) fn is_ambiguous(&self) -> bool {
+        self.refusal.as_ref().is_some_and(|it| it.is_ambiguous)
+    }
+
+    pub(crate) fn kmes_words(&self) -> Option<&str> {
+        self.refusal.as_ref()?.words.as_deref()
     }
 
     /// The class of the failure.

@@ -1,29 +1,7 @@
 //! The three steps of a key exchange, over a group's parts in turn.
 
-use std::fmt;
-
-use zeroize::Zeroizing;
-
 use crate::kem::{Algorithm, Kem, PrivateKey};
-use crate::{Error, Group, Layout, QKD_KEY_LEN, Random, Trailer};
-
-/// A TLS end. The client generates and decapsulates; the server encapsulates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    /// Its share is a public key.
-    Client,
-    /// Its share is a ciphertext.
-    Server,
-}
-
-impl fmt::Display for Side {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Client => "client",
-            Self::Server => "server",
-        })
-    }
-}
+use crate::{BaseSecret, Error, Group, Layout, Random, Side, Trailer};
 
 /// A share of a valid length, in its two parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +55,7 @@ impl Group {
         random: &mut dyn Random,
     ) -> Result<(Vec<u8>, BaseSecret), Error> {
         let mut ciphertext = Vec::with_capacity(self.base_len(Side::Server));
-        let mut secret = BaseSecret::new(self);
+        let mut secret = BaseSecret::new(self.secret_len());
         for (kem, public) in self.by_part(Side::Client, client_base)? {
             self.algorithm(kem)?
                 .encapsulate(public, random, &mut ciphertext, &mut secret)?;
@@ -148,47 +126,11 @@ impl KeyPair {
 
     /// Recovers the secret from the base of the server's share.
     pub fn decapsulate(&self, server_base: &[u8]) -> Result<BaseSecret, Error> {
-        let mut secret = BaseSecret::new(self.group);
+        let mut secret = BaseSecret::new(self.group.secret_len());
         let ciphertexts = self.group.by_part(Side::Server, server_base)?;
         for (key, (_, ciphertext)) in self.private.iter().zip(ciphertexts) {
             key.decapsulate(ciphertext, &mut secret)?;
         }
         Ok(secret)
-    }
-}
-
-/// The KEMs' secrets. They can be read only once [joined](Self::join) with a QKD key.
-pub struct BaseSecret(Zeroizing<Vec<u8>>);
-
-impl BaseSecret {
-    pub(crate) fn new(group: &Group) -> Self {
-        // Room for everything: growing would leave an unwiped copy behind.
-        Self(Zeroizing::new(Vec::with_capacity(group.secret_len())))
-    }
-
-    pub(crate) fn push(&mut self, part: &[u8]) {
-        self.0.extend_from_slice(part);
-    }
-
-    /// Appends the QKD key, which completes the secret.
-    pub fn join(mut self, qkd_key: &[u8; QKD_KEY_LEN]) -> Secret {
-        self.push(qkd_key);
-        Secret(self.0)
-    }
-}
-
-/// The shared secret that TLS takes into its key schedule. Wiped on drop.
-pub struct Secret(Zeroizing<Vec<u8>>);
-
-impl Secret {
-    /// The secret's bytes.
-    pub fn expose(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
     }
 }

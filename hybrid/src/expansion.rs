@@ -5,8 +5,8 @@ use std::time::Duration;
 use aws_lc_rs::{digest, hkdf};
 use zeroize::Zeroizing;
 
-use crate::trailer::{Reader, StoreName};
-use crate::{QKD_KEY_LEN, ShareDigest};
+use crate::QKD_KEY_LEN;
+use crate::reader::Reader;
 
 /// The most peers that a hello can exempt.
 pub const MAX_EXEMPT: usize = 256;
@@ -37,7 +37,7 @@ pub struct Mark(pub [u8; 4]);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Agreement {
     /// A random name, by which hellos without a claim share a session.
-    pub name: StoreName,
+    pub name: [u8; 8],
     /// Counts the client's hellos, so that a claim cannot be replayed.
     pub number: u64,
     /// The client's limits.
@@ -55,7 +55,7 @@ pub struct Claim {
     pub ready: Mark,
     /// The last key that it could not get or use.
     pub failed: Mark,
-    /// The [MAC](ShareDigest::claim_mac) under the session's secret.
+    /// The [MAC](crate::ShareDigest::claim_mac) under the session's secret.
     pub mac: [u8; CLAIM_MAC_LEN],
 }
 
@@ -179,23 +179,6 @@ impl Claim {
 }
 
 impl Grant {
-    /// The info by which this handshake's QKD input is derived. Each ID has at most 255 bytes, as in
-    /// a trailer.
-    pub fn input_info(
-        &self,
-        client: &str,
-        server: &str,
-        key_id: &str,
-        digest: &ShareDigest,
-    ) -> Vec<u8> {
-        let mut info = b"input".to_vec();
-        for id in [client, server, key_id] {
-            info.push(id.len() as u8);
-            info.extend_from_slice(id.as_bytes());
-        }
-        [&info[..], &digest.0, &self.encode()].concat()
-    }
-
     pub(crate) fn encode(&self) -> Vec<u8> {
         let (age, number) = (millis(self.age), self.number.to_be_bytes());
         [

@@ -14,16 +14,18 @@ mod group;
 mod kem;
 mod proof;
 mod random;
+mod reader;
+mod secret;
+mod side;
 mod suffix;
 pub mod trailer;
 
 pub use error::Error;
-pub use exchange::{BaseSecret, KeyPair, Secret, Share, Side};
+pub use exchange::{KeyPair, Share};
 pub use group::{GROUPS, Group, KEY_ONLY, Status};
 pub use proof::ShareDigest;
 pub use random::{OsRandom, Random};
+pub use secret::{BaseSecret, QKD_KEY_LEN, Secret};
+pub use side::Side;
 pub use suffix::{Layout, PAPER_ID_LEN};
 pub use trailer::Trailer;
-
-/// The length of the QKD key that every group takes, in bytes.
-pub const QKD_KEY_LEN: usize = 32;

@@ -3,7 +3,7 @@
 use aws_lc_rs::{constant_time, digest, hmac};
 
 use crate::Group;
-use crate::expansion::{Agreement, CLAIM_MAC_LEN, Claim};
+use crate::expansion::{Agreement, CLAIM_MAC_LEN, Claim, Grant};
 use crate::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 
 /// SHA-256 over a group's code point and the base of a client's share. It names one hello.
@@ -66,6 +66,25 @@ impl ShareDigest {
         let derived = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, qkd_key), label);
         let key = hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref());
         truncate(hmac::sign(&key, &self.0).as_ref())
+    }
+}
+
+impl Grant {
+    /// The info by which this handshake's QKD input is derived. Each ID has at most 255 bytes, as in
+    /// a trailer.
+    pub fn input_info(
+        &self,
+        client: &str,
+        server: &str,
+        key_id: &str,
+        digest: &ShareDigest,
+    ) -> Vec<u8> {
+        let mut info = b"input".to_vec();
+        for id in [client, server, key_id] {
+            info.push(id.len() as u8);
+            info.extend_from_slice(id.as_bytes());
+        }
+        [&info[..], &digest.0, &self.encode()].concat()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::str;
 
 use crate::expansion::{Agreement, Claim, Grant, MAX_CLAIMS, Mark};
+use crate::reader::Reader;
 
 /// The version that this code reads and writes.
 pub const VERSION: u8 = 1;
@@ -69,14 +70,6 @@ pub struct Trailer<'a> {
     pub store: Option<StoreName>,
     /// Keys that the server has set aside for this client.
     pub announced: Vec<&'a str>,
-    /// The client's proof that it is the sender. Always the last field.
-    pub admission: Option<Admission>,
-}
-
-/// The fields that not every implementation knows. One that does not know them skips them.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Extensions<'a> {
     /// Keys that the other end drew, and that the sender's KME does not have.
     pub missing: Vec<&'a str>,
     /// The client's [proofs](crate::ShareDigest::loss_proof) that keys which it reported are lost.
@@ -94,6 +87,8 @@ pub struct Extensions<'a> {
     pub is_retransmitted: bool,
     /// If there are any, the client accepts no other server, which then need not spend a key.
     pub servers: Vec<Mark>,
+    /// The client's proof that it is the sender. Always the last field.
+    pub admission: Option<Admission>,
 }
 
 /// How far one end has read a kept stream.
@@ -155,13 +150,8 @@ pub enum TrailerError {
 }
 
 impl<'a> Trailer<'a> {
-    /// Parses a trailer, skipping its extensions and fields of unknown types.
+    /// Parses a trailer, skipping fields of unknown types.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, TrailerError> {
-        Self::decode_with_extensions(bytes).map(|(trailer, _)| trailer)
-    }
-
-    /// Parses a trailer and its extensions, skipping fields of unknown types.
-    pub fn decode_with_extensions(bytes: &'a [u8]) -> Result<(Self, Extensions<'a>), TrailerError> {
         if bytes.len() > MAX_LEN {
             return Err(TrailerError::Oversized(bytes.len()));
         }
@@ -170,7 +160,7 @@ impl<'a> Trailer<'a> {
             [VERSION] => {}
             [other] => return Err(TrailerError::Version(other)),
         }
-        let (mut trailer, mut extensions) = (Self::default(), Extensions::default());
+        let mut trailer = Self::default();
         let mut seen = [false; 256];
         while !reader.0.is_empty() {
             let (kind, value) = reader.field().ok_or(TrailerError::Truncated)?;
@@ -181,21 +171,16 @@ impl<'a> Trailer<'a> {
                 return Err(TrailerError::AfterAdmission);
             }
             trailer
-                .read_field(&mut extensions, kind, value)
+                .read_field(kind, value)
                 .ok_or(TrailerError::Malformed(field_name(kind)))?;
         }
         match trailer.sender {
             "" => Err(TrailerError::Missing(field_name(SENDER))),
-            _ => Ok((trailer, extensions)),
+            _ => Ok(trailer),
         }
     }
 
-    fn read_field(
-        &mut self,
-        extensions: &mut Extensions<'a>,
-        kind: u8,
-        value: &'a [u8],
-    ) -> Option<()> {
+    fn read_field(&mut self, kind: u8, value: &'a [u8]) -> Option<()> {
         match kind {
             SENDER => self.sender = text(value)?,
             RECIPIENT => self.recipient = Some(text(value)?),
@@ -210,16 +195,14 @@ impl<'a> Trailer<'a> {
                 let (time, signature) = (u64::from_be_bytes(*time), signature.try_into().ok()?);
                 self.admission = Some(Admission { time, signature });
             }
-            MISSING => extensions.missing = Reader(value).list(MAX_MISSING, Reader::id)?,
-            LOSS_PROOFS => {
-                extensions.loss_proofs = Reader(value).list(MAX_MISSING, Reader::array)?
-            }
-            STREAMS => extensions.streams = Some(Reader(value).any(MAX_STREAMS, Reader::position)?),
-            AGREEMENT => extensions.agreement = Some(Agreement::read(Reader(value))?),
-            CLAIMS => extensions.claims = Reader(value).list(MAX_CLAIMS, Claim::read)?,
-            GRANT => extensions.grant = Some(Grant::read(Reader(value))?),
-            RETRANSMITTED => extensions.is_retransmitted = value.is_empty().then_some(true)?,
-            SERVERS => extensions.servers = Reader(value).list(MAX_SERVERS, Mark::read)?,
+            MISSING => self.missing = Reader(value).list(MAX_MISSING, Reader::id)?,
+            LOSS_PROOFS => self.loss_proofs = Reader(value).list(MAX_MISSING, Reader::array)?,
+            STREAMS => self.streams = Some(Reader(value).any(MAX_STREAMS, Reader::position)?),
+            AGREEMENT => self.agreement = Some(Agreement::read(Reader(value))?),
+            CLAIMS => self.claims = Reader(value).list(MAX_CLAIMS, Claim::read)?,
+            GRANT => self.grant = Some(Grant::read(Reader(value))?),
+            RETRANSMITTED => self.is_retransmitted = value.is_empty().then_some(true)?,
+            SERVERS => self.servers = Reader(value).list(MAX_SERVERS, Mark::read)?,
             _ => {}
         }
         Some(())
@@ -227,14 +210,6 @@ impl<'a> Trailer<'a> {
 
     /// Encodes the trailer, fields in the order of their types. Fails beyond a limit.
     pub fn encode(&self) -> Result<Vec<u8>, TrailerError> {
-        self.encode_with_extensions(&Extensions::default())
-    }
-
-    /// The same with extensions, which go before the admission field.
-    pub fn encode_with_extensions(
-        &self,
-        extensions: &Extensions<'_>,
-    ) -> Result<Vec<u8>, TrailerError> {
         let mut out = Vec::with_capacity(256);
         out.push(VERSION);
         let mut put = |kind: u8, value: Option<&[u8]>| {
@@ -249,16 +224,16 @@ impl<'a> Trailer<'a> {
             put_id(&mut offers, offer.key_id, OFFERS)?;
         }
         let announced = id_list(&self.announced, ANNOUNCED)?;
-        let missing = id_list(&extensions.missing, MISSING)?;
-        let proofs = extensions.loss_proofs.as_flattened();
-        let streams = extensions.streams.as_ref().map(|streams| {
+        let missing = id_list(&self.missing, MISSING)?;
+        let proofs = self.loss_proofs.as_flattened();
+        let streams = self.streams.as_ref().map(|streams| {
             let encode = |it: &Position| [&it.stream[..], &it.index.to_be_bytes()].concat();
             streams.iter().flat_map(encode).collect::<Vec<_>>()
         });
-        let agreement = extensions.agreement.as_ref().map(Agreement::encode);
-        let claims: Vec<_> = extensions.claims.iter().flat_map(Claim::encode).collect();
-        let grant = extensions.grant.as_ref().map(Grant::encode);
-        let servers: Vec<_> = extensions.servers.iter().flat_map(|it| it.0).collect();
+        let agreement = self.agreement.as_ref().map(Agreement::encode);
+        let claims: Vec<_> = self.claims.iter().flat_map(Claim::encode).collect();
+        let grant = self.grant.as_ref().map(Grant::encode);
+        let servers: Vec<_> = self.servers.iter().flat_map(|it| it.0).collect();
         let admission = self
             .admission
             .map(|it| [&it.time.to_be_bytes()[..], &it.signature].concat());
@@ -277,7 +252,7 @@ impl<'a> Trailer<'a> {
         put(AGREEMENT, agreement.as_deref());
         put(CLAIMS, (!claims.is_empty()).then_some(&claims));
         put(GRANT, grant.as_deref());
-        put(RETRANSMITTED, extensions.is_retransmitted.then_some(&[]));
+        put(RETRANSMITTED, self.is_retransmitted.then_some(&[]));
         put(SERVERS, (!servers.is_empty()).then_some(&servers));
         put(ADMISSION, admission.as_deref());
         // The limits are stated once, in the parser.
@@ -327,17 +302,7 @@ fn id_list(ids: &[&str], kind: u8) -> Result<Vec<u8>, TrailerError> {
     Ok(out)
 }
 
-pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
-
 impl<'a> Reader<'a> {
-    pub(crate) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        self.0.split_off(..N)?.try_into().ok()
-    }
-
-    pub(crate) fn number(&mut self) -> Option<u32> {
-        self.array().map(u32::from_be_bytes)
-    }
-
     fn position(&mut self) -> Option<Position> {
         Some(Position {
             stream: self.array()?,
@@ -367,19 +332,5 @@ impl<'a> Reader<'a> {
             mac,
             key_id: self.id()?,
         })
-    }
-
-    /// From one to `max` items, up to the end.
-    fn list<T>(self, max: usize, item: fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
-        self.any(max, item).filter(|items| !items.is_empty())
-    }
-
-    /// At most `max` items, up to the end.
-    pub(crate) fn any<T>(mut self, max: usize, item: fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
-        let mut items = Vec::new();
-        while items.len() < max && !self.0.is_empty() {
-            items.push(item(&mut self)?);
-        }
-        self.0.is_empty().then_some(items)
     }
 }

@@ -4,8 +4,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use crate::abi::params::{self, Param};
 use crate::abi::{self, OSSL_CALLBACK};
+use crate::closed;
 use crate::instance::Instance;
-use crate::lock::CLOSED_GROUP;
 
 /// The first and the last version that may use a group.
 type Versions = [i32; 2];
@@ -50,7 +50,7 @@ pub(crate) unsafe extern "C" fn get(
             for code_point in instance.report(c"get_capabilities", "lock", || {
                 lock.groups_to_close(provctx)
             })? {
-                describe(CLOSED_GROUP, code_point, 0, NEVER)?;
+                describe(closed::GROUP, code_point, 0, NEVER)?;
             }
         }
         Some(())

@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use qkdkem_hybrid::Group;
 use qkdkem_hybrid::trailer::MAX_SERVERS;
 use qkdkem_supply::{Endpoint, Error, Reason, Setup};
 
@@ -14,14 +13,12 @@ use crate::abi::{self, Core};
 use crate::async_job::AsyncJobs;
 use crate::host::OpenSslHost;
 use crate::lock::Lock;
-use crate::provider::Tables;
 
 pub(crate) struct Instance {
     pub(crate) setup: Arc<Setup>,
-    pub(crate) tables: Tables,
     pub(crate) lock: Option<Lock>,
     core: Core,
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
 }
 
 impl Instance {
@@ -39,7 +36,6 @@ impl Instance {
         Some(Self {
             endpoint: Endpoint::new(setup.clone()),
             setup,
-            tables: Tables::new(lock.is_some()),
             lock,
             core,
         })
@@ -52,11 +48,6 @@ impl Instance {
     pub(crate) unsafe fn from_c(provctx: *mut c_void) -> &'static Self {
         // SAFETY: the caller's promise.
         unsafe { &*provctx.cast() }
-    }
-
-    /// Runs a step of a key exchange.
-    pub(crate) fn exchange<T>(&self, _: &Group, step: impl FnOnce(&Endpoint) -> T) -> T {
-        step(&self.endpoint)
     }
 
     /// Runs the body of a dispatch entry. An error or a panic goes to the queue and the log.

@@ -84,11 +84,9 @@ unsafe extern "C" fn encapsulate(
             .ok_or_else(|| misuse("the key is empty; set the peer's share first"))?;
         share.check(group.base_len(Side::Server) + group.layout.suffix_len().start())?;
         secret.check(group.secret_len())?;
-        instance.exchange(group, |endpoint| {
-            let (server_share, shared) = endpoint.answer(group, client_share)?;
-            share.write(&server_share)?;
-            secret.write(shared.expose())
-        })
+        let (server_share, shared) = instance.endpoint.answer(group, client_share)?;
+        share.write(&server_share)?;
+        secret.write(shared.expose())
     };
     instance
         .report(c"encapsulate", group.name, operation)
@@ -135,9 +133,7 @@ unsafe extern "C" fn decapsulate(
             ));
         };
         secret.check(group.secret_len())?;
-        instance.exchange(group, |endpoint| {
-            secret.write(endpoint.finish(exchange, share)?.expose())
-        })
+        secret.write(instance.endpoint.finish(exchange, share)?.expose())
     };
     instance
         .report(c"decapsulate", group.name, operation)

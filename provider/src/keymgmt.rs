@@ -195,9 +195,7 @@ unsafe extern "C" fn generate(
         instance, group, ..
     } = *key;
     let content = instance.report(c"keygen", group.name, || match makes_pair {
-        true => instance.exchange(group, |endpoint| {
-            Ok(Content::Pair(Arc::new(endpoint.start(group)?)))
-        }),
+        true => Ok(Content::Pair(Arc::new(instance.endpoint.start(group)?))),
         false => Ok(Content::Empty),
     });
     content.map_or(ptr::null_mut(), |content| {

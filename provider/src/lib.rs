@@ -9,6 +9,7 @@
 mod abi;
 mod async_job;
 mod capabilities;
+mod closed;
 mod deadlines;
 mod host;
 mod instance;

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
 use std::ptr;
+use std::sync::OnceLock;
 
 use qkdkem_hybrid::GROUPS;
 use qkdkem_supply::Reason;
@@ -9,7 +10,7 @@ use qkdkem_supply::Reason;
 use crate::abi::params::{self, Value, describe};
 use crate::abi::{self, Frozen, OSSL_ALGORITHM, OSSL_DISPATCH, OSSL_ITEM, OSSL_PARAM, dispatch};
 use crate::instance::Instance;
-use crate::{capabilities, kem, keymgmt, lock};
+use crate::{capabilities, closed, kem, keymgmt};
 
 pub(crate) const FUNCTIONS: &[OSSL_DISPATCH] = dispatch! {
     provider_teardown => abi::free::<Instance>,
@@ -31,8 +32,14 @@ const BUILD: &CStr = if cfg!(feature = "research") {
     c"production groups only"
 };
 
-/// The tables that OpenSSL keeps pointers to until teardown.
-pub(crate) struct Tables {
+/// The tables that OpenSSL keeps pointers to. It first asks for them while it loads us.
+fn tables(instance: &Instance) -> &'static Tables {
+    static TABLES: [OnceLock<Tables>; 2] = [const { OnceLock::new() }; 2];
+    let is_locked = instance.lock.is_some();
+    TABLES[usize::from(is_locked)].get_or_init(|| Tables::new(is_locked))
+}
+
+struct Tables {
     key_managers: Frozen<Vec<OSSL_ALGORITHM>>,
     kems: Frozen<Vec<OSSL_ALGORITHM>>,
     kdfs: Frozen<Vec<OSSL_ALGORITHM>>,
@@ -42,7 +49,7 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    pub(crate) fn new(is_locked: bool) -> Self {
+    fn new(is_locked: bool) -> Self {
         let c_string = |text: &str| CString::new(text).unwrap_or_default();
         let names: Vec<_> = GROUPS.iter().map(|group| c_string(group.name)).collect();
         let texts: Vec<_> = Reason::ALL
@@ -58,7 +65,7 @@ impl Tables {
             built_in.map(move |row| algorithm(&names[row], c"provider=qkdkem", functions(row)))
         };
         let for_lock = |name, functions| {
-            let properties = lock::PROPERTIES.iter().filter(move |_| is_locked);
+            let properties = closed::PROPERTIES.iter().filter(move |_| is_locked);
             properties.map(move |properties| algorithm(name, properties, functions))
         };
         let reasons = Reason::ALL
@@ -74,10 +81,10 @@ impl Tables {
         Self {
             key_managers: table(
                 for_groups(|row| keymgmt::FUNCTIONS[row])
-                    .chain(for_lock(lock::CLOSED_GROUP, lock::KEY_MANAGER)),
+                    .chain(for_lock(closed::GROUP, closed::KEY_MANAGER)),
             ),
             kems: table(for_groups(|_| kem::FUNCTIONS)),
-            kdfs: table(for_lock(c"TLS1-PRF", lock::KDF)),
+            kdfs: table(for_lock(c"TLS1-PRF", closed::KDF)),
             reasons: Frozen(reasons.collect()),
             _strings: [names, texts],
         }
@@ -135,17 +142,16 @@ unsafe extern "C" fn query_operation(
         *no_store = 0;
     }
     match operation as u32 {
-        abi::OSSL_OP_KEYMGMT => instance.tables.key_managers.0.as_ptr(),
-        abi::OSSL_OP_KEM => instance.tables.kems.0.as_ptr(),
-        abi::OSSL_OP_KDF => instance.tables.kdfs.0.as_ptr(),
+        abi::OSSL_OP_KEYMGMT => tables(instance).key_managers.0.as_ptr(),
+        abi::OSSL_OP_KEM => tables(instance).kems.0.as_ptr(),
+        abi::OSSL_OP_KDF => tables(instance).kdfs.0.as_ptr(),
         _ => ptr::null(),
     }
 }
 
 unsafe extern "C" fn get_reason_strings(provctx: *mut c_void) -> *const OSSL_ITEM {
     // SAFETY: OpenSSL passes our context.
-    unsafe { Instance::from_c(provctx) }
-        .tables
+    tables(unsafe { Instance::from_c(provctx) })
         .reasons
         .0
         .as_ptr()

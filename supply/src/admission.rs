@@ -36,7 +36,8 @@ impl SigningKey {
             .find(&format!("-----BEGIN {PEM_TAG}-----"))
             .map(|at| &text[at..]);
         // The parser would take what comes before a blank line for headers, and this key has none.
-        let key = block.and_then(|it| pem::parse(Zeroizing::new(it.replace('\n', " "))).ok());
+        let key =
+            block.and_then(|it| pem::parse(Zeroizing::new(it.replace(['\n', '\r'], " "))).ok());
         key.map(|key| Self(key.into_contents().into()))
             .ok_or_else(|| {
                 unusable(format!(

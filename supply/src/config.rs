@@ -18,7 +18,7 @@ use crate::backend::{Backend, Etsi004, Etsi014, Roles};
 use crate::error::os_error;
 use crate::log::Log;
 use crate::process::memory::Mapping;
-use crate::settings::{self, Api, Flow, KmeSettings, Rate};
+use crate::settings::{self, Api, Flow, KmeSettings};
 use crate::{Error, Origin, Reason, Settings};
 
 /// How many keys are remembered against reuse. That takes 4 MiB, and as much again for hellos.
@@ -49,11 +49,11 @@ impl Config {
     pub(crate) fn load(settings: Settings, log: Arc<Log>) -> Result<Arc<Self>, Error> {
         let access = |origin| Access::load(settings.kme_for(origin)?);
         let slave = settings.names_roles().then(|| access(Origin::Collected));
-        if !settings.has_kme() {
+        if settings.kmes.is_empty() {
             return Err(settings::no_kme());
         }
         let mut kmes = BTreeMap::new();
-        for kme in settings.kmes() {
+        for kme in &settings.kmes {
             let access = match slave {
                 Some(_) => access(Origin::Drawn),
                 None if settings.peers_at(kme).next().is_none() => continue,
@@ -125,21 +125,16 @@ impl Config {
             };
             (peer.sae_id.as_str().into(), config)
         });
-        let flow = |flow: &Flow| match flow {
-            Flow::Server => engine::Flow::Server,
-            Flow::Client => engine::Flow::Client,
-        };
-        let rate = |Rate { per_second, burst }| engine::Rate { per_second, burst };
         let config = engine::Config {
             sae_id: settings.sae_id.as_str().into(),
-            flow: flow(&settings.flow),
-            accept_flows: settings.accept_flows.iter().map(flow).collect(),
+            flow: settings.flow,
+            accept_flows: settings.accept_flows.clone(),
             min_keys: settings.pool.min_keys,
             expansion: settings.expansion,
             max_keys: settings.pool.max_keys,
             lookahead: settings.pool.lookahead,
-            key_budget: settings.key_budget.map(rate),
-            lookup_budget: rate(settings.lookup_budget),
+            key_budget: settings.key_budget,
+            lookup_budget: settings.lookup_budget,
             admission_key: self
                 .admission_key
                 .as_ref()
@@ -154,7 +149,7 @@ impl Config {
 
     /// The settings of the KMEs that have a peer.
     pub(crate) fn kmes_in_use(&self) -> impl Iterator<Item = &KmeSettings> {
-        let kmes = self.settings.kmes();
+        let kmes = self.settings.kmes.iter();
         kmes.filter(|kme| self.kmes.contains_key(&kme.label))
     }
 

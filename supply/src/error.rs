@@ -3,8 +3,6 @@ use std::fmt;
 use etsi_client::ErrorKind;
 use qkdkem_engine::{Cause, Failure};
 
-use crate::settings::{DEFAULT_KME, section};
-
 /// The most bytes in an error's detail.
 const MAX_DETAIL: usize = 2048;
 
@@ -46,14 +44,6 @@ impl Error {
     /// What happened, and what to do about it.
     pub fn detail(&self) -> &str {
         &self.detail
-    }
-
-    /// Says which KME this is about, unless it is that of `[kme]`.
-    pub(crate) fn at_kme(self, label: &str) -> Self {
-        match label {
-            DEFAULT_KME => self,
-            _ => Self::new(self.reason, format!("[{}] {}", section(label), self.detail)),
-        }
     }
 }
 

@@ -28,16 +28,8 @@ pub use endpoint::{ClientExchange, Endpoint, Setup};
 pub use error::{Error, Reason};
 pub use host::{Host, PlainHost};
 pub use process::fork::PerProcess;
+pub use qkdkem_engine::Origin;
 pub use settings::Settings;
-
-/// How a key came from the KME.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// As a new key.
-    Drawn,
-    /// By the ID that the peer named.
-    Collected,
-}
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {
     let mut bytes = [0; N];

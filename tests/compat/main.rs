@@ -3,6 +3,7 @@
 mod handshakes;
 mod interface;
 mod settings;
+mod terms;
 
 use qkdkem_tests::*;
 

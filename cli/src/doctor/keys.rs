@@ -91,7 +91,7 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
 
 /// The KME at which `site` gets the keys for `other`.
 fn kme_towards<'a>(site: &'a Settings, other: &Settings) -> Option<&'a KmeSettings> {
-    site.kme_of(site.peers.find(&other.sae_id)?)
+    site.kme(&site.peers.find(&other.sae_id)?.kme)
 }
 
 /// Warns if `a` asks its KME for `b` under another name than `b` has at its own.

@@ -49,12 +49,11 @@ async fn do_without(
     report: &mut Report,
 ) -> Result<(), Error> {
     let lookup = kme
-        .collect(peer, &[KeyId::new(NO_KEY)?], KEY_BITS, deadline(settings))
-        .await
-        .pop();
+        .collect_batch(peer, &[KeyId::new(NO_KEY)?], KEY_BITS, deadline(settings))
+        .await;
     match lookup {
-        Some(Err(error)) if error.kind() == ErrorKind::Rejected => Err(refusal),
-        Some(Err(error)) if error.kind() != ErrorKind::KeyNotFound => Err(error),
+        Err(error) if error.kind() == ErrorKind::Rejected => Err(refusal),
+        Err(error) if error.kind() != ErrorKind::KeyNotFound => Err(error),
         _ => {
             let cause = format!(
                 "{peer:?}: there is no status, so the stock is unknown: {}",

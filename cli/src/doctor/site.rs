@@ -8,7 +8,7 @@ use std::path::Path;
 
 use qkdkem_supply::admission::SigningKey;
 use qkdkem_supply::agent::Status;
-use qkdkem_supply::settings::{Api, Flow, KmeSettings};
+use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow, KmeSettings};
 use qkdkem_supply::{Origin, Settings, agent};
 
 use super::capacity;
@@ -28,7 +28,7 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
     let settings = report.require("settings", Settings::find(path))?;
     describe(&settings, report);
     let agent_answers = check_agent(&settings, report);
-    if !settings.has_kme() {
+    if settings.kmes.is_empty() {
         report.skip(
             "credentials",
             "only the agent has them: run this with the agent's settings",
@@ -39,8 +39,8 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
     check_logs(&settings, report);
 
     let mut kmes = BTreeMap::new();
-    for kme in settings.kmes() {
-        if !settings.named_kmes.is_empty() {
+    for kme in &settings.kmes {
+        if settings.kmes.iter().any(|it| it.label != DEFAULT_KME) {
             report.section(&format!("{title}: [{}]", kme.section()));
             if !describe_one_of_several(&settings, kme, report) {
                 continue;
@@ -79,7 +79,7 @@ fn describe(settings: &Settings, report: &mut Report) {
         Some(path) => path.display().to_string(),
         None => "the reference's environment variables".to_owned(),
     };
-    let kmes = match Vec::from_iter(settings.kmes())[..] {
+    let kmes = match Vec::from_iter(settings.kmes.iter())[..] {
         [] => return report.ok("settings", format!("{source}: keys come from the agent")),
         [kme] => api(kme).to_owned(),
         ref kmes => counted(kmes.len() as u64, "KME"),
@@ -139,7 +139,7 @@ fn check_agent(settings: &Settings, report: &mut Report) -> bool {
     for error in status.kmes.values().flat_map(|kme| &kme.error) {
         report.fail("agent", Problem::from_line(error));
     }
-    if settings.has_kme() && !runs_with(&status, settings) {
+    if !settings.kmes.is_empty() && !runs_with(&status, settings) {
         let addresses = status.kmes.values().map(|kme| kme.addresses.join(", "));
         let cause = format!(
             "the agent runs with other settings, as {:?} at {}",
@@ -155,7 +155,7 @@ fn check_agent(settings: &Settings, report: &mut Report) -> bool {
 }
 
 fn runs_with(status: &Status, settings: &Settings) -> bool {
-    let in_use = settings.peers.iter().filter_map(|it| settings.kme_of(it));
+    let in_use = settings.peers.iter().filter_map(|it| settings.kme(&it.kme));
     let ours = in_use.map(|kme| (&kme.label, (&kme.sae_id, kme.api.addresses())));
     let theirs = status.kmes.iter();
     let theirs = theirs.map(|(label, kme)| (label, (&kme.sae_id, kme.addresses.clone())));
@@ -182,7 +182,11 @@ fn check_policy(settings: &Settings, report: &mut Report) {
     }
     capacity::describe_expansion(settings, report);
     check_flows(settings, report);
-    for kme in settings.kmes().filter(|it| it.danger_allow_repeated_keys) {
+    for kme in settings
+        .kmes
+        .iter()
+        .filter(|it| it.danger_allow_repeated_keys)
+    {
         report.warn(
             "danger",
             Problem::new(

@@ -246,7 +246,10 @@ pub(super) fn check(text: &str, path: &Path) -> anyhow::Result<Settings> {
 /// What is left to do before these settings work.
 pub(super) fn notes(settings: &Settings) -> Vec<String> {
     let mut notes = settings.exposed_secrets();
-    let errors = settings.kmes().filter_map(|kme| kme.credentials().err());
+    let errors = settings
+        .kmes
+        .iter()
+        .filter_map(|kme| kme.credentials().err());
     notes.extend(errors.map(|error| error.detail().to_owned()));
     notes.extend(settings.flow_conflicts());
     notes.extend(crate::doctor::idle_expansion(settings));

@@ -39,11 +39,11 @@ pub(super) fn key(group: &Group, messages: &[Message]) -> anyhow::Result<Key> {
                 ((!id.is_nil()).then(|| id.to_string()), None, None)
             }
             Layout::Trailer => {
-                let (trailer, extensions) = Trailer::decode_with_extensions(suffix)?;
+                let trailer = Trailer::decode(suffix)?;
                 (
                     trailer.key_id.map(str::to_owned),
                     Some(trailer.sender.to_owned()),
-                    extensions.grant,
+                    trailer.grant,
                 )
             }
         })

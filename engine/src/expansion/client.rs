@@ -11,7 +11,7 @@ use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{
     Agreement, Claim, Grant, Limits, MAX_CLAIMS, Mark, SessionId, secret_info,
 };
-use qkdkem_hybrid::trailer::{Extensions, StoreName, TAG_LEN};
+use qkdkem_hybrid::trailer::{StoreName, TAG_LEN, Trailer};
 
 use super::{InService, Input, Service, derive};
 use crate::context::{Context, Supplied};
@@ -79,12 +79,7 @@ impl<K> Default for Client<K> {
 
 impl<K: Key> Context<K> {
     /// Adds our agreement to a hello, and a claim for each session whose server may answer.
-    pub(crate) fn agree(
-        &mut self,
-        hello: &mut Extensions<'_>,
-        digest: &ShareDigest,
-        terms: &Terms,
-    ) {
+    pub(crate) fn agree(&mut self, hello: &mut Trailer<'_>, digest: &ShareDigest, terms: &Terms) {
         let Some(limits) = self.config.expansion else {
             return;
         };

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{Limits, Mark, SessionId};
-use qkdkem_hybrid::trailer::{Extensions, StoreName};
+use qkdkem_hybrid::trailer::{StoreName, Trailer};
 
 use super::Service;
 use super::session::{Served, Session};
@@ -185,7 +185,7 @@ impl<K: Key> Sessions<K> {
     pub(crate) fn receive(
         &mut self,
         cx: &Context<K>,
-        hello: &Extensions<'_>,
+        hello: &Trailer<'_>,
         digest: &ShareDigest,
     ) -> Option<Ask> {
         let agreement = hello.agreement.as_ref()?;

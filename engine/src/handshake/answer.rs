@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use qkdkem_hybrid::expansion::Mark;
-use qkdkem_hybrid::trailer::{Extensions, Position, StoreName, TrailerError};
+use qkdkem_hybrid::trailer::{Position, StoreName, TrailerError};
 use qkdkem_hybrid::{Layout, Trailer};
 
 use super::{Handshake, Hello, Progress, Step, named_in_paper, paper_suffix};
@@ -40,32 +40,28 @@ pub(crate) fn answer<K: Key>(
     date: u64,
 ) -> Result<Progress<K>, Error> {
     let first_peer = handshake.terms.first_peer(&site.cx.config);
-    let (trailer, extensions, named) = match hello.group.layout {
+    let (trailer, named) = match hello.group.layout {
         Layout::Paper => {
             let implied = Trailer {
                 sender: &first_peer,
                 ..Trailer::default()
             };
-            (
-                implied,
-                Extensions::default(),
-                named_in_paper(hello.suffix)?,
-            )
+            (implied, named_in_paper(hello.suffix)?)
         }
         Layout::Trailer => {
-            let (trailer, extensions) = Trailer::decode_with_extensions(hello.suffix)?;
+            let trailer = Trailer::decode(hello.suffix)?;
             let named = trailer.key_id.map(|id| Named::Spelled(id.into()));
-            (trailer, extensions, named)
+            (trailer, named)
         }
     };
-    let streams = extensions.streams.as_deref();
+    let streams = trailer.streams.as_deref();
     let has_drawn = named.is_some() || streams.and(trailer.recipient).is_some();
     let flow = *handshake.flow.insert(if has_drawn {
         Flow::Client
     } else {
         Flow::Server
     });
-    handshake.standing = admit(site, handshake, hello, (&trailer, &extensions), flow, date)?;
+    handshake.standing = admit(site, handshake, hello, &trailer, flow, date)?;
 
     let mut peer = site.peer(trailer.sender)?;
     let has_spare = streams.is_some() && peer.device.config.keeps_streams();
@@ -78,20 +74,17 @@ pub(crate) fn answer<K: Key>(
     }
 
     let (pool, now) = (&mut peer.link.pool, peer.cx.now);
-    if let Some(age) = pool.issued.confirmed_by(&extensions.loss_proofs) {
+    if let Some(age) = pool.issued.confirmed_by(&trailer.loss_proofs) {
         pool.keys_lost_at_peer(peer.cx, &peer.link.name, age);
     }
-    reply.reported = pool.issued.age_of(&extensions.missing);
+    reply.reported = pool.issued.age_of(&trailer.missing);
     reply.may_draw = !has_spare || peer.link.streams.use_for_draw(streams, pool.waiting(), now);
     let lists_stream = peer
         .link
         .streams
         .draws_from_any(streams.unwrap_or_default());
     if peer.cx.config.expansion_with(&peer.link.name).is_some()
-        && let Some(ask) = peer
-            .link
-            .sessions
-            .receive(peer.cx, &extensions, &hello.digest)
+        && let Some(ask) = peer.link.sessions.receive(peer.cx, &trailer, &hello.digest)
     {
         if ask.claim.is_some() {
             handshake.proved();
@@ -128,19 +121,19 @@ fn admit<K>(
     site: &Site<K>,
     handshake: &mut Handshake,
     hello: Hello<'_>,
-    (trailer, extensions): (&Trailer<'_>, &Extensions<'_>),
+    trailer: &Trailer<'_>,
     flow: Flow,
     date: u64,
 ) -> Result<Standing, Error> {
     let config = &site.cx.config;
     let peer = handshake.set_peer(config, trailer.sender)?;
     let (listed, kme) = (config.peer(&peer)?.1, config.kme_of(&peer));
-    let Extensions {
+    let Trailer {
         streams,
         servers,
         is_retransmitted,
         ..
-    } = extensions;
+    } = trailer;
     if !servers.is_empty() && !servers.contains(&Mark::of(&config.sae_id)) {
         return Err(Error::OtherServer(peer));
     }
@@ -282,17 +275,13 @@ impl Reply {
             Ok(Expansion::Declined) => return self.draw(peer, handshake),
             Err(error) => return self.resume(peer, handshake, Err(error)),
         };
-        let mut extensions = Extensions::default();
-        extensions.grant = Some(served.grant);
-        extensions.streams = self.keep_stream(&mut peer, handshake, None);
+        let trailer = Trailer {
+            grant: Some(served.grant),
+            streams: self.keep_stream(&mut peer, handshake, None),
+            ..Trailer::default()
+        };
         let key = (&served.input.source.id, &served.input.key);
-        let suffix = self.encode(
-            &peer,
-            handshake,
-            key,
-            served.announced.as_slice(),
-            &extensions,
-        )?;
+        let suffix = self.encode(&peer, handshake, key, served.announced.as_slice(), trailer)?;
         Ok(Progress::Expanded(suffix, served.input))
     }
 
@@ -317,22 +306,18 @@ impl Reply {
             None if self.may_draw => peer.announce(self.wanted, self.redeemed),
             None => Vec::new(),
         };
-        let mut extensions = Extensions::default();
-        extensions.streams = self.keep_stream(&mut peer, handshake, spare);
+        let mut trailer = Trailer {
+            streams: self.keep_stream(&mut peer, handshake, spare),
+            ..Trailer::default()
+        };
         if handshake.flow == Some(Flow::Client) {
             let unknown = peer
                 .link
                 .lookups
                 .unknown_ids(peer.device.config.max_key_age, peer.cx.now);
-            extensions.missing.extend(unknown);
+            trailer.missing.extend(unknown);
         }
-        let suffix = self.encode(
-            &peer,
-            handshake,
-            (key.id(), &key.key),
-            &announced,
-            &extensions,
-        )?;
+        let suffix = self.encode(&peer, handshake, (key.id(), &key.key), &announced, trailer)?;
         Ok(Progress::Keyed(suffix, key))
     }
 
@@ -369,7 +354,7 @@ impl Reply {
         handshake: &Handshake,
         (id, key): (&KeyId, &K),
         announced: &[KeyId],
-        extensions: &Extensions<'_>,
+        others: Trailer<'_>,
     ) -> Result<Vec<u8>, Error> {
         let trailer = Trailer {
             sender: &peer.cx.config.sae_id,
@@ -377,10 +362,8 @@ impl Reply {
             key_tag: Some(key.tag(&handshake.digest)),
             store: self.store,
             announced: announced.iter().map(|id| &**id).collect(),
-            ..Trailer::default()
+            ..others
         };
-        trailer
-            .encode_with_extensions(extensions)
-            .map_err(Error::Encoding)
+        trailer.encode().map_err(Error::Encoding)
     }
 }

@@ -79,8 +79,8 @@ pub(crate) fn finish<K: Key>(
         return Ok(Progress::Waiting(Step::Finish(Check(None))));
     }
 
-    let (sent, we_said) = Trailer::decode_with_extensions(hello.suffix)?;
-    let (reply, mut they_said) = Trailer::decode_with_extensions(reply)?;
+    let sent = Trailer::decode(hello.suffix)?;
+    let reply = Trailer::decode(reply)?;
     let id = reply.key_id.ok_or(TrailerError::Missing("key ID"))?;
     let tag = reply.key_tag.ok_or(TrailerError::Missing("key tag"))?;
     let peer = handshake.set_peer(&site.cx.config, reply.sender)?;
@@ -89,8 +89,8 @@ pub(crate) fn finish<K: Key>(
     } else {
         Flow::Server
     });
-    let grant = they_said.grant;
-    if grant.is_some() && we_said.agreement.is_none() {
+    let grant = reply.grant;
+    if grant.is_some() && sent.agreement.is_none() {
         return Err(Error::ExpansionRefused(peer));
     }
     // Announced keys beyond those that the hello asked for are ignored, since each costs a lookup.
@@ -107,10 +107,10 @@ pub(crate) fn finish<K: Key>(
         offer: Offers::none(handshake.id),
         announced: announced.map(|id| (*id).into()).collect(),
         grant,
-        streams: they_said.streams.take(),
+        streams: reply.streams.clone(),
         _spare: reserved.spare.clone(),
-        we_said: we_said.into(),
-        they_said: they_said.into(),
+        we_said: Said::from(&sent),
+        they_said: Said::from(&reply),
     });
     if flow == Flow::Client {
         let is_spare = reserved.spare.is_some() && *key_id(handshake.spare_for(&peer), 0) == *id;

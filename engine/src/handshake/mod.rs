@@ -29,7 +29,7 @@ const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
 pub struct HandshakeId(pub(crate) u64);
 
 /// What the engine knows of a client's share.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello<'a> {
     /// The group.
     pub group: &'static Group,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use qkdkem_hybrid::expansion::Mark;
-use qkdkem_hybrid::trailer::{Extensions, MAX_STREAMS, Position};
+use qkdkem_hybrid::trailer::{MAX_STREAMS, Position};
 use qkdkem_hybrid::{Layout, ShareDigest, Trailer};
 use uuid::Uuid;
 
@@ -77,24 +77,23 @@ pub(crate) fn start<K: Key>(
         return Ok(reserved.with_suffix(NO_ID.into()));
     }
 
-    let mut extensions = Extensions::default();
-    extensions.servers = terms.only_peers.iter().map(|it| Mark::of(it)).collect();
-    site.cx.agree(&mut extensions, &handshake.digest, terms);
+    let mut trailer = Trailer {
+        servers: terms.only_peers.iter().map(|it| Mark::of(it)).collect(),
+        ..Trailer::default()
+    };
+    site.cx.agree(&mut trailer, &handshake.digest, terms);
     let peers = site.cx.with_streams(terms);
     if !peers.is_empty() {
-        let streams = extensions.streams.insert(positions(site, &peers));
+        let streams = trailer.streams.insert(positions(site, &peers));
         let is_needed =
             streams.is_empty() && (site.cx.config.peers.len() == 1 || terms.only_peers.len() == 1);
         reserved.spare = Some(offer_spare(site, handshake, &peers, is_needed)?);
     }
 
-    let trailer = Trailer {
-        want: reserved.offers.want,
-        offers: reserved.offers.encode(&handshake.digest),
-        ..Trailer::default()
-    };
-    site.cx.reports.add_to(&mut extensions);
-    let suffix = encode(site, handshake, trailer, extensions, date)?;
+    trailer.want = reserved.offers.want;
+    trailer.offers = reserved.offers.encode(&handshake.digest);
+    site.cx.reports.add_to(&mut trailer);
+    let suffix = encode(site, handshake, trailer, date)?;
     Ok(reserved.with_suffix(suffix))
 }
 
@@ -121,9 +120,7 @@ pub(crate) fn name_key<K: Key>(
         Some(Supplied::Stream(stream)) => Some(&stream.name.id),
         _ => None,
     };
-    let mut extensions = Extensions::default();
     if keeps_streams {
-        extensions.streams = Some(Vec::new());
         reserved.spare = Some(offer_spare(
             site,
             handshake,
@@ -134,11 +131,12 @@ pub(crate) fn name_key<K: Key>(
     let trailer = Trailer {
         recipient: Some(&name),
         key_id: id.map(|id| &**id),
+        streams: keeps_streams.then(Vec::new),
         ..Trailer::default()
     };
     let suffix = match handshake.group.layout {
         Layout::Paper => paper_suffix(id.unwrap_or(&key_id(handshake.spare_for(&name), 0)))?,
-        Layout::Trailer => encode(site, handshake, trailer, extensions, date)?,
+        Layout::Trailer => encode(site, handshake, trailer, date)?,
     };
     Ok(reserved.with_suffix(suffix))
 }
@@ -190,17 +188,16 @@ fn encode<K>(
     site: &Site<K>,
     handshake: &Handshake,
     trailer: Trailer<'_>,
-    mut extensions: Extensions<'_>,
     date: u64,
 ) -> Result<Vec<u8>, Error> {
     let sender = &site.cx.config.sae_id;
-    let trailer = Trailer { sender, ..trailer };
+    let mut trailer = Trailer { sender, ..trailer };
     let suffix = match &site.cx.config.admission_key {
         Some(key) => {
-            extensions.is_retransmitted = handshake.terms.retransmits;
-            admission::sign(key, trailer, &extensions, &handshake.digest, date)
+            trailer.is_retransmitted = handshake.terms.retransmits;
+            admission::sign(key, trailer, &handshake.digest, date)
         }
-        None => trailer.encode_with_extensions(&extensions),
+        None => trailer.encode(),
     };
     suffix.map_err(Error::Encoding)
 }

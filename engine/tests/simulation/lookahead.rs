@@ -1,7 +1,6 @@
 //! Lookahead's hard cases. Each may cost a KME call, and none a handshake.
 
 use qkdkem_hybrid::Trailer;
-use qkdkem_hybrid::trailer::Extensions;
 
 use crate::kme::{Fault, Kme};
 use crate::traffic::triple;
@@ -183,7 +182,7 @@ fn a_stranger_who_copies_an_offer_gets_another_key_and_one_announcement() {
             let mut copy = Trailer::decode(&sent.suffix).unwrap();
             copy.offers[0].want = 100;
             let offered = copy.offers[0].key_id.to_owned();
-            world.stranger_sends(bob, &copy, &Extensions::default(), move |_, reply| {
+            world.stranger_sends(bob, &copy, move |_, reply| {
                 let reply = reply.unwrap();
                 let reply = Trailer::decode(&reply).unwrap();
                 assert!(reply.key_id != Some(&offered) && reply.announced.len() == 1);

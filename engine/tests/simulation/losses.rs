@@ -2,7 +2,6 @@
 
 use qkdkem_engine::Flow;
 use qkdkem_hybrid::Trailer;
-use qkdkem_hybrid::trailer::Extensions;
 
 use crate::kme::Kme;
 use crate::traffic::{paper, triple};
@@ -97,20 +96,15 @@ fn a_stranger_cannot_have_a_pool_dropped() {
                 sender: "alice",
                 ..Trailer::default()
             };
-            world.stranger_sends(
-                bob,
-                &hello.clone(),
-                &Extensions::default(),
-                move |world, reply| {
-                    let reply = reply.unwrap();
-                    let mut extensions = Extensions::default();
-                    extensions
-                        .missing
-                        .extend(Trailer::decode(&reply).unwrap().key_id);
-                    extensions.loss_proofs.push([world.rng.u8(..); 16]);
-                    world.stranger_sends(bob, &hello, &extensions, |_, _| {});
-                },
-            );
+            world.stranger_sends(bob, &hello.clone(), move |world, reply| {
+                let reply = reply.unwrap();
+                let mut report = hello.clone();
+                report
+                    .missing
+                    .extend(Trailer::decode(&reply).unwrap().key_id);
+                report.loss_proofs.push([world.rng.u8(..); 16]);
+                world.stranger_sends(bob, &report, |_, _| {});
+            });
         });
         assert!(
             world

@@ -74,12 +74,12 @@ fn a_server_that_answers_all_the_same_is_refused_and_was_offered_nothing() {
 
             let before = world.sites[alice].kme.counts.collected;
             world.send_hello(alice, triple(), move |world, mut sent| {
-                let (hello, mut said) = Trailer::decode_with_extensions(&sent.suffix).unwrap();
-                let positions = said.streams.as_ref().map_or(0, Vec::len);
-                assert_eq!([hello.offers.len(), said.claims.len(), positions], [0; 3]);
+                let mut hello = Trailer::decode(&sent.suffix).unwrap();
+                let positions = hello.streams.as_ref().map_or(0, Vec::len);
+                assert_eq!([hello.offers.len(), hello.claims.len(), positions], [0; 3]);
                 // Carol overlooks the field, as a server of 0.2 does.
-                (said.servers, said.streams) = (Vec::new(), None);
-                sent.suffix = hello.encode_with_extensions(&said).unwrap();
+                (hello.servers, hello.streams) = (Vec::new(), None);
+                sent.suffix = hello.encode().unwrap();
                 world.deliver(sent, carol);
             });
             let failures = world.results(alice).failures;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use qkdkem_engine::{Error, Flow, HandshakeId, Hello, Terms};
 use qkdkem_hybrid::expansion::{Agreement, Limits};
-use qkdkem_hybrid::trailer::Extensions;
+
 use qkdkem_hybrid::{Group, Layout, ShareDigest, Side, Trailer};
 use uuid::Uuid;
 
@@ -178,9 +178,9 @@ impl World {
         then: impl FnOnce(&mut Self, StepResult) + 'static,
     ) {
         let (process, terms) = (self.any_process(server), self.terms(server));
-        let asked = Trailer::decode_with_extensions(hello.suffix)
+        let asked = Trailer::decode(hello.suffix)
             .ok()
-            .and_then(|it| it.1.agreement);
+            .and_then(|it| it.agreement);
         let limits = self.limits(server, asked.map(|it| it.limits));
         self.step(
             process,
@@ -198,9 +198,7 @@ impl World {
     /// `servers_key` is `None` if the reply is a false server's.
     fn reply(&mut self, sent: Sent, reply: &[u8], servers_key: Option<u64>) {
         let (site, reservation, terms) = (sent.site, sent.reservation, self.terms(sent.site));
-        let granted = Trailer::decode_with_extensions(reply)
-            .ok()
-            .and_then(|it| it.1.grant);
+        let granted = Trailer::decode(reply).ok().and_then(|it| it.grant);
         let limits = self.limits(site, granted.map(|it| it.limits));
         let then = move |world: &mut Self, result: StepResult| {
             let result = result.map(|(_, done)| done.key.unwrap());
@@ -246,13 +244,12 @@ impl World {
         &mut self,
         server: usize,
         trailer: &Trailer<'_>,
-        extensions: &Extensions<'_>,
         then: impl FnOnce(&mut Self, Result<Vec<u8>, Error>) + 'static,
     ) {
         let hello = Hello {
             group: triple(),
             digest: self.digest(),
-            suffix: &trailer.encode_with_extensions(extensions).unwrap(),
+            suffix: &trailer.encode().unwrap(),
         };
         self.answer(server, hello, |world, result| {
             then(world, result.map(|it| it.1.suffix))
@@ -268,13 +265,12 @@ impl World {
             want: true,
             ..Trailer::default()
         };
-        self.stranger_sends(server, &trailer, &Extensions::default(), |_, _| {});
+        self.stranger_sends(server, &trailer, |_, _| {});
     }
 
     /// A stranger agrees to expansion under a peer's name, as a new client each time.
     pub(crate) fn stranger_agrees(&mut self, server: usize, sender: &str) {
-        let mut extensions = Extensions::default();
-        extensions.agreement = Some(Agreement {
+        let agreement = Some(Agreement {
             name: self.rng.u64(..).to_be_bytes(),
             number: 1,
             limits: limits(secs(120)),
@@ -284,9 +280,9 @@ impl World {
             server,
             &Trailer {
                 sender,
+                agreement,
                 ..Trailer::default()
             },
-            &extensions,
             |_, _| {},
         );
     }
@@ -294,29 +290,25 @@ impl World {
     /// Someone names an index of the stream between alice and bob, to the end that collects.
     pub(crate) fn guess_index(&mut self, (client, server): (usize, usize), index: u32) {
         let id = format!("{}/{index}", self.network.busiest_stream().unwrap());
-        let mut extensions = Extensions::default();
-        extensions.streams = Some(Vec::new());
         if self.sites[client].settings.flow == Flow::Client {
             let hello = Trailer {
                 sender: "alice",
                 recipient: Some("bob"),
                 key_id: Some(&id),
+                streams: Some(Vec::new()),
                 ..Trailer::default()
             };
-            return self.stranger_sends(server, &hello, &extensions, |_, _| {});
+            return self.stranger_sends(server, &hello, |_, _| {});
         }
         self.send_hello(client, triple(), move |world, sent| {
             let reply = Trailer {
                 sender: "bob",
                 key_id: Some(&id),
+                streams: Some(Vec::new()),
                 key_tag: Some([0; 8]),
                 ..Trailer::default()
             };
-            world.reply(
-                sent,
-                &reply.encode_with_extensions(&extensions).unwrap(),
-                None,
-            );
+            world.reply(sent, &reply.encode().unwrap(), None);
         });
     }
 
@@ -349,16 +341,12 @@ impl World {
                 return world.reply(sent, Uuid::try_parse(&ids[0]).unwrap().as_bytes(), None);
             }
             let seen = world.last_reply.clone();
-            if let Ok((mut reply, extensions)) = Trailer::decode_with_extensions(&seen)
-                && extensions.grant.is_some()
+            if let Ok(mut reply) = Trailer::decode(&seen)
+                && reply.grant.is_some()
                 && world.rng.bool()
             {
                 reply.key_id = reply.announced.first().copied().or(reply.key_id);
-                return world.reply(
-                    sent,
-                    &reply.encode_with_extensions(&extensions).unwrap(),
-                    None,
-                );
+                return world.reply(sent, &reply.encode().unwrap(), None);
             }
             let hello = Trailer::decode(&sent.suffix).unwrap();
             let offer = hello.offers.first().filter(|_| world.rng.bool());
@@ -369,11 +357,10 @@ impl World {
                 key_tag: Some([0; 8]),
                 store: Some(offer.map_or(world.rng.u64(..).to_be_bytes(), |it| it.store)),
                 announced: ids[1..].iter().map(String::as_str).collect(),
+                missing: hello.key_id.into_iter().collect(),
                 ..Trailer::default()
             };
-            let mut extensions = Extensions::default();
-            extensions.missing.extend(hello.key_id);
-            let reply = reply.encode_with_extensions(&extensions).unwrap();
+            let reply = reply.encode().unwrap();
             world.reply(sent, &reply, None);
         });
     }

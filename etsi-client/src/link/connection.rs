@@ -15,7 +15,7 @@ use tokio_rustls::client::TlsStream;
 use zeroize::Zeroize;
 
 use super::failure::{Stage, explain, timed_out, unreachable};
-use super::{Target, share};
+use super::target::Target;
 use crate::Error;
 use crate::tls::{CertificateInfo, ClientAuth};
 
@@ -192,4 +192,10 @@ pub(crate) async fn connect(
         };
     }
     Err(failure)
+}
+
+/// The end of the first of `parts` equal shares of the time until `deadline`.
+pub(super) fn share(deadline: Instant, parts: usize) -> Instant {
+    let now = Instant::now();
+    now + deadline.saturating_duration_since(now) / parts.try_into().unwrap_or(u32::MAX)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::time::timeout_at;
 
-use super::{Request, Transport};
+use super::transport::{Request, Transport};
 use crate::{Error, ErrorKind};
 
 /// How long we remember that a KME closes its connections without notice.

@@ -4,17 +4,20 @@ mod connection;
 mod endpoint;
 mod failure;
 mod target;
+mod transport;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 pub use connection::LinkInfo;
+use connection::share;
 pub(crate) use connection::{Connection, Dialer, Io, connect, resolve};
 use endpoint::Endpoint;
 pub(crate) use endpoint::WARY_TIME;
 pub(crate) use failure::{Stage, explain, find, timed_out};
 pub(crate) use target::Target;
+pub(crate) use transport::{Outcome, Request, Transport};
 
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind};
@@ -29,50 +32,6 @@ const PROBE_TIME: Duration = Duration::from_secs(3);
 pub(crate) const MAX_IDLE_CONNECTIONS: usize = 64;
 /// Firewalls drop idle connections without a word, rarely in under a minute.
 pub(crate) const MAX_IDLE_TIME: Duration = Duration::from_secs(50);
-
-/// One API's connections to one address.
-pub(crate) trait Transport: Send + Sync + 'static {
-    type Request: Request;
-    type Reply: Send;
-
-    /// Opens no connection, and needs no runtime.
-    fn new(dialer: Dialer) -> Self;
-
-    /// Sends `request` once, on a kept connection if there is one and `reuse` allows it.
-    fn exchange(
-        &self,
-        request: &Self::Request,
-        reuse: bool,
-        connect_by: Instant,
-        reply_by: Instant,
-    ) -> impl Future<Output = Outcome<Self::Reply>> + Send;
-
-    fn close_idle(&self);
-}
-
-/// How an exchange went.
-pub(crate) struct Outcome<R> {
-    /// An error means that the address has failed. A KME's refusal is a reply.
-    pub(crate) result: Result<R, Error>,
-    /// Whether it went on a kept connection.
-    pub(crate) reused: bool,
-    /// When the KME's certificate expires, if the exchange showed that.
-    pub(crate) peer_not_after: Option<SystemTime>,
-}
-
-/// What fail-over needs to know of a request.
-pub(crate) trait Request: Send + Sync + Sized + 'static {
-    /// Whether serving it twice does no harm.
-    fn is_repeatable(&self) -> bool;
-
-    /// A repeatable request, any reply to which shows that the KME is alive.
-    fn probe(&self) -> Self;
-
-    /// How long after the deadline a reply is still worth having.
-    fn grace(&self) -> Duration {
-        Duration::ZERO
-    }
-}
 
 /// The addresses of one KME, in order of preference. Never empty.
 pub(crate) struct Link<T>(Arc<[Arc<Endpoint<T>>]>);
@@ -208,10 +167,4 @@ fn probe_in_background<T: Transport>(endpoint: &Arc<Endpoint<T>>, request: &T::R
         // The endpoint records the outcome itself.
         tokio::spawn(async move { endpoint.send(&probe, deadline, deadline).await.is_ok() });
     }
-}
-
-/// The end of the first of `parts` equal shares of the time until `deadline`.
-fn share(deadline: Instant, parts: usize) -> Instant {
-    let now = Instant::now();
-    now + deadline.saturating_duration_since(now) / parts.try_into().unwrap_or(u32::MAX)
 }

@@ -15,7 +15,8 @@ use crate::Error;
 /// The largest certificate, key, CA or CRL file, in bytes.
 pub const MAX_FILE_LEN: usize = 1 << 20;
 
-const BEGIN: &str = "-----BEGIN ";
+const COPY_AGAIN: &str = "check that it is the right file. PEM needs its BEGIN and END lines, and \
+    ASCII or UTF-8 with ordinary spaces and line ends";
 const REENCRYPT: &str = "convert it with `openssl pkcs8 -topk8 -v2 aes-256-cbc -in OLD -out NEW`";
 
 pub(super) type SecretKey = Zeroizing<PrivateKeyDer<'static>>;
@@ -43,30 +44,21 @@ impl Reader<'_> {
         if bytes.len() > MAX_FILE_LEN {
             return Err(self.error("is larger than 1 MiB", "check that it is the right file"));
         }
-        let text = tidy(bytes);
-        match text.contains(BEGIN) {
-            true => self.pem(&text),
-            false => self.binary(bytes),
+        let blocks = pem::parse_many(bytes).map_err(|_| self.damaged())?;
+        match blocks.is_empty() {
+            true => self.binary(bytes),
+            false => self.pem(blocks),
         }
     }
 
-    fn pem(&self, text: &str) -> Result<Contents, Error> {
-        let damaged = || {
-            self.error(
-                "is damaged PEM",
-                "copy it again, with its BEGIN and END lines",
-            )
-        };
-        let blocks = pem::parse_many(text).map_err(|_| damaged())?;
-        if blocks.is_empty() {
-            return Err(damaged());
-        }
+    fn pem(&self, blocks: Vec<Pem>) -> Result<Contents, Error> {
+        let is_alone = blocks.len() == 1;
         let mut found = Contents::default();
         for block in blocks {
             match block.tag() {
                 "CERTIFICATE" | "X509 CERTIFICATE" | "TRUSTED CERTIFICATE" => {
                     let (certificate, _) =
-                        split_certificate(block.contents()).ok_or_else(damaged)?;
+                        split_certificate(block.contents()).ok_or_else(|| self.damaged())?;
                     found.certificates.push(certificate);
                 }
                 "X509 CRL" => found.crls.push(block.into_contents()),
@@ -74,7 +66,7 @@ impl Reader<'_> {
                     let fix = "convert it with `openssl pkcs7 -print_certs -in OLD -out NEW`";
                     return Err(self.error("is a PKCS#7 bundle", fix));
                 }
-                "CERTIFICATE REQUEST" if text.matches(BEGIN).count() == 1 => {
+                "CERTIFICATE REQUEST" if is_alone => {
                     let fix = "have the KME's CA sign it, and use the certificate that comes back";
                     return Err(self.error("is a certificate request", fix));
                 }
@@ -120,7 +112,7 @@ impl Reader<'_> {
             } else {
                 "is not PEM, DER or PKCS#12"
             };
-            return Err(self.error(flaw, "check that it is the right file"));
+            return Err(self.error(flaw, COPY_AGAIN));
         }
         Ok(found)
     }
@@ -217,6 +209,10 @@ impl Reader<'_> {
             .ok_or_else(|| self.locked())
     }
 
+    fn damaged(&self) -> Error {
+        self.error("is damaged PEM", COPY_AGAIN)
+    }
+
     fn locked(&self) -> Error {
         match self.password {
             None => self.error(
@@ -230,24 +226,6 @@ impl Reader<'_> {
     pub(super) fn error(&self, flaw: &str, fix: &str) -> Error {
         Error::config(format_args!("the {} for the KME {flaw}", self.role), fix)
     }
-}
-
-/// The text without what editors add: UTF-16, invisible characters, indentation, other line ends.
-fn tidy(bytes: &[u8]) -> Zeroizing<String> {
-    // PEM is ASCII, so it needs no decoding, even where `cat` has joined UTF-16 to UTF-8.
-    let mut text = Zeroizing::new(String::with_capacity(bytes.len()));
-    text.extend(
-        bytes
-            .iter()
-            .map(|&byte| char::from(byte))
-            .filter(|&c| c.is_ascii() && c != '\0'),
-    );
-    let lines: Vec<_> = text
-        .lines()
-        .flat_map(|line| line.split('\r'))
-        .map(str::trim_start)
-        .collect();
-    lines.join("\n").into()
 }
 
 fn split_certificate(der: &[u8]) -> Option<(CertificateDer<'static>, &[u8])> {

@@ -1,5 +1,9 @@
 //! What makes a certificate the KME's.
 
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
 use std::cmp::Reverse;
 use std::time::SystemTime;
 
@@ -10,6 +14,7 @@ use x509_parser::parse_x509_crl;
 use super::file::Reader;
 use super::{Pin, certificate};
 use crate::Error;
+use crate::error::quote;
 
 /// How we know the KME: by a CA, by a pinned key, or by both.
 ///
@@ -130,4 +135,27 @@ impl Trust {
             .filter_map(|der| certificate::parse(der));
         parsed.map(|ca| certificate::not_after(&ca)).max()
     }
+}
+
+impl FromStr for Pin {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        // Base64 may itself begin with a slash, so each prefix is tried in turn.
+        ["sha256//", "sha256/", "sha256:", ""]
+            .iter()
+            .find_map(|prefix| decode_pin(text.trim().strip_prefix(prefix)?))
+            .ok_or_else(|| {
+                Error::config(
+                    format_args!("{} is not a pin for a KME", quote(text)),
+                    "write \"sha256//\" and the base64 of the SHA-256 of its public key",
+                )
+            })
+    }
+}
+
+fn decode_pin(text: &str) -> Option<Pin> {
+    let from_hex = hex::decode(text.replace(':', "")).ok();
+    let bytes = from_hex.or_else(|| STANDARD_NO_PAD.decode(text.trim_end_matches('=')).ok())?;
+    bytes.try_into().ok().map(Pin)
 }

@@ -32,7 +32,7 @@ pub(super) struct Habits {
     /// Whether the status route has said that it does not exist.
     pub(super) lacks_status: bool,
     /// The last ambiguous refusal without its digits, what it turned out to mean, and until when.
-    verdict: Option<(String, ErrorKind, Instant)>,
+    verdict: Option<(Wording, ErrorKind, Instant)>,
     /// Whether the status route has answered, if only to say that it does not exist.
     pub(super) asked_status: bool,
     /// Whether a draw has brought keys of the size asked for.
@@ -111,9 +111,16 @@ impl Route {
     }
 }
 
-/// A refusal's text without its digits, since counts and times differ from one to the next.
-fn wording(refusal: &Error) -> String {
-    refusal.problem().replace(|c: char| c.is_ascii_digit(), "")
+/// A refusal's status, and its words without their digits, since counts and times differ from one to
+/// the next.
+type Wording = (Option<u32>, String);
+
+fn wording(refusal: &Error) -> Wording {
+    let words = refusal.kmes_words().unwrap_or_default();
+    (
+        refusal.status(),
+        words.replace(|c: char| c.is_ascii_digit(), ""),
+    )
 }
 
 /// Whether a status shows enough for a key of `bits` bits, if it shows the stock at all.

@@ -14,9 +14,8 @@ use super::{Address, Client, KeyContainer, KeyRequest, Method, Status};
 use crate::tls::Credentials;
 use crate::{Error, ErrorKind, Key, KeyBytes, KeyId};
 
-/// How long IDs are sent one at a time after a batch was "not found" although each of its keys was
-/// there. It is short, because keys that arrive late look the same.
-const SINGLES_LIFETIME: Duration = Duration::from_secs(10);
+/// How long a limit on collecting is kept. It is short, since one malformed ID looks the same.
+const COLLECT_LIMIT_LIFETIME: Duration = Duration::from_secs(10);
 
 /// One KME, at one address or several. Calls may run concurrently.
 ///
@@ -117,7 +116,7 @@ impl Kme {
                 Err(error) => error,
             };
             let mut has_keys_now = false;
-            if number == 1 && error.is_ambiguous {
+            if number == 1 && error.is_ambiguous() {
                 let (kind, has_stock) = self.settle(&error, peer, size, deadline).await;
                 // The store that the status shows may have been empty a moment before.
                 has_keys_now = has_stock && error.kind() == ErrorKind::OutOfKeys;
@@ -168,8 +167,9 @@ impl Kme {
 
     /// Collects keys of `bits` bits that `peer` drew: one result for each ID, in order.
     ///
-    /// Batches are split as the KME needs. An ID that is not found is not asked for again,
-    /// though a key may reach this KME a moment after the peer drew it.
+    /// It calls [`collect_batch`](Self::collect_batch) until a batch fails, and from then on with one
+    /// ID at a time. An ID that is not found is not asked for again, though a key may reach this KME
+    /// a moment after the peer drew it.
     pub async fn collect(
         &self,
         peer: &str,
@@ -177,36 +177,37 @@ impl Kme {
         bits: u32,
         deadline: Instant,
     ) -> Vec<Result<Key, Error>> {
-        // A KME gives each key once, so only the first mention of an ID can have it.
-        let mut seen = HashSet::new();
-        let first: Vec<bool> = ids
-            .iter()
-            .map(|id| seen.insert(id.as_str().to_ascii_lowercase()))
-            .collect();
-        let unique: Vec<KeyId> = ids
-            .iter()
-            .zip(&first)
-            .filter(|(_, first)| **first)
-            .map(|(id, _)| id.clone())
-            .collect();
-
-        let mut results = Vec::with_capacity(unique.len());
-        if let Err(error) = self
-            .collect_into(&mut results, peer, &unique, bits, deadline)
-            .await
-        {
-            results.resize_with(unique.len(), || Err(error.clone()));
+        let (mut results, mut found, mut most) = (Vec::new(), Vec::new(), MAX_BATCH);
+        while let Some(id) = ids.get(results.len()) {
+            let (earlier, rest) = ids.split_at(results.len());
+            // A KME gives each key once, so only the first mention of an ID can have it.
+            let is_new = |id: &&KeyId| {
+                !earlier
+                    .iter()
+                    .chain(found.iter().map(|key: &Key| &key.id))
+                    .any(|it| it.names_same_key(id))
+            };
+            if !is_new(&id) {
+                results.push(take(&mut found, id).ok_or_else(left_out));
+                continue;
+            }
+            let batch = Vec::from_iter(rest.iter().filter(is_new).take(most).cloned());
+            let is_single = batch.len().min(self.collect_limit()) == 1;
+            match self.collect_batch(peer, &batch, bits, deadline).await {
+                Ok(keys) => found.extend(keys),
+                Err(error) if !is_about_an_id(&error) => {
+                    let outcome = |id| take(&mut found, id).ok_or_else(|| error.clone());
+                    results.extend(rest.iter().map(outcome));
+                }
+                Err(error) if is_single => results.push(Err(error)),
+                Err(_) => most = 1,
+            }
         }
-        let mut results = results.into_iter();
-        first
-            .iter()
-            .map(|&first| {
-                first
-                    .then(|| results.next())
-                    .flatten()
-                    .unwrap_or_else(|| Err(left_out()))
-            })
-            .collect()
+        // Some KMEs word their limit as "not found".
+        if most == 1 && results.iter().all(Result::is_ok) {
+            self.habits().collect.learn_limit(1, COLLECT_LIMIT_LIFETIME);
+        }
+        results
     }
 
     /// Collects as many of the first `ids` as one request can name, and gives at least one key.
@@ -238,83 +239,15 @@ impl Kme {
             batch.truncate(size);
             was_refused = true;
         };
-        // One malformed ID looks like a batch limit too, so a limit found here is kept only
-        // briefly.
         if was_refused {
             let route = &mut self.habits().collect;
-            route.learn_limit(batch.len(), SINGLES_LIFETIME);
+            route.learn_limit(batch.len(), COLLECT_LIMIT_LIFETIME);
         }
         let keys: Vec<_> = batch.iter().filter_map(|id| take(&mut keys, id)).collect();
         match keys.is_empty() {
             true => Err(left_out()),
             false => Ok(keys),
         }
-    }
-
-    /// Appends a result for each ID. Stops at an error that all the remaining IDs would get too.
-    async fn collect_into(
-        &self,
-        results: &mut Vec<Result<Key, Error>>,
-        peer: &str,
-        ids: &[KeyId],
-        bits: u32,
-        deadline: Instant,
-    ) -> Result<(), Error> {
-        let mut size = self.habits().collect_limit();
-        let mut too_many = false;
-        while results.len() < ids.len() {
-            let rest = &ids[results.len()..];
-            let batch = &rest[..size.min(rest.len())];
-            let (mut keys, refused) = match self.dec_keys(peer, batch, bits, deadline).await {
-                Ok(keys) => (keys, false),
-                Err(error) if batch.len() == 1 => {
-                    results.push(own_failure(error)?);
-                    continue;
-                }
-                Err(error) if error.kind() == ErrorKind::KeyNotFound => (Vec::new(), true),
-                Err(error) if may_be_batch_limit(&error) => {
-                    size = self.fewer(peer, batch.len(), deadline).await;
-                    too_many = true;
-                    continue;
-                }
-                Err(error) if may_want_get(&error) || error.status() == Some(503) => {
-                    size = 1;
-                    continue;
-                }
-                Err(error) => return Err(error),
-            };
-            if std::mem::take(&mut too_many) && !refused {
-                self.habits()
-                    .collect
-                    .learn_limit(batch.len(), LIMIT_LIFETIME);
-            }
-
-            // Whatever a batch did not bring is asked for singly, to tell which ID is at fault.
-            let mut fatal: Option<Error> = None;
-            let start = results.len();
-            for id in batch {
-                let result = match (take(&mut keys, id), &fatal) {
-                    (Some(key), _) => Ok(key),
-                    (None, Some(error)) => Err(error.clone()),
-                    (None, None) if batch.len() == 1 => Err(left_out()),
-                    (None, None) => match self
-                        .dec_keys(peer, std::slice::from_ref(id), bits, deadline)
-                        .await
-                    {
-                        Ok(mut keys) => take(&mut keys, id).ok_or_else(left_out),
-                        Err(error) => own_failure(error)
-                            .unwrap_or_else(|error| Err(fatal.insert(error).clone())),
-                    },
-                };
-                results.push(result);
-            }
-            fatal.map_or(Ok(()), Err)?;
-            if refused && results[start..].iter().all(Result::is_ok) {
-                self.habits().collect.learn_limit(1, SINGLES_LIFETIME);
-                size = 1;
-            }
-        }
-        Ok(())
     }
 
     async fn enc_keys(
@@ -477,12 +410,12 @@ fn take(keys: &mut Vec<Key>, id: &KeyId) -> Option<Key> {
     })
 }
 
-/// Classifies a failed lookup: `Ok` if it concerns only this ID, `Err` if every ID would fail so.
-fn own_failure(error: Error) -> Result<Result<Key, Error>, Error> {
-    match (error.kind(), error.status()) {
-        (ErrorKind::KeyNotFound, _) | (ErrorKind::Rejected, Some(400 | 422)) => Ok(Err(error)),
-        _ => Err(error),
-    }
+/// Whether a failed lookup may be the fault of one ID, so that others could still be found.
+fn is_about_an_id(error: &Error) -> bool {
+    matches!(
+        (error.kind(), error.status()),
+        (ErrorKind::KeyNotFound, _) | (ErrorKind::Rejected, Some(400 | 422))
+    )
 }
 
 fn was_understood(outcome: &Result<KeyContainer, Error>) -> bool {

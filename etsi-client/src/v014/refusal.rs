@@ -7,7 +7,7 @@
 use serde_json::Value;
 
 use super::reply::without_bom;
-use crate::error::quote;
+use crate::error::{Refusal, quote};
 use crate::redact::redact;
 use crate::{Error, ErrorKind};
 
@@ -119,17 +119,12 @@ pub(super) fn refusal_of(
         false => by_wording(call, code, &said).unwrap_or_else(|| by_code(call, code, &said)),
     };
     let (meaning, fix) = advice(kind, code);
-    let text = match redact(&format!("{} {}", said.message, said.details), asked).trim() {
-        "" => String::new(),
-        text => format!(
-            ": {}",
-            quote(&match said.html {
-                true => Vec::from_iter(text.split_whitespace()).join(" "),
-                false => text.to_owned(),
-            })
-        ),
+    let words = match redact(&format!("{} {}", said.message, said.details), asked).trim() {
+        "" => None,
+        text if said.html => Some(quote(&Vec::from_iter(text.split_whitespace()).join(" "))),
+        text => Some(quote(text)),
     };
-    let cause = format!("the KME {meaning} (HTTP {code} to {}{text})", call.route());
+    let cause = describe(meaning, call, code.into(), words.as_deref());
     // A server that fails halfway may already have taken the keys from its store.
     let spent = call != Call::Status && kind == ErrorKind::Server && !matches!(code, 501 | 503);
     let error = Error::new(kind, cause, fix).with_status(code).spent(spent);
@@ -138,7 +133,15 @@ pub(super) fn refusal_of(
         (kind, code),
         (ErrorKind::OutOfKeys | ErrorKind::Server, 503) | (ErrorKind::Rejected, 400 | 422)
     );
-    error.ambiguous(call == Call::Draw && is_open && !says_empty)
+    error.with_refusal(Refusal {
+        words: words.map(Into::into),
+        is_ambiguous: call == Call::Draw && is_open && !says_empty,
+    })
+}
+
+fn describe(meaning: &str, call: Call, code: u32, words: Option<&str>) -> String {
+    let words = words.map(|it| format!(": {it}")).unwrap_or_default();
+    format!("the KME {meaning} (HTTP {code} to {}{words})", call.route())
 }
 
 /// Rewords a refused draw as the `kind` that the status route has shown it to be.
@@ -151,18 +154,21 @@ pub(super) fn settled(error: &Error, kind: ErrorKind) -> Error {
             "read its log, and try again later",
         ),
     };
-    let (_, reply) = error.problem().split_once(" (").unwrap_or_default();
-    error.reworded(kind, format_args!("the KME {meaning} ({reply}"), fix)
+    let code = error.status().unwrap_or_default();
+    error.reworded(
+        kind,
+        describe(meaning, Call::Draw, code, error.kmes_words()),
+        fix,
+    )
 }
 
 /// Whether a refusal of the status shows that the KME is broken. A bare 503 does not, since an
 /// empty KME may answer every route so.
 pub(super) fn shows_fault(error: &Error) -> bool {
-    let has_words = error.problem().contains('"');
     error.kind() == ErrorKind::Server
         && match error.status() {
             Some(501) => false,
-            Some(503) => has_words,
+            Some(503) => error.kmes_words().is_some(),
             _ => true,
         }
 }

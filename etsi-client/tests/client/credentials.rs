@@ -197,19 +197,20 @@ async fn pem_as_editors_save_it() {
         let marked = format!("\u{feff}{text}");
         Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes))
     };
-    let (cert, key) = clean.split_at(clean.find("-----BEGIN EC").unwrap());
+    for saved in [&format!("\u{feff}{crlf}"), clean.trim_end()] {
+        pki.write("saved", saved);
+        works(&pki, &server, "saved", None, Some("word")).await;
+    }
     for saved in [
-        format!("\u{feff}{crlf}").into_bytes(),
         clean.replace('\n', "\r").into(),
         clean.replace('\n', "\n    ").into(),
         clean.replace('\n', " \n").into(),
         clean.replace('\n', "\n\u{a0}\u{200b}").into(),
-        clean.trim_end().into(),
         utf16(&crlf),
-        [utf16(cert), key.into()].concat(),
     ] {
         pki.write("saved", saved);
-        works(&pki, &server, "saved", None, Some("word")).await;
+        let cause = "ASCII or UTF-8 with ordinary spaces and line ends";
+        fails(pki.identity("saved", None, Some("word")), Config, cause);
     }
 }
 
@@ -249,7 +250,7 @@ fn mistakes_are_named() {
         ("sae.csr", None, "certificate request"),
         ("empty", None, "is empty"),
         ("text", None, "not PEM, DER or PKCS#12"),
-        ("cut", None, "damaged"),
+        ("cut", None, "its BEGIN and END lines"),
         ("huge", None, "1 MiB"),
         ("many", None, "more than 64"),
         ("p7b", None, "-print_certs"),

@@ -243,6 +243,22 @@ async fn one_unknown_id_does_not_cost_the_rest_of_its_batch() {
 }
 
 #[tokio::test]
+async fn a_batch_is_cut_to_what_the_kme_takes_and_is_not_searched_for_an_unknown_id() {
+    let (mock, kme) = start(|request| match &request.ids()[..] {
+        [] => reply(404, "<html>Not Found</html>"),
+        [_, _, _, ..] => refuse(400, "bad request"),
+        ids if ids.contains(&"gone".into()) => refuse(400, "key not found"),
+        _ => request.serve(),
+    });
+    let batch = async |names| kme.collect_batch("bob", &ids(names), 256, later()).await;
+    let keys = batch(&["a", "A", "b", "c", "d"]).await.unwrap();
+    assert!(keys.iter().map(|key| key.id.as_str()).eq(["a", "b"]));
+    assert_eq!(kme.collect_limit(), 2);
+    fails(batch(&["c", "gone"]).await, KeyNotFound, "no such key");
+    assert_eq!(mock.summary(), "POST4 status POST2 POST2");
+}
+
+#[tokio::test]
 async fn a_batch_limit_worded_as_not_found() {
     let (mock, kme) = start(|request| match request.ids().len() {
         1 => request.serve(),

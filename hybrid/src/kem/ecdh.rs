@@ -124,7 +124,7 @@ mod tests {
             .unwrap()
             .generate(&mut scalar, &mut Vec::new())
             .unwrap();
-        let mut secret = BaseSecret::new(Group::named("qkd_p384mlkem1024").unwrap());
+        let mut secret = BaseSecret::new(Group::named("qkd_p384mlkem1024").unwrap().secret_len());
         let result = key.decapsulate(point, &mut secret);
         assert_eq!(kem.algorithm.unwrap().check(Side::Server, point), result);
         result.ok()?;

@@ -124,6 +124,7 @@ proptest! {
             store,
             announced: announced.iter().map(String::as_str).collect(),
             admission: time.map(|time| Admission { time, signature: [9; 64] }),
+            ..Trailer::default()
         };
         let bytes = trailer.encode().unwrap();
         prop_assert_eq!(Trailer::decode(&bytes), Ok(trailer));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::Ed25519KeyPair;
 use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, Limits, Mark, derive, secret_info};
-use qkdkem_hybrid::trailer::{Admission, Extensions, Offer, Position};
+use qkdkem_hybrid::trailer::{Admission, Offer, Position};
 use qkdkem_hybrid::{Group, ShareDigest, Trailer};
 
 use crate::{QKD_KEY, group};
@@ -110,23 +110,17 @@ fn trailers() {
 }
 
 #[test]
-fn extensions() {
+fn lost_keys_kept_streams_and_expansion() {
     let digest = ShareDigest::new(group("qkd_x25519mlkem768"), &[0xcc; 1216]);
-    let hello = |name, fill: &dyn Fn(&mut Extensions<'_>)| {
-        let (alice, mut extensions) = (
-            Trailer {
-                sender: "alice",
-                ..Trailer::default()
-            },
-            Extensions::default(),
-        );
-        fill(&mut extensions);
-        let bytes = alice.encode_with_extensions(&extensions).unwrap();
+    let hello = |name, fill: &dyn Fn(&mut Trailer<'_>)| {
+        let mut alice = Trailer {
+            sender: "alice",
+            ..Trailer::default()
+        };
+        fill(&mut alice);
+        let bytes = alice.encode().unwrap();
         assert_vector(name, &bytes);
-        assert_eq!(
-            Trailer::decode_with_extensions(&bytes),
-            Ok((alice, extensions))
-        );
+        assert_eq!(Trailer::decode(&bytes), Ok(alice));
     };
     hello("hello, lost key", &|it| {
         (it.missing, it.loss_proofs) = (vec!["k-1"], vec![digest.loss_proof(&QKD_KEY)])
@@ -175,14 +169,10 @@ fn extensions() {
         sender: "bob",
         key_id: Some(KEY_ID),
         key_tag: Some(digest.key_tag(&*input)),
+        grant: Some(grant),
         ..Trailer::default()
     };
-    let mut extensions = Extensions::default();
-    extensions.grant = Some(grant);
-    let bytes = reply.encode_with_extensions(&extensions).unwrap();
+    let bytes = reply.encode().unwrap();
     assert_vector("reply, expansion", &bytes);
-    assert_eq!(
-        Trailer::decode_with_extensions(&bytes),
-        Ok((reply, extensions))
-    );
+    assert_eq!(Trailer::decode(&bytes), Ok(reply));
 }

@@ -14,7 +14,7 @@ fn settings_can_be_made_in_code() {
     let text = alice.site.settings(Api::Etsi014);
     let mut settings = Settings::parse(&text, &alice.file("absent")).unwrap();
     settings.log.audit = Some(alice.file("jsonl"));
-    settings.kme.as_mut().unwrap().timeout *= 15;
+    settings.kmes[0].timeout *= 15;
     settings.timeout *= 15;
     let qkd = Qkd::new(settings).unwrap();
     assert_eq!(lab.counts().connections(), 0);

@@ -1,5 +1,6 @@
 //! The messages on the agent's socket. `docs/protocol.md` specifies them.
 
+pub use qkdkem_engine::Hello;
 pub use qkdkem_engine::Terms;
 use qkdkem_hybrid::{Group, KEY_ONLY, QKD_KEY_LEN, ShareDigest};
 use zeroize::Zeroizing;
@@ -14,17 +15,6 @@ const ON_TERMS: u8 = 5;
 pub const MAX_REQUEST: usize = 32 << 10;
 /// The most bytes in a reply. Only a status with thousands of peers comes near.
 pub const MAX_REPLY: usize = 32 << 20;
-
-/// What the key supply knows of a client's share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hello<'a> {
-    /// The group.
-    pub group: &'static Group,
-    /// The digest of the share's base.
-    pub digest: ShareDigest,
-    /// The rest of the share.
-    pub suffix: &'a [u8],
-}
 
 /// From a provider or `qkdkem status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,9 +16,8 @@ use crate::{Error, PlainHost, Reason, Settings};
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// Its version. The first release does not say.
-    #[serde(default)]
-    pub version: Option<String>,
+    /// Its version.
+    pub version: String,
     /// Its SAE ID.
     pub sae_id: String,
     /// The addresses in its `[kme]`.
@@ -26,13 +25,10 @@ pub struct Status {
     /// Why a KME counts as down, if any does.
     pub kme_error: Option<String>,
     /// Each KME that has a peer, by its label.
-    #[serde(default)]
     pub kmes: BTreeMap<String, KmeStatus>,
     /// The peers for which a KME refuses this host or the peer's name, and why.
-    #[serde(default)]
     pub refusals: BTreeMap<String, String>,
     /// Why the audit log is behind or has a gap, if so.
-    #[serde(default)]
     pub audit_error: Option<String>,
     /// Its metrics. Of a histogram there are the `_sum` and the `_count`.
     pub samples: Vec<Sample>,
@@ -83,19 +79,6 @@ impl Status {
             .fold(0.0, |sum, sample| sum + sample.value)
     }
 
-    /// An older agent has one KME, and does not list it.
-    fn with_kmes(mut self) -> Self {
-        if self.kmes.is_empty() {
-            let kme = KmeStatus {
-                sae_id: self.sae_id.clone(),
-                addresses: self.kme.clone(),
-                error: self.kme_error.clone(),
-            };
-            self.kmes.insert(DEFAULT_KME.into(), kme);
-        }
-        self
-    }
-
     /// Why the agent is not healthy: a peer can get no key, or keys go unrecorded.
     pub fn obstacle(&self) -> Option<String> {
         self.lack_of_keys().or_else(|| self.audit_error.clone())
@@ -140,7 +123,7 @@ pub fn status(settings: &Settings) -> Result<Status, Error> {
     let client = Client::new(Address::new(agent, settings.timeout, Arc::new(PlainHost)));
     let call = client.send(Request::Status, None)?;
     call.receive(|reply, _| match reply {
-        Reply::Status(json) => serde_json::from_slice(json).ok().map(Status::with_kmes),
+        Reply::Status(json) => serde_json::from_slice(json).ok(),
         _ => None,
     })
 }
@@ -201,10 +184,10 @@ impl Agent {
             (kme.label.clone(), status)
         });
         Status {
-            version: Some(env!("CARGO_PKG_VERSION").into()),
+            version: env!("CARGO_PKG_VERSION").into(),
             sae_id: settings.sae_id.clone(),
             kme: settings
-                .kme
+                .kme(DEFAULT_KME)
                 .iter()
                 .flat_map(|kme| kme.api.addresses())
                 .collect(),

@@ -141,7 +141,7 @@ impl Driver {
         caller: &Caller,
     ) -> Result<(Vec<u8>, KeyBytes), Error> {
         let (_, done) = self.step(caller, |engine, now| {
-            engine.answer(hello.into(), terms, date(), now)
+            engine.answer(hello, terms, date(), now)
         })?;
         Ok((done.suffix, key_bytes(done.key)?))
     }
@@ -160,7 +160,7 @@ impl Driver {
             .filter(|it| Arc::ptr_eq(&it.driver, self));
         let reserved = ours.and_then(|it| it.id.take());
         let (_, done) = self.step(caller, |engine, now| {
-            engine.finish(hello.into(), reserved, reply, terms, now)
+            engine.finish(hello, reserved, reply, terms, now)
         })?;
         key_bytes(done.key)
     }
@@ -414,20 +414,4 @@ fn panicked(error: JoinError) -> Failure {
 fn key_bytes(key: Option<Slot>) -> Result<KeyBytes, Error> {
     let missing = || Error::new(Reason::Internal, "the engine gave no key");
     Ok(key.ok_or_else(missing)?.read())
-}
-
-impl<'a> From<Hello<'a>> for engine::Hello<'a> {
-    fn from(
-        Hello {
-            group,
-            digest,
-            suffix,
-        }: Hello<'a>,
-    ) -> Self {
-        Self {
-            group,
-            digest,
-            suffix,
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! Settings from the environment variables of the reference provider.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -8,18 +9,14 @@ use etsi_client::v004::Qos;
 use qkdkem_hybrid::Group;
 
 use super::flows::no_server_flow_in_004;
-use super::{Api, DEFAULT_KME, Environment, Flow, KmeSettings, PeerSettings, Settings};
+use super::site::Roles;
+use super::{Api, DEFAULT_KME, Flow, KmeSettings, PeerSettings, Settings};
 use crate::{Error, Reason};
 
 const PLAINTEXT: &str = "QKDKEM_DANGER_ALLOW_PLAINTEXT";
 
-/// The reference draws as the "master" and collects as the "slave", each at a KME of its own.
-/// A process needs only the variables of the role that it plays.
-#[derive(Clone, Debug)]
-pub(super) struct Roles {
-    pub(super) master: Result<KmeSettings, Error>,
-    pub(super) slave: Result<KmeSettings, Error>,
-}
+/// Reads an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 /// `None` if no variable names a KME.
 pub(super) fn settings(environment: Environment<'_>) -> Option<Result<Settings, Error>> {
@@ -50,7 +47,7 @@ impl Variables<'_> {
         };
         let mut settings = self.between("QKD_MASTER_SAE", "QKD_SLAVE_SAE")?;
         settings.flow = self.flow()?.unwrap_or(Flow::Server);
-        settings.kme = Some(
+        settings.kmes.push(
             roles
                 .master
                 .clone()
@@ -115,7 +112,7 @@ impl Variables<'_> {
             let fix = format!("set {} for TLS, or {PLAINTEXT}=ON", names.join(", "));
             return Err(invalid("QKD_DEST_URI", format!("{danger}; {fix}")));
         }
-        settings.kme = Some(KmeSettings {
+        settings.kmes.push(KmeSettings {
             sae_id: settings.sae_id.clone(),
             cert: cert?,
             key: key?,

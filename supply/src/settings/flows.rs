@@ -7,7 +7,7 @@ impl Settings {
     pub fn has_flow(&self, peer: &PeerSettings, flow: Flow) -> bool {
         let opens_streams =
             |kme: &KmeSettings| matches!(kme.api, Api::V004(..)) && !kme.keeps_streams;
-        flow == Flow::Client || !self.kme_of(peer).is_some_and(opens_streams)
+        flow == Flow::Client || !self.kme(&peer.kme).is_some_and(opens_streams)
     }
 
     /// Describes the peers that a mix of KMEs puts out of reach, as a TLS client or as a server.
@@ -23,7 +23,7 @@ impl Settings {
                 first.sae_id
             ));
         }
-        for kme in self.kmes() {
+        for kme in &self.kmes {
             if self.peers_at(kme).all(|it| self.has_flow(it, Flow::Server)) {
                 continue;
             }

@@ -15,7 +15,7 @@ use crate::{Error, Reason};
 pub const DEFAULT_KME: &str = "default";
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(2);
-pub(super) const MAX_KEY_AGE: Duration = Duration::from_secs(60);
+const MAX_KEY_AGE: Duration = Duration::from_secs(60);
 const MAX_HELD_AGE: Duration = Duration::from_secs(3600);
 
 /// How to reach a KME.
@@ -238,6 +238,19 @@ pub(crate) fn section(label: &str) -> String {
     match label {
         DEFAULT_KME => "kme".into(),
         name => format!("kmes.{name}"),
+    }
+}
+
+impl Error {
+    /// Says which KME this is about, unless it is that of `[kme]`.
+    pub(crate) fn at_kme(self, label: &str) -> Self {
+        match label {
+            DEFAULT_KME => self,
+            _ => Self::new(
+                self.reason(),
+                format!("[{}] {}", section(label), self.detail()),
+            ),
+        }
     }
 }
 

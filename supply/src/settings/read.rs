@@ -35,32 +35,19 @@ fn read_limited(path: &Path) -> io::Result<Zeroizing<Vec<u8>>> {
     Ok(bytes)
 }
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes `\n`.
+/// Reads UTF-8, or UTF-16 with a byte-order mark.
 pub(crate) fn read_text(path: &Path) -> Result<Zeroizing<String>, String> {
     let bytes = read_bytes(path)?;
-    let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
+    let (text, _, is_malformed) = UTF_8.decode(&bytes);
     let text = Zeroizing::new(text.into_owned());
-    // DOS editors end a file with Ctrl-Z, which in UTF-16 is half a character.
-    let is_padding = |c| matches!(c, '\x1a' | '\0') || (c == '\u{fffd}' && encoding != UTF_8);
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .trim_end_matches(is_padding);
-    // UTF-16 without its mark is valid UTF-8, with a NUL in its first character.
-    let is_unmarked = bytes.first_chunk::<2>().is_some_and(|it| it.contains(&0));
-    let flaw = text.find('\u{fffd}').filter(|_| is_malformed);
-    if let Some(at) = is_unmarked.then_some(0).or(flaw) {
-        let (path, line) = (path.display(), text[..at].split('\n').count());
+    if is_malformed {
+        let good = text.split('\u{fffd}').next().unwrap_or_default();
+        let (path, line) = (path.display(), good.split('\n').count());
         return Err(format!(
             "{path}:{line}: this is not UTF-8 text (save the file as UTF-8)"
         ));
     }
-    let mut clean = Zeroizing::new(String::with_capacity(text.len() + 1));
-    for line in text.split('\n') {
-        let lines = line.trim_end_matches('\r').split('\r');
-        clean.extend(lines.flat_map(|line| [line, "\n"]));
-    }
-    clean.pop();
-    Ok(clean)
+    Ok(text)
 }
 
 pub(super) fn others_can_read(path: &Path) -> bool {

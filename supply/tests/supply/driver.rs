@@ -240,7 +240,7 @@ fn services_on_one_host_keep_their_own_only_peers() {
 
         // Carol answers a hello from which she has cut what she does not like.
         let exchange = for_bob.start(triple()).unwrap();
-        let hello = rewrite(Side::Client, exchange.share(), |_| {});
+        let hello = rewrite(Side::Client, exchange.share(), |it| it.servers.clear());
         let (reply, _) = carol.answer(triple(), &hello).unwrap();
         let error = for_bob.finish(&exchange, &reply).unwrap_err();
         assert_eq!((error.reason(), lab.keys()), (Reason::OtherPeer, (1, 0)));
@@ -274,10 +274,7 @@ fn only_a_service_that_retransmits_says_so_in_its_signed_hello() {
                 .unwrap()
                 .hello;
             let suffix = triple().split(Side::Client, &hello).unwrap().suffix;
-            Trailer::decode_with_extensions(suffix)
-                .unwrap()
-                .1
-                .is_retransmitted
+            Trailer::decode(suffix).unwrap().is_retransmitted
         });
         assert_eq!(says_so, [false, true]);
     }

@@ -98,8 +98,8 @@ fn etsi_004_never_falls_back_to_plain_tcp() {
 
     let kme = find(ETSI_004, &[("QKD_QOS_TTL", "60"), (consent, "1")])
         .unwrap()
-        .kme
-        .unwrap();
+        .kmes
+        .remove(0);
     assert_eq!(kme.api.addresses(), ["tcp://kme.example:25575"]);
     assert!(matches!(kme.api, Api::V004(_, qos) if qos.ttl_s == 60));
 
@@ -109,7 +109,7 @@ fn etsi_004_never_falls_back_to_plain_tcp() {
         ("SERVER_CERT_PEM", "/s.pem"),
     ];
     assert_eq!(
-        find(ETSI_004, &tls).unwrap().kme.unwrap().api.addresses(),
+        find(ETSI_004, &tls).unwrap().kmes[0].api.addresses(),
         ["tls://kme.example:25575"]
     );
     assert!(

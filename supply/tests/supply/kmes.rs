@@ -35,13 +35,13 @@ kme_sae_id = "2"
 fn each_peer_has_its_kme_and_the_longest_timeout_holds_for_the_host() {
     let settings = parse(HUB).unwrap();
     let links = settings.peers.iter().map(|peer| {
-        let kme = settings.kme_of(peer).unwrap();
+        let kme = settings.kme(&peer.kme).unwrap();
         (&*kme.sae_id, &*peer.kme_sae_id, kme.timeout.as_millis())
     });
     assert_eq!(Vec::from_iter(links), [("hub", "2", 500), ("1", "2", 1500)]);
     assert_eq!(settings.timeout, Duration::from_millis(1500));
 
-    let error = settings.named_kmes["north"].credentials().err().unwrap();
+    let error = settings.kme("north").unwrap().credentials().err().unwrap();
     assert!(error.detail().starts_with("kmes.north.cert: "), "{error}");
 }
 

@@ -36,7 +36,7 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<String, Error> {
 #[test]
 fn values_defaults_and_relative_paths() {
     let settings = parse(CLEAN).unwrap();
-    let kme = settings.kme.as_ref().unwrap();
+    let kme = &settings.kmes[0];
     assert_eq!(
         (&settings.sae_id[..], &settings.peers[0].sae_id[..]),
         ("alice", "bob")
@@ -50,7 +50,7 @@ fn values_defaults_and_relative_paths() {
         ["/site/ca.pem", "/keys/alice.pem"].map(Path::new)
     );
     assert_eq!(
-        [settings.timeout, settings.max_key_age],
+        [settings.timeout, kme.max_key_age],
         [1500, 60_000].map(Duration::from_millis)
     );
     assert_eq!(
@@ -72,10 +72,8 @@ fn a_file_as_people_save_or_type_it_means_the_same() {
     };
     let variants = [
         CLEAN.replace('\n', "\r\n"),
-        CLEAN.replace('\n', "\r"),
-        CLEAN.replace('\n', "\r\r\n"),
         CLEAN.replace('\n', " \t\n  "),
-        format!("\u{feff}{CLEAN}\x1a"),
+        format!("\u{feff}{CLEAN}"),
         CLEAN.trim_end().into(),
         CLEAN.replace('"', "'"),
         CLEAN.replace(":8443", ":8443/"),
@@ -95,8 +93,7 @@ fn a_file_as_people_save_or_type_it_means_the_same() {
     let variants = variants
         .map(String::into_bytes)
         .into_iter()
-        .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)])
-        .chain([[utf16(u16::to_le_bytes), vec![0x1a]].concat()]);
+        .chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]);
     for variant in variants {
         assert_eq!(
             load(&variant),
@@ -156,6 +153,18 @@ fn a_mistake_is_named_with_its_line_and_fix() {
             "this is an openssl.cnf",
         ),
         ("flow =", "# \0\nflow =", "a NUL byte"),
+        (
+            "\nflow =",
+            "\rflow =",
+            ":1: carriage return must be followed by newline",
+        ),
+        ("\nflow =", "\r\r\nflow =", "end each line with LF or CRLF"),
+        ("= 4\n", "= 4\n\x1a", "a stray CR or Ctrl-Z"),
+        (
+            "flow =",
+            "flow = \"server\"\nflow =",
+            ":3: duplicate key; keep only one of the two",
+        ),
         ("flow =", "; flow =", "a comment starts with #"),
         (
             "[kme]",
@@ -253,7 +262,7 @@ fn what_is_not_a_settings_file_is_refused_at_once() {
     let message = |bytes: &[u8]| load(bytes).unwrap_err().to_string();
     assert!(message(&vec![b'#'; (1 << 20) + 1]).contains("limit of 1 MiB"));
     assert!(message(b"sae_id = \"a\"\n# caf\xe9\n").contains("qkdkem.toml:2: this is not UTF-8"));
-    assert!(message(b"s\0a\0e\0").contains("qkdkem.toml:1: this is not UTF-8"));
+    assert!(message(b"s\0a\0e\0").contains("this is not UTF-8"));
     for (path, cause) in [
         ("/", "not a regular file"),
         ("/dev/zero", "not a regular file"),
@@ -273,7 +282,10 @@ fn a_token_file_may_have_anything_after_its_first_line() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "secret\n\0rest").unwrap();
     let line = format!("[kme]\ntoken_file = {:?}", file.path());
-    let kme = parse(&CLEAN.replace("[kme]", &line)).unwrap().kme.unwrap();
+    let kme = parse(&CLEAN.replace("[kme]", &line))
+        .unwrap()
+        .kmes
+        .remove(0);
     assert_eq!(*kme.token().unwrap().unwrap(), "secret");
 }
 
@@ -339,10 +351,7 @@ fn held_keys_last_an_hour_unless_the_file_limits_the_age_of_keys() {
         let text = CLEAN.replace("[kme]", &format!("[kme]\n{kme}"));
         let settings = parse(&format!("{text}[pool]\n{pool}")).unwrap();
         assert_eq!(settings.pool.min_keys, 0);
-        let ages = (
-            settings.kme.unwrap().max_held_age,
-            settings.pool.max_held_age,
-        );
+        let ages = (settings.kmes[0].max_held_age, settings.pool.max_held_age);
         (ages.0.as_secs(), ages.1.map(|it| it.as_secs()))
     };
     assert_eq!(held("", ""), (3600, None));

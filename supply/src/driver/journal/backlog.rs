@@ -6,10 +6,23 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::disk::{Disk, PATIENCE};
-use super::{MAX_QUEUED, Urgency};
 use crate::audit::{self, Audit};
 use crate::sink::Unfinished;
 use crate::sync::lock;
+
+/// The most lines that wait for the disk, in each log.
+pub(super) const MAX_QUEUED: usize = 65_536;
+
+/// What the thread that has an audit line does about it, while the disk is healthy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// It writes the line, which is cheaper than waking the log's thread.
+    Write,
+    /// It waits a short while for the log's thread to write it.
+    Await,
+    /// It goes on.
+    Later,
+}
 
 /// One write takes lines up to this many bytes, which a pipe never splits.
 const MAX_WRITE: usize = nix::libc::PIPE_BUF;

@@ -15,27 +15,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use self::backlog::Backlog;
+pub(super) use self::backlog::Urgency;
+use self::backlog::{Backlog, MAX_QUEUED};
 use self::tally::Tally;
 use super::thread;
 use crate::Error;
 use crate::audit::Audit;
 use crate::log::Line;
 use crate::sync::lock;
-
-/// The most lines that wait for the disk, in each log.
-const MAX_QUEUED: usize = 65_536;
-
-/// What the thread that has an audit line does about it, while the disk is healthy.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Urgency {
-    /// It writes the line, which is cheaper than waking the log's thread.
-    Write,
-    /// It waits a short while for the log's thread to write it.
-    Await,
-    /// It goes on.
-    Later,
-}
 
 pub(super) struct Journal {
     jobs: Sender<Job>,

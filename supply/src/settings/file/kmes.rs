@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{DAY, File, MILLISECOND, optional};
 use crate::Error;
-use crate::settings::shape::{Kme, List, Text, Top};
+use crate::settings::shape::{Kme, List, QosTable, Text, Top};
 use crate::settings::{Api, DEFAULT_KME, KmeSettings, Settings, section};
 
 const MAX_KMES: usize = 256;
@@ -20,20 +20,21 @@ impl File<'_> {
                 return Err(self.error(id.span(), mistake));
             }
             // Without `url`, the section still says how long a provider waits for its agent.
-            let [timeout, max_key_age] = self.times(table)?;
+            let [timeout, _] = self.times(table)?;
             timeouts.extend(timeout);
-            settings.max_key_age = max_key_age.unwrap_or(settings.max_key_age);
-            settings.kme = optional(&table.url, |url| {
+            let kme = optional(&table.url, |url| {
                 self.kme(DEFAULT_KME, url, table, settings)
             })?;
+            settings.kmes.extend(kme);
         }
-        let mut named = Vec::from_iter(&top.kmes);
-        named.sort_by_key(|(name, _)| name.span().start);
-        for (name, table) in named {
+        for (name, table) in top.kmes.iter().flat_map(|it| &it.0) {
             let kme = self.named_kme(name, table, settings)?;
-            settings.named_kmes.insert(kme.label.clone(), kme);
+            settings.kmes.push(kme);
         }
-        timeouts.extend(settings.kmes().map(|kme| kme.timeout));
+        settings
+            .kmes
+            .sort_by_key(|kme| (kme.label != DEFAULT_KME, kme.label.clone()));
+        timeouts.extend(settings.kmes.iter().map(|kme| kme.timeout));
         settings.timeout = timeouts.into_iter().max().unwrap_or(settings.timeout);
         Ok(())
     }
@@ -52,7 +53,7 @@ impl File<'_> {
             format!(
                 "{label:?} cannot name a KME; use 1 to {MAX_NAME_LEN} of A-Z, a-z, 0-9, - and _"
             )
-        } else if settings.kmes().count() == MAX_KMES {
+        } else if settings.kmes.len() == MAX_KMES {
             format!(
                 "there are more KMEs than the limit of {MAX_KMES}; spread them over several hosts"
             )
@@ -94,7 +95,7 @@ impl File<'_> {
             key: file(&table.key)?,
             password_file: file(&table.password_file)?,
             token_file: file(&table.token_file)?,
-            danger_allow_repeated_keys: table.danger_allow_repeated_keys,
+            danger_allow_repeated_keys: table.danger_allow_repeated_keys == Some(true),
             ..defaults
         };
         if let (Some(crl), None) = (&table.crl, &table.ca) {
@@ -103,7 +104,7 @@ impl File<'_> {
         }
         if let Some(danger) = kme
             .plaintext_danger()
-            .filter(|_| !table.danger_allow_plaintext)
+            .filter(|_| table.danger_allow_plaintext != Some(true))
         {
             let fix = format!(
                 "use tls://, or add danger_allow_plaintext = true under [{}]",
@@ -130,7 +131,14 @@ impl File<'_> {
                 .any(|scheme| url.trim().starts_with(scheme))
         };
         match is_004 {
-            Some(true) => Ok(Api::V004(self.list(url)?, table.qos.complete())),
+            Some(true) => Ok(Api::V004(
+                self.list(url)?,
+                table
+                    .qos
+                    .as_ref()
+                    .map(QosTable::complete)
+                    .unwrap_or_default(),
+            )),
             _ if url.get_ref().0.iter().any(looks_004) => {
                 let section = section(label);
                 let mistake =

@@ -14,7 +14,10 @@ use qkdkem_hybrid::trailer::MAX_ID_LEN;
 use toml::Spanned;
 
 use super::shape::{Agent, Budget, Expansion, List, Log, Pool, Text, Top};
-use super::{AgentSettings, Level, LogSettings, PoolSettings, Rate, Settings, hints};
+use super::{
+    AgentSettings, DEFAULT_KME, Level, LogSettings, PoolSettings, Rate, Settings, hints,
+    toml_reader,
+};
 use crate::{Error, Reason};
 
 const MAX_LIST: usize = 16;
@@ -26,13 +29,9 @@ pub(super) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
     // Daemons change directory after reading their settings.
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let file = File { text, path: &path };
-    let top = toml::from_str(text).map_err(|error| {
-        let span = error.span().unwrap_or_default();
-        let line = text
-            .split('\n')
-            .nth(file.line(&span) - 1)
-            .unwrap_or_default();
-        file.error(span, hints::explain(error.message(), line))
+    let top = toml_reader::read(text).map_err(|mistake| {
+        let explanation = hints::explain(&mistake, text);
+        file.error(mistake.span(), explanation)
     })?;
     file.settings(top)
 }
@@ -62,14 +61,14 @@ impl File<'_> {
         }
         settings.expansion = optional(&top.expansion, |table| self.expansion(table))?;
 
-        let only_names_an_agent = settings.agent.is_some() && !settings.has_kme();
+        let only_names_an_agent = settings.agent.is_some() && settings.kmes.is_empty();
         let missing = match () {
             () if only_names_an_agent => return Ok(settings),
             () if settings.sae_id.is_empty() => {
                 "`sae_id`; add this host's name at its KME, at the top"
             }
-            () if !settings.has_kme() => "`url` under [kme]; add the KME's address",
-            () if top.kme.is_some() && settings.kme.is_none() => {
+            () if settings.kmes.is_empty() => "`url` under [kme]; add the KME's address",
+            () if top.kme.is_some() && settings.kme(DEFAULT_KME).is_none() => {
                 "`url` under [kme], and other KMEs inherit nothing from it; add one, or remove the section"
             }
             () if settings.peers.is_empty() => "[[peer]]; add one with the other end's `sae_id`",

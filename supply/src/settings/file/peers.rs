@@ -19,7 +19,7 @@ impl File<'_> {
         let mut owners = HashMap::new();
         for table in top.peer.iter().flat_map(|peers| &peers.0) {
             let peer = self.peer(table, settings)?;
-            if let Some(kme) = settings.kme_of(&peer) {
+            if let Some(kme) = settings.kme(&peer.kme) {
                 let id = &peer.kme_sae_id;
                 let owner = match *id == kme.sae_id {
                     true => Some("this host".to_owned()),
@@ -69,10 +69,10 @@ impl File<'_> {
         let named = table.kme.as_ref();
         let label = named.map_or(DEFAULT_KME, |name| name.get_ref().trim());
         // A file without any KME is either for a provider with an agent, or refused later.
-        if !settings.has_kme() || settings.kmes().any(|kme| kme.label == label) {
+        if settings.kmes.is_empty() || settings.kmes.iter().any(|kme| kme.label == label) {
             return Ok(label.to_owned());
         }
-        let choices = Vec::from_iter(settings.kmes().map(|kme| format!("{:?}", kme.label)));
+        let choices = Vec::from_iter(settings.kmes.iter().map(|kme| format!("{:?}", kme.label)));
         let choices = choices.join(" or ");
         let mistake = match label {
             DEFAULT_KME => format!(
@@ -105,7 +105,7 @@ impl File<'_> {
         // The section to blame, if no peer has the server flow.
         let obstacle = first
             .filter(|_| settings.peers.iter().all(lacks_server_flow))
-            .and_then(|peer| Some(settings.kme_of(peer)?.section()));
+            .and_then(|peer| Some(settings.kme(&peer.kme)?.section()));
         if first.is_some() {
             settings.flow = Flow::Client;
         }
