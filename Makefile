@@ -26,7 +26,7 @@ test:
 	-scripts/compat.sh build
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --no-fail-fast
 
-# Checks the programs and the crates' public API against the release. See docs/architecture.md.
+# Checks the programs and the two public crates' APIs against the release. See docs/architecture.md.
 test-compat: test-api
 	scripts/setup.sh test
 	$(CARGO) build $(EVERYTHING)
@@ -76,7 +76,7 @@ deny:
 	scripts/setup.sh deny
 	PATH="$$PATH:$(QKDKEM_CACHE)/deny/bin" scripts/deny.sh
 
-# FUZZ_TARGETS picks some of the files in fuzz/, and FUZZ_SECONDS is the time for each.
+# FUZZ_TARGETS picks some of the files in tests/fuzz/, and FUZZ_SECONDS is the time for each.
 fuzz:
 	scripts/setup.sh build fuzz
 	scripts/fuzz.sh $(FUZZ_TARGETS)
@@ -115,7 +115,7 @@ PLUGIN := libstrongswan-qkdkem.so
 
 strongswan: build
 	$(if $(STRONGSWAN_SOURCE),,scripts/setup.sh strongswan)
-	strongswan/link.sh "$(or $(STRONGSWAN_SOURCE),$(QKDKEM_CACHE)/strongswan/system)" \
+	adapters/strongswan/link.sh "$(or $(STRONGSWAN_SOURCE),$(QKDKEM_CACHE)/strongswan/system)" \
 		$(TARGET_DIR)/release $(TARGET_DIR)/release/$(PLUGIN)
 
 install-strongswan: $(if $(SUDO_USER),,strongswan)

@@ -69,7 +69,8 @@ install_files() {
     put_all "$share/qkdkem/prometheus" "$source"/packaging/prometheus/*
     put_all "$share/doc/qkdkem" "$source"/README.md "$source"/CHANGELOG.md "$source"/LICENSE-*
     put_all "$share/doc/qkdkem/docs" "$source"/docs/*.md
-    put_all "$share/doc/qkdkem/recipes" "$source"/recipes/*.*
+    put_all "$share/doc/qkdkem/recipes" "$source"/cli/recipes/*.*
+    sed -i 's|(\.\./cli/recipes/|(../recipes/|' "$DESTDIR$share/doc/qkdkem/docs"/*.md
     sort -u -o "$manifest" "$manifest"
 }
 

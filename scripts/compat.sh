@@ -2,10 +2,9 @@
 # Takes the release that tests/compat/released-commit names from git history.
 #
 #   scripts/compat.sh build   builds its module and command into $QKDKEM_CACHE, once
-#   scripts/compat.sh api     checks that the library crates still have its public API
+#   scripts/compat.sh api     checks that etsi-client and qkdkem-rustls still have its public API
 set -euo pipefail
 cd "$(dirname "$0")/.."
-checkout=$PWD
 commit=$(<tests/compat/released-commit)
 cache=$(realpath -m "${QKDKEM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/qkdkem}")
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
@@ -49,7 +48,7 @@ build() {
   mv -T "$work/out" "$released" || [[ -d $released ]]
 }
 
-# describe DIR has rustdoc describe this workspace's libraries in JSON, in DIR/doc. Left to itself,
+# describe DIR has rustdoc describe the two public crates in JSON, in DIR/doc. Left to itself,
 # cargo-semver-checks would compile all dependencies anew for each crate of each version.
 describe() {
   # JSON is a nightly feature. Only rustdoc is told so, since build scripts would notice and run again.
@@ -57,8 +56,7 @@ describe() {
     '-Z unstable-options --output-format json --document-private-items --document-hidden-items --cap-lints allow' \
     >"$source/rustdoc"
   chmod +x "$source/rustdoc"
-  RUSTDOC=$source/rustdoc "$cargo" doc --quiet --workspace --exclude qkdkem-tests --exclude qkdkem-module \
-    --lib --no-deps --features research --target-dir "$1" "${@:2}"
+  RUSTDOC=$source/rustdoc "$cargo" doc --quiet -p etsi-client -p qkdkem-rustls --lib --no-deps --target-dir "$1" "${@:2}"
 }
 
 api() {
@@ -67,17 +65,7 @@ api() {
   # Nothing here is linked, so the checkout's compiled dependencies can be shared. The release gets
   # a version number of its own, which gives its artifacts other names than the checkout's.
   export CARGO_BUILD_BUILD_DIR=$target CARGO_TARGET_DIR=$source/target
-  sed -i -E -e 's/^version = ".*"/version = "0.0.0"/' \
-    -e "s|\{ path = \"([^\"]+)\", version = \"[^\"]+\"|{ path = \"$checkout/\1\"|" "$source/Cargo.toml"
-  cp Cargo.lock "$source"
-
-  # Each released crate now depends on the checkout's libraries. As in `make lint`, the fuzz
-  # targets need no libFuzzer.
-  (cd "$source" && CUSTOM_LIBFUZZER_PATH=./libunused.a \
-    "$cargo" check --workspace --features research,fuzz --all-targets) ||
-    fail "code that was written for the release no longer compiles; restore the API that it uses"
-
-  # That code does not use every public name.
+  sed -i -E -e 's/^version = ".*"/version = "0.0.0"/' -e 's/(\{ path = "[^"]+"), version = "[^"]+"/\1/' "$source/Cargo.toml"
   (cd "$source" && describe "$source/old")
   describe "$source/new" --locked
   # By the version numbers alone, a step such as 0.1 to 0.2 could break anything. --release-type

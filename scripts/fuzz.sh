@@ -14,7 +14,7 @@ work=$PWD/target/fuzz
 fuzz() {
     command=$1
     shift
-    cargo fuzz "$command" --fuzz-dir fuzz/.package --target-dir "$work" --features fuzz \
+    cargo fuzz "$command" --fuzz-dir tests/fuzz/.package --target-dir "$work" --features fuzz \
         --sanitizer none --codegen-units 16 "$@"
 }
 
@@ -35,12 +35,12 @@ seed_credentials() (
 )
 
 # shellcheck disable=SC2046 # The names have no spaces.
-[ $# -gt 0 ] || set -- $(cargo fuzz list --fuzz-dir fuzz/.package)
+[ $# -gt 0 ] || set -- $(cargo fuzz list --fuzz-dir tests/fuzz/.package)
 fuzz build
 for target; do
     corpus=$work/corpus/$target
     mkdir -p "$corpus"
-    [ ! -d "fuzz/seeds/$target" ] || cp "fuzz/seeds/$target"/* "$corpus"
+    [ ! -d "tests/fuzz/seeds/$target" ] || cp "tests/fuzz/seeds/$target"/* "$corpus"
     [ "$target" != credentials ] || seed_credentials "$corpus"
     echo "Fuzzing $target"
     fuzz run "$target" "$corpus" -- -max_total_time="${FUZZ_SECONDS:-30}" -timeout=10 \

@@ -27,7 +27,7 @@ PARTS = [
     "random",
 ]
 
-# A file under engine/src, text that it has exactly once, and what replaces that.
+# A file under core/engine/src, text that it has exactly once, and what replaces that.
 Edit = tuple[str, str, str]
 
 FAULTS: dict[str, list[Edit]] = {
@@ -134,12 +134,12 @@ def edited(edits: list[Edit]) -> dict[str, str]:
     """The new text of each file that the edits touch. Line breaks in the code do not matter."""
     texts: dict[str, str] = {}
     for name, old, new in edits:
-        text = texts.get(name) or (ROOT / "engine/src" / name).read_text()
+        text = texts.get(name) or (ROOT / "core/engine/src" / name).read_text()
         pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", old)))
         texts[name], count = re.subn(pattern, new, text)
         if count != 1:
             sys.exit(
-                f"engine/src/{name} has {old!r} {count} times; update {Path(__file__).name}"
+                f"core/engine/src/{name} has {old!r} {count} times; update {Path(__file__).name}"
             )
     return texts
 
@@ -147,10 +147,10 @@ def edited(edits: list[Edit]) -> dict[str, str]:
 def failing_tests(copy: Path, texts: dict[str, str]) -> list[str]:
     """Runs the simulation on the copy, with these files changed, until a part of it fails."""
     shutil.copytree(
-        ROOT / "engine", copy / "engine", copy_function=shutil.copy, dirs_exist_ok=True
+        ROOT / "core/engine", copy / "core/engine", copy_function=shutil.copy, dirs_exist_ok=True
     )
     for name, text in texts.items():
-        (copy / "engine/src" / name).write_text(text)
+        (copy / "core/engine/src" / name).write_text(text)
     environment = os.environ | {"CARGO_TARGET_DIR": str(copy / "target")}
     for part in PARTS:
         command = [

@@ -4,7 +4,6 @@ use std::io;
 
 /// A failure to describe, start or control a simulated network.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The description of the network, or a request to change it, is wrong.
     #[error("{0}")]

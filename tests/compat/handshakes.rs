@@ -202,20 +202,7 @@ fn a_released_module_expands_through_a_new_agent() {
     };
     let (new, lab) = (Version::current(), Lab::default());
     let [(alice, alice_agent), (bob, bob_agent)] = ["alice", "bob"].map(|name| {
-        let (host, agent) =
-            End(&old, Some(&new)).start(&lab, name, |it| it.groups(TRIPLE).expanding("10m"));
-        // The agent has read its settings. The released module would refuse a section that it does not know.
-        let host = host.edit(|text| {
-            let is_new = |line: &&str| {
-                ["[expansion]", "max_age", "renew_after"]
-                    .iter()
-                    .any(|it| line.starts_with(it))
-            };
-            text.split_inclusive('\n')
-                .filter(|line| !is_new(line))
-                .collect()
-        });
-        (host, agent)
+        End(&old, Some(&new)).start(&lab, name, |it| it.groups(TRIPLE).expanding("10m"))
     });
     let nginx = Nginx::start(&bob, 1);
     assert_runs(&maps(&nginx), &old.module);

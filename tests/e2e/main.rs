@@ -30,7 +30,7 @@ mod rare;
 mod recipes;
 mod recovery;
 mod secrets;
-mod simulator;
+mod sim;
 mod sites;
 mod valgrind;
 mod workers;

@@ -1,4 +1,4 @@
-//! The files in `recipes/`, run as they are but for their ports.
+//! The files in `cli/recipes/`, run as they are but for their ports.
 
 use std::fs;
 
@@ -50,7 +50,7 @@ fn page(name: &str) -> String {
 fn the_docs_and_init_show_the_very_files() {
     let lab = Lab::default();
     let service = Service::new(&lab, "alice", &OpenSsl::system());
-    let files = fs::read_dir(root().join("recipes")).unwrap();
+    let files = fs::read_dir(root().join("cli/recipes")).unwrap();
     assert_eq!(
         files
             .filter(|it| it.as_ref().unwrap().path().is_file())
@@ -60,7 +60,7 @@ fn the_docs_and_init_show_the_very_files() {
     );
     for (program, name) in PROGRAMS {
         let text = recipe(name);
-        let link = format!("(../recipes/{name})");
+        let link = format!("(../cli/recipes/{name})");
         let (printed, _) = service.init(&["--program", program]);
         let cnf = format!("{}/openssl.cnf", service.dir.display());
         let text = text.replace("/etc/qkdkem/openssl.cnf", &cnf);

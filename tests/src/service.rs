@@ -1,4 +1,4 @@
-//! A service's directory, set up by `qkdkem init`, in which the files of `recipes/` run.
+//! A service's directory, set up by `qkdkem init`, in which the files of `cli/recipes/` run.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -42,9 +42,9 @@ static RSA_KEY: LazyLock<Vec<u8>> = LazyLock::new(|| {
     output.unwrap().stdout
 });
 
-/// The text of a file in `recipes/`.
+/// The text of a file in `cli/recipes/`.
 pub fn recipe(name: &str) -> String {
-    fs::read_to_string(root().join("recipes").join(name)).unwrap()
+    fs::read_to_string(root().join("cli/recipes").join(name)).unwrap()
 }
 
 /// A service's directory at a site: `openssl.cnf`, `ca.pem`, and an RSA certificate for localhost.

@@ -66,7 +66,7 @@ impl Release {
 pub(crate) fn link(source: &Path, name: &str) -> PathBuf {
     let plugin = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("strongswan-{name}.so"));
     let rust = built("libqkdkem_strongswan.a");
-    let mut link = Command::new(root().join("strongswan/link.sh"));
+    let mut link = Command::new(root().join("adapters/strongswan/link.sh"));
     let output = run(link.args([source, rust.parent().unwrap(), &plugin]));
     assert_eq!(output.succeeded().text, "", "the compiler has warned");
     plugin

@@ -7,12 +7,12 @@ use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use qkdkem_harness::cnf::LOCKED_NAME;
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::read_bytes;
 
 use super::report::{Problem, Report};
 use super::trial::{self, Server};
+use crate::init::cnf::LOCKED_NAME;
 use crate::probe::downgrades::{CLASSICAL_GROUPS, Hello, chosen_group};
 use qkdkem_libssl::Conf;
 

@@ -1,6 +1,7 @@
 //! `qkdkem init`: a site's settings, a service's `openssl.cnf`, and the lines for its program.
 
 mod add;
+pub(crate) mod cnf;
 mod files;
 mod policy;
 mod program;
@@ -12,12 +13,12 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use qkdkem_harness::cnf::{Cnf, Rules};
-use qkdkem_harness::module;
+use qkdkem_harness::{Cnf, module};
 use qkdkem_hybrid::{Group, Layout};
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::Flow;
 
+use self::cnf::Rules;
 use self::policy::{Choice, Policy, Release};
 use self::program::{Program, shell_word};
 
@@ -40,7 +41,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "ID")]
     only_peer: Vec<String>,
     /// The QKD group
-    #[arg(long, value_name = "NAME", default_value = program::RECIPE_GROUP, value_parser = group)]
+    #[arg(long, value_name = "NAME", default_value = policy::RECIPE_GROUP, value_parser = group)]
     group: &'static Group,
     /// Where to write the files
     #[arg(long, default_value = ".")]
@@ -108,14 +109,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         let module = (!args.linked_in)
             .then(|| find_module(args.module.as_deref()))
             .transpose()?;
-        Cnf {
-            module: module.as_deref(),
-            settings: Some(&settings_path),
-        }
-        .for_service(Rules {
+        let rules = Rules {
             groups: &choice.groups(),
             is_locked: choice.is_locked,
             only_peers: &args.only_peer,
+        };
+        rules.text(Cnf {
+            module: module.as_deref(),
+            settings: Some(&settings_path),
         })?
     };
     outputs.push((&cnf_path, cnf));
@@ -138,7 +139,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     for note in site::notes(&settings)
         .into_iter()
-        .chain(choice.notes(args.program))
+        .chain(args.program.notes(&choice))
     {
         eprintln!("Note: {note}.");
     }
@@ -159,7 +160,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     eprintln!("Check the site:    qkdkem doctor --config {config}{check_cnf}");
     // OpenVPN wraps TLS in a protocol of its own, which the probe does not speak.
     if !matches!(args.program, Program::Openvpn | Program::OpenvpnClient) {
-        let flags = choice.probe_flags(args.program);
+        let flags = args.program.probe_flags(&choice);
         eprintln!("Check the service: qkdkem probe HOST:PORT{flags}, from a peer");
     }
     Ok(ExitCode::SUCCESS)

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use qkdkem_hybrid::Group;
 
-use super::program::{Program, RECIPE_GROUP};
+/// The group that the recipes name.
+pub(super) const RECIPE_GROUP: &str = "qkd_x25519mlkem768";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Policy {
@@ -18,11 +19,11 @@ pub(super) enum Policy {
 
 /// An OpenSSL version, major and minor.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Release(u8, u8);
+pub(super) struct Release(pub(super) u8, pub(super) u8);
 
 impl Release {
     /// The first with ML-KEM, and with a way to rank groups above the client's key shares.
-    const RANKS_GROUPS: Self = Self(3, 5);
+    pub(super) const RANKS_GROUPS: Self = Self(3, 5);
 
     pub(super) fn linked() -> Self {
         let number = openssl::version::number();
@@ -71,53 +72,5 @@ impl Choice {
             Policy::Prefer => &[X25519_MLKEM768, X25519],
         };
         iter::once(self.group.code_point).chain(others.iter().copied())
-    }
-
-    /// What this choice rules out, or cannot promise.
-    pub(super) fn notes(&self, program: Program) -> Vec<String> {
-        let mut notes = Vec::new();
-        if self.is_locked && program != Program::Strongswan {
-            notes.push(
-                "under this openssl.cnf, all of the program's TLS uses QKD or fails. If it needs \
-                 ordinary TLS too, add --allow-other-tls"
-                    .to_owned(),
-            );
-        }
-        if self.policy == Policy::Require {
-            return notes;
-        }
-        let Release(major, minor) = self.release;
-        if self.release < Release::RANKS_GROUPS {
-            notes.push(format!(
-                "OpenSSL {major}.{minor} cannot promise QKD whenever both ends have it: a server takes the \
-                 client's first share, so a client that lists X25519 first gets X25519. It also lacks \
-                 X25519MLKEM768. OpenSSL 3.5 mends both (see --openssl-version)"
-            ));
-        }
-        if program != Program::Nginx {
-            notes.push(
-                "this recipe cannot log the group of each connection. With `level = \"info\"` under [log], \
-                 qkdkem logs each QKD key; a connection without such a line had none"
-                    .to_owned(),
-            );
-        }
-        notes
-    }
-
-    /// The flags with which `probe` checks this choice.
-    pub(super) fn probe_flags(&self, program: Program) -> String {
-        use Program::*;
-        let mut flags = String::from(match program {
-            Postgresql | PgHba | PostgresqlStunnel | Psql => " --starttls postgres",
-            Postfix | PostfixClient => " --starttls smtp",
-            _ => "",
-        });
-        if self.group.name != RECIPE_GROUP {
-            flags += &format!(" --group {}", self.group.name);
-        }
-        if self.policy == Policy::Require {
-            flags += " --strict";
-        }
-        flags
     }
 }

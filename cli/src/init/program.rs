@@ -4,10 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::policy::{Choice, Policy};
+use super::policy::{Choice, Policy, RECIPE_GROUP, Release};
 
-/// The group that the recipes name, and its code point.
-pub(super) const RECIPE_GROUP: &str = "qkd_x25519mlkem768";
+/// The code point of the recipes' group.
 const RECIPE_CODE_POINT: &str = "0xfed0";
 /// The same code point in the Python recipe's list.
 const RECIPE_LIST: &str = "[0xFED0]";
@@ -28,10 +27,10 @@ pub(super) enum Program {
     /// A client with the ssl module
     Python,
     /// OpenSSL's test server
-    #[value(name = "s_server", alias = "s-server")]
+    #[value(name = "s_server")]
     SServer,
     /// OpenSSL's test client
-    #[value(name = "s_client", alias = "s-client")]
+    #[value(name = "s_client")]
     SClient,
     /// A HAProxy that carries plain HTTP to another site, for Go, Java and Envoy
     HaproxyClient,
@@ -48,7 +47,7 @@ pub(super) enum Program {
     /// The server, from version 18
     Postgresql,
     /// That server's pg_hba.conf
-    #[value(name = "pg_hba", alias = "pg-hba")]
+    #[value(name = "pg_hba")]
     PgHba,
     /// A stunnel before PostgreSQL 17 or earlier
     PostgresqlStunnel,
@@ -151,6 +150,54 @@ impl Program {
         ))
     }
 
+    /// What a choice rules out, or cannot promise.
+    pub(super) fn notes(self, choice: &Choice) -> Vec<String> {
+        let mut notes = Vec::new();
+        if choice.is_locked && self != Self::Strongswan {
+            notes.push(
+                "under this openssl.cnf, all of the program's TLS uses QKD or fails. If it needs \
+                 ordinary TLS too, add --allow-other-tls"
+                    .to_owned(),
+            );
+        }
+        if choice.policy == Policy::Require {
+            return notes;
+        }
+        let Release(major, minor) = choice.release;
+        if choice.release < Release::RANKS_GROUPS {
+            notes.push(format!(
+                "OpenSSL {major}.{minor} cannot promise QKD whenever both ends have it: a server takes the \
+                 client's first share, so a client that lists X25519 first gets X25519. It also lacks \
+                 X25519MLKEM768. OpenSSL 3.5 mends both (see --openssl-version)"
+            ));
+        }
+        if self != Self::Nginx {
+            notes.push(
+                "this recipe cannot log the group of each connection. With `level = \"info\"` under [log], \
+                 qkdkem logs each QKD key; a connection without such a line had none"
+                    .to_owned(),
+            );
+        }
+        notes
+    }
+
+    /// The flags with which `probe` checks a choice.
+    pub(super) fn probe_flags(self, choice: &Choice) -> String {
+        use Program::*;
+        let mut flags = String::from(match self {
+            Postgresql | PgHba | PostgresqlStunnel | Psql => " --starttls postgres",
+            Postfix | PostfixClient => " --starttls smtp",
+            _ => "",
+        });
+        if choice.group.name != RECIPE_GROUP {
+            flags += &format!(" --group {}", choice.group.name);
+        }
+        if choice.policy == Policy::Require {
+            flags += " --strict";
+        }
+        flags
+    }
+
     fn recipe(self) -> (&'static str, Start) {
         use Start::{Checked, Command, Itself, Reload};
         const NGINX: Start = Command(r#"nginx -p "$PWD" -c nginx.conf -e error.log"#);
@@ -159,7 +206,7 @@ impl Program {
         const RSYSLOG: Start = Checked("rsyslogd -C -n -iNONE -f rsyslog.conf");
         macro_rules! text {
             ($name:literal) => {
-                include_str!(concat!("../../../recipes/", $name))
+                include_str!(concat!("../../recipes/", $name))
             };
         }
         match self {

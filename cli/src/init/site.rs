@@ -38,7 +38,6 @@ pub(super) struct Args {
     #[arg(
         long,
         visible_alias = "url",
-        alias = "kme-url",
         value_name = "URL",
         required_unless_present = "config"
     )]

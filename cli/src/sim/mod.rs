@@ -13,6 +13,8 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SigSet, Signal};
 use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Site, Spec, Systems};
 
+use crate::init::cnf::Rules;
+
 use qkdkem_harness::{Cnf, module};
 
 /// The groups that the written `openssl.cnf` files allow, unless told otherwise.
@@ -91,7 +93,13 @@ fn write_openssl_cnf_in(dir: &Path, module: Option<&Path>, groups: &str) -> Resu
         module,
         settings: Some(&settings),
     };
-    fs::write(&path, cnf.fail_closed(groups)?)
+    // Not locked, so that the files also serve to compare with classical groups.
+    let rules = Rules {
+        groups,
+        is_locked: false,
+        only_peers: &[],
+    };
+    fs::write(&path, rules.text(cnf)?)
         .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(path)
 }

@@ -1,0 +1,56 @@
+//! Every decision between a TLS handshake and a QKD key manager (KME), and no effect.
+//!
+//! An [`Engine`] is a value. Its driver tells it what has happened and what time it is, then
+//! [polls](Engine::poll) it for what to do and asks [when to wake it](Engine::wake_at). It reads no
+//! clock, opens no file or socket, starts no thread, and holds keys only as opaque [`Key`]s. The
+//! same inputs therefore give the same outputs, and a test can run hours of traffic in a second.
+//!
+//! This crate is a part of `qkdkem-supply`, which is its driver.
+
+#![forbid(unsafe_code)]
+
+mod admission;
+mod breaker;
+mod budget;
+mod bursts;
+mod call;
+mod config;
+mod context;
+mod demand;
+mod engine;
+mod error;
+mod expansion;
+mod handshake;
+mod kme;
+mod ledger;
+mod link;
+mod lookahead;
+mod loss;
+mod peer;
+mod record;
+mod replay;
+mod shared;
+mod site;
+mod terms;
+mod time;
+
+pub use crate::call::{
+    Answer, BatchLimits, Call, Cause, Delivery, Failure, Outcome, Request, Stock,
+};
+pub use crate::config::{Config, Flow, KmeConfig, PeerConfig, Rate};
+pub use crate::engine::{Engine, Output, PeerState};
+pub use crate::error::Error;
+pub use crate::expansion::Service;
+pub use crate::handshake::{Done, HandshakeId, Hello};
+pub use crate::ledger::Key;
+pub use crate::link::position_of;
+pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record, Standing};
+pub use crate::shared::{Shared, Words};
+pub use crate::terms::Terms;
+pub use crate::time::{Jump, Time};
+
+/// The name of a peer or a KME, as the settings have it.
+pub type Name = std::sync::Arc<str>;
+
+/// A key's or a stream's ID. It may be a stranger's text, so escape it before showing it.
+pub type KeyId = std::sync::Arc<str>;
