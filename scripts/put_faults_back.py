@@ -147,7 +147,10 @@ def edited(edits: list[Edit]) -> dict[str, str]:
 def failing_tests(copy: Path, texts: dict[str, str]) -> list[str]:
     """Runs the simulation on the copy, with these files changed, until a part of it fails."""
     shutil.copytree(
-        ROOT / "core/engine", copy / "core/engine", copy_function=shutil.copy, dirs_exist_ok=True
+        ROOT / "core/engine",
+        copy / "core/engine",
+        copy_function=shutil.copy,
+        dirs_exist_ok=True,
     )
     for name, text in texts.items():
         (copy / "core/engine/src" / name).write_text(text)
