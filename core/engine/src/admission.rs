@@ -31,8 +31,8 @@ pub(crate) fn sign(
     Ok(bytes)
 }
 
-/// Checks a hello against a peer's `keys`, and remembers it in `served`. An error continues the
-/// sentence "a hello as this peer ...".
+/// Checks a hello against a peer's `keys`, remembers it in `served`, and returns the key that signed
+/// it. An error continues the sentence "a hello as this peer ...".
 pub(crate) fn check(
     keys: &[[u8; 32]],
     hello: Hello<'_>,
@@ -40,7 +40,7 @@ pub(crate) fn check(
     is_retransmitted: bool,
     served: &ReplayFilter,
     date: u64,
-) -> Result<(), String> {
+) -> Result<[u8; 32], String> {
     let Admission { time, signature } = admission.ok_or(
         "is not signed; it needs a triple hybrid such as qkd_x25519mlkem768, and an [admission] key",
     )?;
@@ -57,14 +57,11 @@ pub(crate) fn check(
     let signed = &hello.suffix[..hello.suffix.len() - SIGNATURE_LEN];
     let message = hello.digest.admission_message(signed);
     let verify = |key| UnparsedPublicKey::new(&ED25519, key).verify(&message, &signature);
-    if !keys.iter().any(|key| verify(key).is_ok()) {
-        return Err(
-            "is not signed by a listed key; if it is the peer's, add its new key to `admission`"
-                .into(),
-        );
-    }
+    let signer = keys.iter().find(|key| verify(*key).is_ok()).ok_or(
+        "is not signed by a listed key; if it is the peer's, add its new key to `admission`",
+    )?;
     match served.insert_timed(time, &hello.digest.0) {
-        true => Ok(()),
+        true => Ok(*signer),
         false => Err("was served before; someone is replaying it, which costs no key".into()),
     }
 }

@@ -16,6 +16,27 @@ const SHARED_FAILURE_LIFETIME: Duration = Duration::from_secs(4);
 /// The shortest time between probes. A failure sends one at once, and the upkeep one every second.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
+/// Whether keys can be had from a KME, or from its link to one peer.
+#[derive(Clone, Debug)]
+pub enum Health {
+    /// The KME has not answered yet, and has not failed often enough to count as down.
+    Unknown,
+    /// Handshakes may try it.
+    Up,
+    /// Handshakes that need it fail at once, with this error.
+    Down(Error),
+}
+
+impl Health {
+    pub(crate) fn new(check: Result<(), Error>, has_answered: bool) -> Self {
+        match check {
+            Err(error) => Self::Down(error),
+            Ok(()) if has_answered => Self::Up,
+            Ok(()) => Self::Unknown,
+        }
+    }
+}
+
 pub(crate) struct Breaker {
     failures: Word,
     failed_lately: Until,

@@ -27,12 +27,14 @@ pub struct Config {
     pub lookahead: bool,
     /// The limits on expansion, if this host agrees to it.
     pub expansion: Option<Limits>,
-    /// The limit on drawing keys, for each peer.
+    /// The limit on drawing keys, for each peer that has none of its own.
     pub key_budget: Option<Rate>,
     /// The limit on KME calls for unknown key IDs, for each peer.
     pub lookup_budget: Rate,
     /// The key that signs this host's hellos.
     pub admission_key: Option<Ed25519KeyPair>,
+    /// Whether a peer without admission keys is refused.
+    pub requires_admission: bool,
     /// The KMEs.
     pub kmes: BTreeMap<Name, KmeConfig>,
     /// The peers. Each names one of `kmes`.
@@ -62,6 +64,12 @@ impl Config {
             .get(peer)
             .filter(|it| !it.is_exempt)
             .and(self.expansion)
+    }
+
+    /// The limit on drawing keys for this peer.
+    pub(crate) fn key_budget_of(&self, peer: &str) -> Option<Rate> {
+        let own = self.peers.get(peer).and_then(|it| it.key_budget);
+        own.or(self.key_budget)
     }
 
     pub(crate) fn looks_ahead(&self) -> bool {
@@ -114,6 +122,8 @@ pub struct PeerConfig {
     pub kme_sae_id: Name,
     /// If there are any, its hellos must be signed by one of these Ed25519 keys.
     pub admission: Vec<[u8; 32]>,
+    /// Its own limit on drawing keys, in place of the site's.
+    pub key_budget: Option<Rate>,
     /// Whether it is left out of expansion.
     pub is_exempt: bool,
 }

@@ -12,8 +12,8 @@ use crate::expansion::{self, Input};
 use crate::handshake::{self, Handshake, Progress, Reserved, Step};
 use crate::site::Site;
 use crate::{
-    Call, Config, Done, Error, Exchange, HandshakeId, Hello, Jump, Key, Name, Outcome, Record,
-    Service, Shared, Standing, Stock, Terms, Time,
+    Call, Config, Done, Error, Exchange, HandshakeId, Health, Hello, Jump, Key, Name, Outcome,
+    Record, Service, Shared, Standing, Stock, Terms, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -184,6 +184,9 @@ impl<K: Key> Engine<K> {
                 self.site.cx.fail(*id, Error::Reconfigured(peer));
             }
         }
+        if self.stock_watch.is_some() {
+            self.watch_stock(now);
+        }
         self.settle();
     }
 
@@ -243,13 +246,18 @@ impl<K: Key> Engine<K> {
         self.site.kmes.values().any(|kme| kme.has_streams())
     }
 
-    /// Each KME, and why no handshake can get a key from it if that is so.
-    pub fn kmes(&self) -> impl Iterator<Item = (&Name, Result<(), Error>)> {
+    /// Each KME. One counts as down if none of its peers can be served.
+    pub fn kmes(&self) -> impl Iterator<Item = (&Name, Health)> {
         let Site { cx, kmes } = &self.site;
-        cx.config
-            .kmes
-            .keys()
-            .map(move |name| (name, kmes[name].check(cx, &Terms::default())))
+        let names = cx.config.kmes.keys();
+        names.map(move |name| (name, kmes[name].health(cx, &Terms::default())))
+    }
+
+    /// Each listed peer, and the health of the way to its keys: our KME, and its link to that peer.
+    pub fn links(&self) -> impl Iterator<Item = (&Name, Health)> {
+        let Site { cx, kmes } = &self.site;
+        let peers = cx.config.peers.iter();
+        peers.map(move |(name, peer)| (name, kmes[&peer.kme].health_of(name, cx.now)))
     }
 
     /// The peers that have been in use, or whose stock is watched.
@@ -317,6 +325,7 @@ impl<K: Key> Engine<K> {
             flow: None,
             peer: None,
             standing: Standing::Anonymous,
+            signer: None,
             began: now,
             waited_before: Duration::ZERO,
             timeout: Duration::ZERO,

@@ -95,6 +95,11 @@ pub enum Error {
     #[error("a hello as {peer:?} {why}")]
     NotAdmitted { peer: Name, why: String },
     #[error(
+        "{0:?} has no admission key here, and admission.required is set; run `qkdkem peer card` at \
+         that site, and give the card to `qkdkem peer add` here"
+    )]
+    NoAdmissionKey(Name),
+    #[error(
         "the key {id:?} of {peer:?} was collected before; the share is a replay, or the peer's KME \
          repeats IDs; a new handshake gets a new key"
     )]

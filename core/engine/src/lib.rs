@@ -34,6 +34,7 @@ mod site;
 mod terms;
 mod time;
 
+pub use crate::breaker::Health;
 pub use crate::call::{
     Answer, BatchLimits, Call, Cause, Delivery, Failure, Outcome, Request, Stock,
 };

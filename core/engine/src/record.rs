@@ -51,6 +51,8 @@ pub struct Exchange {
     pub peer: Option<Name>,
     /// What shows that the other end is that peer, and not a stranger who uses its name.
     pub hello: Standing,
+    /// The admission key that signed the hello, if it is [signed](Standing::Signed).
+    pub signer: Option<[u8; 32]>,
     /// How long it waited for the KME.
     pub waited: Duration,
     /// The step that ended it.

@@ -121,6 +121,7 @@ impl Config {
                 kme: peer.kme.as_str().into(),
                 kme_sae_id: peer.kme_sae_id.as_str().into(),
                 admission: peer.admission.iter().map(|key| key.0).collect(),
+                key_budget: None,
                 is_exempt: peer.is_exempt,
             };
             (peer.sae_id.as_str().into(), config)
@@ -140,6 +141,7 @@ impl Config {
                 .as_ref()
                 .map(SigningKey::pair)
                 .transpose()?,
+            requires_admission: false,
             peers: peers.collect(),
             first_peer: settings.peers.first().map_or("", |it| &it.sae_id).into(),
             kmes,

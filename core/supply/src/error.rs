@@ -183,7 +183,7 @@ impl From<qkdkem_engine::Error> for Error {
             UnknownPeer(_) | WrongRecipient { .. } => Reason::UnknownPeer,
             OtherPeer(_) | OtherServer(_) => Reason::OtherPeer,
             FlowRefused { .. } | StreamsNotKept(_) | NoKeyNamed | OtherKeyNamed => Reason::Flow,
-            NotAdmitted { .. } => Reason::Admission,
+            NotAdmitted { .. } | NoAdmissionKey(_) => Reason::Admission,
             KeyBudget(_) | LookupBudget(_) | LookupsPaused(_) => Reason::Budget,
             ClockJumped(_) => Reason::ClockJumped,
             ReservationGone => Reason::Misuse,

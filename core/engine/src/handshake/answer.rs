@@ -153,10 +153,13 @@ fn admit<K>(
         });
     }
     if listed.admission.is_empty() {
-        return Ok(Standing::Anonymous);
+        return match config.requires_admission {
+            true => Err(Error::NoAdmissionKey(peer)),
+            false => Ok(Standing::Anonymous),
+        };
     }
     let served = &site.cx.shared.hellos;
-    admission::check(
+    let signer = admission::check(
         &listed.admission,
         hello,
         trailer.admission,
@@ -165,6 +168,7 @@ fn admit<K>(
         date,
     )
     .map_err(|why| Error::NotAdmitted { peer, why })?;
+    handshake.signer = Some(signer);
     Ok(Standing::Signed)
 }
 

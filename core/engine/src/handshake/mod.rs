@@ -62,6 +62,7 @@ pub(crate) struct Handshake {
     pub(crate) flow: Option<Flow>,
     pub(crate) peer: Option<Name>,
     pub(crate) standing: Standing,
+    pub(crate) signer: Option<[u8; 32]>,
     pub(crate) began: Time,
     /// What a client's first step has used of the timeout.
     pub(crate) waited_before: Duration,
@@ -161,6 +162,7 @@ impl Handshake {
             flow: self.flow,
             peer: self.peer,
             hello: self.standing,
+            signer: self.signer,
             result,
             step: self.id,
         }

@@ -12,7 +12,7 @@ use super::{Kme, MAX_CALLS, SECOND};
 use crate::breaker::{Breaker, Evidence, Probe};
 use crate::context::Context;
 use crate::link::Link;
-use crate::{Cause, Delivery, Error, Failure, Key, Name, Record, Request, Terms};
+use crate::{Cause, Delivery, Error, Failure, Health, Key, Name, Record, Request, Terms, Time};
 
 /// The most links that are probed in one second.
 const MAX_PROBES: usize = 4;
@@ -250,6 +250,24 @@ impl<K: Key> Kme<K> {
                 .map_or(Ok(()), |it| it.breaker.check(cx.now))
         };
         any_ok(self.peers(cx).filter(|it| terms.allow(it)).map(check))
+    }
+
+    pub(crate) fn health(&self, cx: &Context<K>, terms: &Terms) -> Health {
+        Health::new(
+            self.check(cx, terms),
+            self.device.last_answer > Time::default(),
+        )
+    }
+
+    pub(crate) fn health_of(&self, peer: &Name, now: Time) -> Health {
+        let link = self
+            .links
+            .get(peer)
+            .map_or(Ok(()), |it| it.breaker.check(now));
+        Health::new(
+            self.device.breaker.check(now).and(link),
+            self.device.last_answer > Time::default(),
+        )
     }
 
     pub(super) fn drop_pools(&mut self) {

@@ -90,7 +90,7 @@ impl<K: Key> Link<K> {
         let block = &mut cx.block_for(name);
         Self {
             name: name.clone(),
-            pool: Pool::new(block, &cx.config, cx.config.kme_of(name)),
+            pool: Pool::new(block, cx.config.key_budget_of(name), cx.config.kme_of(name)),
             announced: lookahead::Server::default(),
             lookups: Lookups::new(block, &cx.config, name),
             sessions: expansion::Sessions::default(),
@@ -170,7 +170,7 @@ impl<K: Key> Link<K> {
         self.announced
             .truncate(if cx.config.lookahead { limit } else { 0 });
         self.pool.reconfigure(
-            &cx.config,
+            cx.config.key_budget_of(&self.name),
             cx.config.kme_of(&self.name),
             limit - self.announced.len(),
         );

@@ -13,7 +13,7 @@ use crate::kme::UnderWay;
 use crate::ledger::{Held, expire_old};
 use crate::loss::Issued;
 use crate::shared::Block;
-use crate::{Cause, Config, Delivery, Error, Failure, Key, KmeConfig, Name, Rate, Record, Time};
+use crate::{Cause, Delivery, Error, Failure, Key, KmeConfig, Name, Rate, Record, Time};
 
 /// How long an empty KME is left alone.
 const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
@@ -70,15 +70,15 @@ struct Queued {
 }
 
 impl<K: Key> Pool<K> {
-    pub(super) fn new(block: &mut Block, config: &Config, kme: &KmeConfig) -> Self {
+    pub(super) fn new(block: &mut Block, budget: Option<Rate>, kme: &KmeConfig) -> Self {
         Self {
             ready: VecDeque::new(),
             aged: VecDeque::new(),
             waiters: VecDeque::new(),
             keeps_reserve: false,
-            renewals: Bucket::new(Block::private().word(), renewals(config)),
+            renewals: Bucket::new(Block::private().word(), renewals(budget)),
             max_held_age: kme.max_held_age,
-            budget: Bucket::new(block.word(), config.key_budget),
+            budget: Bucket::new(block.word(), budget),
             max_age: kme.max_key_age,
             demand: Demand::default(),
             workers: Workers::new(block.word()),
@@ -414,18 +414,18 @@ impl<K: Key> Pool<K> {
         cx.ledger.record(Record::KeysLostAtPeer(peer.clone(), age));
     }
 
-    pub(super) fn reconfigure(&mut self, config: &Config, kme: &KmeConfig, limit: usize) {
+    pub(super) fn reconfigure(&mut self, budget: Option<Rate>, kme: &KmeConfig, limit: usize) {
         (self.max_age, self.max_held_age) = (kme.max_key_age, kme.max_held_age);
-        self.renewals.set_rate(renewals(config));
-        self.budget.set_rate(config.key_budget);
+        self.renewals.set_rate(renewals(budget));
+        self.budget.set_rate(budget);
         self.ready.drain(..self.ready.len().saturating_sub(limit));
         self.aged.truncate(limit - self.ready.len());
         self.empty_until = None;
     }
 }
 
-fn renewals(config: &Config) -> Option<Rate> {
-    config.key_budget.map(|it| Rate {
+fn renewals(budget: Option<Rate>) -> Option<Rate> {
+    budget.map(|it| Rate {
         per_second: it.per_second / 2.0,
         burst: it.burst.div_ceil(4),
     })

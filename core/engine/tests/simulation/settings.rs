@@ -81,6 +81,7 @@ impl Settings {
                 kme: "kme".into(),
                 kme_sae_id: name.clone(),
                 admission: admission.into_iter().collect(),
+                key_budget: None,
                 is_exempt: self.exempts,
             };
             (name.clone(), peer)
@@ -108,6 +109,7 @@ impl Settings {
             key_budget: self.budget,
             lookup_budget: self.budget.unwrap_or(rate(50.0, 250)),
             admission_key: self.signs.then(pair),
+            requires_admission: false,
             kmes: [("kme".into(), kme)].into(),
             peers: peers.collect(),
             first_peer: self.peers[0].clone(),

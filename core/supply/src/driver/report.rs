@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use etsi_client::tls::Credentials;
-use qkdkem_engine::{Call, Exchange, Fate, Flow, KeyUse, Origin, PeerState, Record, Standing};
+use qkdkem_engine::{
+    Call, Exchange, Fate, Flow, Health, KeyUse, Origin, PeerState, Record, Standing,
+};
 use qkdkem_hybrid::Side;
 
 use super::Driver;
@@ -207,11 +209,8 @@ impl Driver {
     pub(crate) fn read_gauges(&self) -> BTreeMap<String, Error> {
         let state = lock(&self.state);
         let peers: Vec<_> = state.engine.peers().collect();
-        let down = state
-            .engine
-            .kmes()
-            .filter_map(|(name, health)| Some((name.to_string(), health.err()?.into())));
-        let down: BTreeMap<_, _> = down.collect();
+        let kmes = state.engine.kmes();
+        let kmes: BTreeMap<_, _> = kmes.map(|(name, it)| (name.to_string(), it)).collect();
         let (config, backends) = (state.config.clone(), state.backends.clone());
         drop(state);
 
@@ -228,13 +227,20 @@ impl Driver {
             }
         }
         for (label, access) in &config.kmes {
-            let kme_up = self.metrics.kme_up.with_label_values(&[label]);
-            kme_up.set((!down.contains_key(label)).into());
+            // A KME that has not been reached yet has no reading.
+            if let Some(health @ (Health::Up | Health::Down(_))) = kmes.get(label) {
+                let kme_up = self.metrics.kme_up.with_label_values(&[label]);
+                kme_up.set(matches!(health, Health::Up).into());
+            }
             if let Some(credentials) = access.iter().find_map(|it| it.credentials.as_ref()) {
                 self.set_expiry(label, credentials, &*backends[label.as_str()]);
             }
         }
-        down
+        let down = kmes.into_iter().filter_map(|(label, health)| match health {
+            Health::Down(error) => Some((label, error.into())),
+            _ => None,
+        });
+        down.collect()
     }
 
     fn set_expiry(&self, kme: &str, credentials: &Credentials, backend: &dyn Backend) {

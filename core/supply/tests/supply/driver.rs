@@ -205,11 +205,11 @@ fn a_stream_is_closed_at_a_kme_that_a_reload_has_removed() {
     let exchange = client.start(triple()).unwrap();
     assert_eq!(site.counts().open_streams, 1);
     agent.reload(Settings::parse(&after, &path));
-    assert!(
+    until("the KME is watched under its new name", || {
         agent
             .metrics_text()
             .contains("qkdkem_kme_up{kme=\"other\"} 1")
-    );
+    });
     drop(exchange);
     until("the stream is closed", || site.counts().open_streams == 0);
     agent.shut_down();
