@@ -12,6 +12,7 @@ mod groups;
 mod init;
 mod manuals;
 mod probe;
+mod reload;
 mod sim;
 mod status;
 mod table;
@@ -42,6 +43,8 @@ enum Command {
     Agent(agent::Args),
     /// Show the agent's keys, pools and KME
     Status(status::Args),
+    /// Have the agent read its settings and credentials again, and say whether it took them
+    Reload(reload::Args),
     /// Measure what QKD costs, on simulated KMEs or on your own
     Bench(qkdkem_bench::Args),
     /// List the TLS groups
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Agent(args) => agent::run(args).map(succeeded),
         Command::Status(args) => status::run(args).map(succeeded),
+        Command::Reload(args) => reload::run(args).map(succeeded),
         Command::Bench(args) => qkdkem_bench::run(args),
         Command::Groups(args) => groups::run(args).map(succeeded),
         Command::AdmissionKey(args) => admission_key::run(args).map(succeeded),

@@ -103,7 +103,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
-              summary: A certificate of the KME link expires within 14 days. Replace it and reload the agent.
+              summary: A certificate of the KME link expires within 14 days. Replace its file, which the agent then takes up.
       - alertname: QkdkemKmeCertificateExpiring
         eval_time: 90m
         exp_alerts:
@@ -115,7 +115,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
-              summary: The agent refused its new settings and runs on the old ones. See its log.
+              summary: The agent refused its new settings or credentials, and runs on the old ones. See its log.
       - alertname: QkdkemAuditLogFailing
         eval_time: 90m
         exp_alerts:

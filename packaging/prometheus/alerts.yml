@@ -94,7 +94,7 @@ groups:
         expr: qkdkem_credential_expiry_timestamp_seconds{credential!="kme"} - time() < 14 * 86400
         labels: {severity: warning}
         annotations:
-          summary: A certificate of the KME link expires within 14 days. Replace it and reload the agent.
+          summary: A certificate of the KME link expires within 14 days. Replace its file, which the agent then takes up.
 
       - alert: QkdkemKmeCertificateExpiring
         expr: qkdkem_credential_expiry_timestamp_seconds{credential="kme"} - time() < 14 * 86400
@@ -106,7 +106,7 @@ groups:
         expr: qkdkem_last_reload_successful == 0
         labels: {severity: warning}
         annotations:
-          summary: The agent refused its new settings and runs on the old ones. See its log.
+          summary: The agent refused its new settings or credentials, and runs on the old ones. See its log.
 
       - alert: QkdkemAuditLogFailing
         expr: qkdkem_audit_ok == 0

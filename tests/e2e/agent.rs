@@ -156,39 +156,6 @@ fn reloads_of_agents_and_nginx_drop_no_handshake_and_no_key() {
 }
 
 #[test]
-fn a_reload_takes_new_credentials_and_keeps_the_old_ones_if_it_cannot() {
-    let (lab, other, openssl) = (Lab::default(), Lab::default(), OpenSsl::system());
-    let bob = lab.host("bob").with_agent("");
-    let files = |site: &qkdkem_simulator::Site| [site.cert(), site.key()];
-    let install = |contents: [Vec<u8>; 2]| {
-        files(&bob.site)
-            .iter()
-            .zip(contents)
-            .for_each(|(path, it)| fs::write(path, it).unwrap())
-    };
-    let [good, foreign] =
-        [&lab, &other].map(|lab| files(lab.site("bob")).map(|path| fs::read(path).unwrap()));
-    install(foreign);
-    let (agent, server) = (Agent::start(&bob), openssl.server(&bob, &[]));
-    let fetch = || openssl.fetch(&lab.host("alice"), server.port, &[]);
-    fetch().failed();
-    server.wait_for("KME refused our credentials");
-
-    install(good);
-    agent.reload();
-    fetch().succeeded();
-
-    let _ = bob.clone().with("[oops]");
-    agent.reload();
-    assert!(
-        agent.text().contains("the old settings stay")
-            && agent.text().contains("unknown key `oops`")
-    );
-    assert_eq!(agent.metric("last_reload_successful", ""), 0);
-    fetch().succeeded();
-}
-
-#[test]
 fn while_an_agent_is_down_handshakes_say_so_and_then_providers_reconnect() {
     let lab = Lab::default();
     let mut pair = Pair::start(&lab, |host| host);

@@ -46,6 +46,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         }
         let server = agent.clone();
         thread::Builder::new().spawn(move || server.serve())?;
+        let watcher = agent.clone();
+        thread::Builder::new().spawn(move || watcher.watch_credentials())?;
         eprintln!("qkdkem agent: {ready}");
         sd_notify::notify(&[sd_notify::NotifyState::Ready])
             .context("cannot reach systemd at $NOTIFY_SOCKET")?;

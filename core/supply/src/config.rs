@@ -33,9 +33,9 @@ pub(crate) struct Config {
     pub(crate) warnings: Vec<String>,
     admission_key: Option<SigningKey>,
     /// The KMEs that have a peer, by label. Only the reference's variables may leave one unusable.
-    pub(crate) kmes: BTreeMap<String, Result<Access, Error>>,
+    pub(crate) kmes: BTreeMap<String, Result<Arc<Access>, Error>>,
     /// Under the reference's variables, the one KME is the master's and this is the slave's.
-    slave: Option<Result<Access, Error>>,
+    slave: Option<Result<Arc<Access>, Error>>,
 }
 
 /// A KME, and what it takes to talk to it.
@@ -156,7 +156,8 @@ impl Config {
     }
 
     fn backend(&self, kme: &KmeSettings) -> Result<Arc<dyn Backend>, Error> {
-        let backend = |it: &Result<Access, Error>| it.as_ref().map_err(Error::clone)?.backend();
+        let backend =
+            |it: &Result<Arc<Access>, Error>| it.as_ref().map_err(Error::clone)?.backend();
         let own = backend(&self.kmes[&kme.label]);
         Ok(match &self.slave {
             Some(slave) => Arc::new(Roles::new(own, backend(slave), &kme.sae_id)),
@@ -182,12 +183,12 @@ impl Config {
 }
 
 impl Access {
-    fn load(kme: &KmeSettings) -> Result<Self, Error> {
-        Ok(Self {
+    fn load(kme: &KmeSettings) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
             settings: kme.clone(),
             credentials: kme.credentials()?,
             token: kme.token()?,
-        })
+        }))
     }
 
     fn backend(&self) -> Result<Box<dyn Backend>, Error> {

@@ -1,6 +1,7 @@
 //! What an operator and a service manager can learn: who got a key, and whether keys can be had.
 
 mod audit_log;
+mod reload;
 
 use std::fs;
 use std::os::unix::net::UnixDatagram;
@@ -137,13 +138,14 @@ fn the_units_start_and_reload_fail_on_bad_settings() {
     let bob = lab.host("bob").with_agent("");
     let systemd = UnixDatagram::bind(bob.file("notify")).unwrap();
     systemd.set_nonblocking(true).unwrap();
-    // The first command of a setting, with this host's paths.
-    let command = |setting: &str| {
+    // The command of a setting, with this host's paths.
+    let command = |setting: &str, agent: u32| {
         let prefix = format!("{setting}=@BINDIR@/qkdkem ");
         let line = unit
             .lines()
             .find_map(|it| it.strip_prefix(&prefix))
-            .unwrap();
+            .unwrap()
+            .replace("$MAINPID", &agent.to_string());
         let mut command = qkdkem();
         command.env("NOTIFY_SOCKET", bob.file("notify"));
         command.args(
@@ -155,17 +157,32 @@ fn the_units_start_and_reload_fail_on_bad_settings() {
         command
     };
 
-    let agent = Process::spawn(&mut command("ExecStart"));
+    let agent = Process::spawn(&mut command("ExecStart", 0));
     let mut message = [0; 7];
     until("systemd is told", || systemd.recv(&mut message).is_ok());
     assert_eq!(&message, b"READY=1");
-    run(&mut command("ExecReload")).succeeded();
-    status(&bob, "--check").succeeded();
+    let reload = || run(&mut command("ExecReload", agent.id()));
+    let is_successful = || {
+        let status: Value = status(&bob, "--json").text.parse().unwrap();
+        let mut samples = status["samples"].as_array().unwrap().iter();
+        let sample = samples.find(|it| it["name"] == "qkdkem_last_reload_successful");
+        sample.unwrap()["value"] == 1.0
+    };
+
+    // Without the file, only the agent's process ID leads to it.
+    fs::rename(bob.settings(), bob.file("moved")).unwrap();
+    reload().failed().says("got SIGHUP");
+    agent.wait_for("the reload is refused");
+    fs::rename(bob.file("moved"), bob.settings()).unwrap();
+    assert!(!is_successful());
+    reload().succeeded();
+    assert!(is_successful());
 
     fs::remove_file(bob.site.key()).unwrap();
-    run(&mut command("ExecReload")).failed().says("sae.key");
+    reload().failed().says("sae.key");
+    assert!(!is_successful());
     drop(agent);
-    run(&mut command("ExecStart")).failed().says("sae.key");
+    run(&mut command("ExecStart", 0)).failed().says("sae.key");
     assert!(systemd.recv(&mut message).is_err());
 }
 

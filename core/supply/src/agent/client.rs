@@ -1,5 +1,6 @@
-//! A provider's side of the agent's socket.
+//! The side of the agent's socket that providers and the command have.
 
+use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,7 @@ use super::protocol::{self, Reply, Request, Terms};
 use crate::descriptor::Descriptor;
 use crate::settings::AgentSettings;
 use crate::sync::lock;
-use crate::{Error, Host, Reason};
+use crate::{Error, Host, PlainHost, Reason};
 
 /// The agent keeps to the timeout itself. This lets its error arrive first.
 const GRACE: Duration = Duration::from_millis(100);
@@ -26,6 +27,51 @@ const GRACE: Duration = Duration::from_millis(100);
 const MAX_IDLE: usize = 64;
 /// Enough for all but a status, or a reply that announces many keys.
 const USUAL_REPLY: usize = 1024;
+/// How long a reload may take beside its questions to the KMEs.
+const RELOAD_TIME: Duration = Duration::from_secs(20);
+
+/// Why an agent has not been seen to take its settings.
+#[derive(Debug, thiserror::Error)]
+pub enum ReloadError {
+    /// Nothing listens on its socket.
+    #[error(transparent)]
+    NotRunning(Error),
+    /// It has read them, and keeps the old ones.
+    #[error("the reload is refused, and the old settings stay: {0}")]
+    Refused(Error),
+    /// It does not take the request, or does not answer it.
+    #[error(transparent)]
+    NotAsked(Error),
+}
+
+/// Has an agent reload, and returns what it says of that. `timeout` is the longest of its KMEs'.
+pub fn reload(agent: &AgentSettings, timeout: Duration) -> Result<String, ReloadError> {
+    // It may have to wait for a trial of renewed credentials, before its own.
+    let address = Address::new(agent, 2 * timeout + RELOAD_TIME, Arc::new(PlainHost));
+    let client = Client::new(address);
+    let call = client.send(Request::Reload, None).map_err(|error| {
+        let is_denied = |it: std::io::Error| it.kind() == ErrorKind::PermissionDenied;
+        match error.reason() {
+            Reason::AgentDown if !agent.socket.metadata().is_err_and(is_denied) => {
+                ReloadError::NotRunning(error)
+            }
+            _ => ReloadError::NotAsked(error),
+        }
+    })?;
+    let reply = call.receive(|reply, _| match reply {
+        Reply::Reloaded(text) => Some(text.to_owned()),
+        _ => None,
+    });
+    reply.map_err(|error| match error.reason() {
+        // An agent of 0.2 says this of any request that it does not know.
+        _ if error == protocol::malformed() => ReloadError::NotAsked(Error::new(
+            Reason::AgentRefused,
+            "the agent is from an earlier release, and cannot report on a reload; restart it",
+        )),
+        Reason::AgentDown | Reason::AgentRefused => ReloadError::NotAsked(error),
+        _ => ReloadError::Refused(error),
+    })
+}
 
 /// Where the agent is, and who it must be.
 #[derive(Clone)]

@@ -1,14 +1,17 @@
 //! The agent: one key engine for a whole host, behind a Unix socket.
 
 mod client;
+mod credentials;
 mod idle;
 pub mod protocol;
+mod reload;
 mod server;
 mod status;
 
 use nix::unistd::{Uid, User, geteuid};
 
 pub(crate) use self::client::{Address, Client, Connection};
+pub use self::client::{ReloadError, reload};
 pub use self::server::Agent;
 pub use self::status::{KmeStatus, Sample, Status, status};
 

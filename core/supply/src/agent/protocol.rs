@@ -16,7 +16,7 @@ pub const MAX_REQUEST: usize = 32 << 10;
 /// The most bytes in a reply. Only a status with thousands of peers comes near.
 pub const MAX_REPLY: usize = 32 << 20;
 
-/// From a provider or `qkdkem status`.
+/// From a provider or the `qkdkem` command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
     /// Make the suffix of a hello.
@@ -27,6 +27,8 @@ pub enum Request<'a> {
     Finish(Hello<'a>, &'a [u8]),
     /// Describe yourself.
     Status,
+    /// Read your settings and credentials again.
+    Reload,
 }
 
 /// From the agent.
@@ -38,6 +40,8 @@ pub enum Reply<'a> {
     Key(&'a [u8; QKD_KEY_LEN], &'a [u8]),
     /// JSON.
     Status(&'a [u8]),
+    /// What the operator should know of a reload that was taken.
+    Reloaded(&'a str),
     /// A reason and its detail.
     Failed(Reason, &'a str),
 }
@@ -63,6 +67,7 @@ impl<'a> Request<'a> {
                 )
             }
             Self::Status => frame(4, &[]),
+            Self::Reload => frame(6, &[]),
         }
     }
 
@@ -111,8 +116,10 @@ impl<'a> Request<'a> {
     }
 
     fn body(kind: u8, body: &'a [u8]) -> Option<Self> {
-        if kind == 4 {
-            return body.is_empty().then_some(Self::Status);
+        match (kind, body) {
+            (4, []) => return Some(Self::Status),
+            (6, []) => return Some(Self::Reload),
+            _ => {}
         }
         let (code_point, body) = body.split_first_chunk()?;
         let code_point = u16::from_be_bytes(*code_point);
@@ -153,6 +160,7 @@ impl<'a> Reply<'a> {
             Self::Started(suffix, holds) => frame(129, &[&[holds.into()], suffix]),
             Self::Key(key, suffix) => frame(130, &[key, suffix]),
             Self::Status(json) => frame(132, &[json]),
+            Self::Reloaded(text) => frame(134, &[text.as_bytes()]),
             Self::Failed(reason, detail) => frame(255, &[&[reason as u8], detail.as_bytes()]),
         }
     }
@@ -165,6 +173,7 @@ impl<'a> Reply<'a> {
                 .split_first_chunk()
                 .map(|(key, suffix)| Self::Key(key, suffix)),
             (132, json) => Some(Self::Status(json)),
+            (134, text) => str::from_utf8(text).ok().map(Self::Reloaded),
             (255, [code, detail @ ..]) => {
                 // A newer agent may have reasons that we lack. Its text still says what they are.
                 let reason = Reason::from_code(*code).unwrap_or(Reason::Internal);

@@ -17,8 +17,10 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Uid;
 use zeroize::Zeroizing;
 
+use super::credentials;
 use super::idle::Idle;
 use super::protocol::{self, Reply, Request, Terms};
+use super::reload::Reloader;
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::driver::{Driver, Reservation};
@@ -46,6 +48,7 @@ pub struct Agent {
     /// Each connection holds a clone.
     connections: Arc<()>,
     idle: Idle,
+    reloader: Reloader,
 }
 
 impl Agent {
@@ -54,7 +57,9 @@ impl Agent {
 
     /// Loads the credentials and binds the socket.
     pub fn bind(settings: Settings) -> Result<Arc<Self>, Error> {
-        let (listening, users, config) = load(settings)?;
+        let (listening, users) = admitted(&settings)?;
+        let versions = credentials::versions(&settings);
+        let config = load(settings)?;
         let shared = config.share()?;
         let driver = Driver::start_up(config, shared, Arc::new(PlainHost))?;
         let listener = listen(&listening.socket).map_err(|error| {
@@ -66,9 +71,9 @@ impl Agent {
                 ),
             )
         })?;
-        driver.metrics().reload_ok.set(1);
         driver.watch_stock();
         Ok(Arc::new(Self {
+            reloader: Reloader::new(driver.clone(), versions),
             driver,
             listener,
             listening,
@@ -78,10 +83,10 @@ impl Agent {
         }))
     }
 
-    /// Fails if a start or a reload would refuse these settings or the files that they name.
+    /// Fails if a start would refuse these settings or the files that they name.
     pub fn check(settings: Settings) -> Result<(), Error> {
-        let (_, _, config) = load(settings)?;
-        config.instantiate().map(drop)
+        admitted(&settings)?;
+        load(settings)?.instantiate().map(drop)
     }
 
     /// The socket and the metrics address in use.
@@ -100,33 +105,48 @@ impl Agent {
         }
     }
 
-    /// Takes new settings and credentials and reopens the logs. On failure, the old ones stay.
+    /// Takes new settings and credentials and reopens the logs. On failure, the old ones stay. The
+    /// log and the metrics have the outcome.
     pub fn reload(&self, settings: Result<Settings, Error>) {
-        let result = settings.and_then(|settings| {
-            let (listening, users, config) = load(settings)?;
-            if (&listening.socket, listening.metrics)
-                != (&self.listening.socket, self.listening.metrics)
-            {
-                let fix = "restart the agent to change them";
-                config
-                    .log
-                    .warn(format_args!(
-                        "agent.socket and agent.metrics stay as they were; {fix}"
-                    ))
-                    .write();
-            }
-            self.driver.reload(config)?;
+        let _ = self.try_reload(|| settings);
+    }
+
+    /// Takes up renewed credential files for as long as the process lives.
+    pub fn watch_credentials(&self) {
+        self.reloader.watch();
+    }
+
+    fn try_reload(
+        &self,
+        settings: impl FnOnce() -> Result<Settings, Error>,
+    ) -> Result<Vec<String>, Error> {
+        let load = || settings().and_then(|it| admitted(&it).map(|agent| (it, agent)));
+        self.reloader.reload(load, |(new, users)| {
             *lock(&self.users) = users;
-            Ok(())
-        });
-        self.driver.metrics().reload_ok.set(result.is_ok().into());
-        let log = &self.driver.config().log;
-        match result {
-            Ok(()) => log.notice("reloaded the settings and credentials").write(),
-            Err(error) => log
-                .error("the reload is refused, and the old settings stay", &error)
-                .write(),
+            let note = "agent.socket and agent.metrics stay as they were; restart the agent to \
+                        change them";
+            let old = &self.listening;
+            ((&new.socket, new.metrics) != (&old.socket, old.metrics)).then(|| note.into())
+        })
+    }
+
+    /// Only those who could send SIGHUP may ask. A reload would let any other user apply a file
+    /// that is half edited, and clear the report of lost audit lines.
+    fn reload_for(&self, caller: &Caller) -> Result<Zeroizing<Vec<u8>>, Error> {
+        if !super::always_trusted(Uid::from_raw(caller.uid)) {
+            let detail = "only root and the agent's own user may reload it; use sudo";
+            return Err(Error::new(Reason::AgentRefused, detail));
         }
+        let path = self.driver.config().settings.path.clone();
+        let path = path.unwrap_or_default();
+        Ok(match self.try_reload(|| Settings::load(&path)) {
+            Ok(mut lines) => {
+                lines.insert(0, format!("The agent has reloaded {}.", path.display()));
+                Reply::Reloaded(&lines.join("\nBut ")).encode()
+            }
+            // The log has it already.
+            Err(error) => Reply::Failed(error.reason(), error.detail()).encode(),
+        })
     }
 
     /// Removes the socket, closes key streams and wipes all keys.
@@ -247,6 +267,7 @@ impl Agent {
                     .map_err(|error| os_error("write the status", error))?;
                 Ok(Reply::Status(&json).encode())
             }
+            Request::Reload => self.reload_for(caller),
         }
     }
 
@@ -272,7 +293,8 @@ fn wait_for_request(stream: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn load(settings: Settings) -> Result<(AgentSettings, Vec<Uid>, Arc<Config>), Error> {
+/// The agent's section, and the users that it admits.
+fn admitted(settings: &Settings) -> Result<(AgentSettings, Vec<Uid>), Error> {
     let wrong = |detail: String| Error::new(Reason::Settings, detail);
     let agent = settings
         .agent
@@ -286,8 +308,12 @@ fn load(settings: Settings) -> Result<(AgentSettings, Vec<Uid>, Arc<Config>), Er
         })
     };
     let users = agent.users.iter().map(user_id).collect::<Result<_, _>>()?;
+    Ok((agent, users))
+}
+
+fn load(settings: Settings) -> Result<Arc<Config>, Error> {
     let log = Arc::new(Log::open(&settings.log));
-    Ok((agent, users, Config::load(settings, log)?))
+    Config::load(settings, log)
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
