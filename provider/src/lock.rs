@@ -4,8 +4,8 @@
 //!   their names, and the first entry for a code point wins. So `openssl.cnf` gives us a name that
 //!   sorts first, and we describe each of their code points as fit for no version of TLS.
 //! - Older TLS can do without a group, but not without the KDF `TLS1-PRF`. Ours always fails.
-//! - The file activates no other cryptography, and we load OpenSSL's default provider. A process
-//!   that lacks this module therefore has no TLS at all.
+//! - The file activates no other cryptography, and demands a property that no algorithm has. We load
+//!   OpenSSL's default provider and lift that demand, so a process without this module has no TLS.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -31,7 +31,7 @@ unsafe impl Send for Lock {}
 unsafe impl Sync for Lock {}
 
 impl Lock {
-    /// Loads OpenSSL's default provider.
+    /// Loads OpenSSL's default provider, and lifts the property with which the file hides it.
     pub(crate) fn new(core: &Core) -> Result<Self, Error> {
         let libcrypto = core.libcrypto();
         let load = || {
@@ -39,6 +39,9 @@ impl Lock {
                 core.library_context()?,
                 function!(libcrypto, OSSL_PROVIDER_load)?,
             );
+            let set_properties = function!(libcrypto, EVP_set_default_properties)?;
+            // SAFETY: the context is the one that is loading us, and the query is a C string.
+            (unsafe { set_properties(library, c"?provider=qkdkem".as_ptr()) } == 1).then_some(())?;
             // SAFETY: the context is the one that is loading us, and the name is a C string.
             let default_provider = unsafe { load(library, c"default".as_ptr()) };
             (!default_provider.is_null()).then(|| Self {

@@ -32,7 +32,7 @@ fn every_metric_is_still_served_with_its_type_and_labels() {
     };
     let [old, new] = [old, Version::current()].map(|version| metrics(&version));
     let families = old.iter().filter(|line| line.starts_with("# TYPE"));
-    assert_eq!(families.count(), 18, "the release has more than {old:#?}");
+    assert_eq!(families.count(), 22, "the release has more than {old:#?}");
     assert_none_missing(&old, &new);
 }
 

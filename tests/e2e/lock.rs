@@ -105,8 +105,16 @@ fn without_the_module_there_is_no_tls() {
             .s_server(&[]);
         let alice =
             Service::new(&lab, "alice", &openssl).cnf_line("module", "module = /missing.so");
-        let output = lock_alone(alice).s_client(server.port, &["-groups", "X25519"]);
-        output.failed().says("library has no ciphers");
+        let alice = lock_alone(alice);
+        for way in [
+            "",
+            " -provider default",
+            " -provider default -propquery provider=default",
+        ] {
+            let flags = format!("-groups X25519{way}");
+            let output = alice.s_client(server.port, &Vec::from_iter(flags.split(' ')));
+            output.failed().says("library has no ciphers");
+        }
     }
 }
 

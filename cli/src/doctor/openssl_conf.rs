@@ -39,7 +39,7 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     match (our_line(&conf, c"lock").is_some(), left_open(&path)) {
         (_, Err(problem)) => report.fail(LOCK, problem),
         (true, Ok(None)) => report.ok(LOCK, format!(
-            "under this file, TLS without QKD fails even if the program asks for it, often with \"no \
+            "under this file, a key exchange without QKD fails even if the program asks for it, often with \"no \
              suitable groups\"; if it needs ordinary TLS too, {WRITE_ANEW} and --allow-other-tls"
         )),
         (true, Ok(Some(open))) => {

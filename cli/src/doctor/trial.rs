@@ -77,7 +77,7 @@ impl Server {
             &included[..],
             b"\n[",
             section.to_bytes(),
-            b"]\nlock =\n",
+            b"]\nlock =\n[until_qkdkem_loads]\ndefault_properties = ?provider=default\n",
         ];
         let unlocked = NamedTempFile::new().map_err(cannot_run)?;
         std::fs::write(&unlocked, text.concat()).map_err(cannot_run)?;

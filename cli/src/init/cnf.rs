@@ -17,9 +17,17 @@ nodejs_conf = openssl_init
 properties = provider=default
 
 [openssl_init]
+";
+
+const MODULES: &str = "\
 providers = provider_section
 ssl_conf = ssl_section
 random = random_section
+";
+
+const LOCKED_FIRST: &str = "\
+# Keep this line first. Default properties of your own go in an `alg_section` after the others.
+alg_section.lock = until_qkdkem_loads
 ";
 
 const FAIL_CLOSED_TLS: &str = "\
@@ -31,11 +39,10 @@ Protocol = -ALL,TLSv1.3
 0.Groups = brainpoolP256r1
 ";
 
-const LOCKED_PROVIDERS: &str = "\
-alg_section = algorithm_section
-
-[algorithm_section]
-default_properties = ?provider=qkdkem
+const LOCKED_PROVIDERS: &str = "
+[until_qkdkem_loads]
+# No algorithm has this property, whichever provider a program loads. qkdkem lifts it.
+default_properties = needs=qkdkem
 
 [provider_section]
 # qkdkem loads OpenSSL's default provider itself, so that without it there is no cryptography.
@@ -47,7 +54,7 @@ null = null_section
 activate = 1
 
 [qkdkem_section]
-# The lock: in this process, TLS uses QKD or fails, whatever the program asks for.
+# The lock: in this process, a TLS key exchange uses QKD or fails, whatever the program asks for.
 # If it needs ordinary TLS too, write this file with `qkdkem init --allow-other-tls`.
 lock = 1
 ";
@@ -66,16 +73,16 @@ pub(crate) struct Rules<'a> {
 impl Rules<'_> {
     /// The file's text: TLS 1.3 by these rules, and no TLS at all if the provider is missing.
     pub(crate) fn text(self, provider: Cnf<'_>) -> anyhow::Result<Vec<u8>> {
-        let providers = match self.is_locked {
-            true => LOCKED_PROVIDERS,
-            false => PROVIDERS,
+        let (first, providers) = match self.is_locked {
+            true => (LOCKED_FIRST, LOCKED_PROVIDERS),
+            false => ("", PROVIDERS),
         };
         let tls = format!(
             "{SYSTEM_DEFAULT}{FAIL_CLOSED_TLS}1.Groups = {}\n",
             self.groups
         );
         provider.between(
-            &format!("{FAIL_CLOSED_HEAD}{providers}"),
+            &format!("{FAIL_CLOSED_HEAD}{first}{MODULES}{providers}"),
             self.only_peers,
             &tls,
         )

@@ -1,6 +1,6 @@
 //! Short values that tie a QKD key or a signature to one share.
 
-use aws_lc_rs::{constant_time, digest, hmac};
+use aws_lc_rs::{digest, hmac};
 
 use crate::Group;
 use crate::expansion::{Agreement, CLAIM_MAC_LEN, Claim, Grant};
@@ -27,11 +27,6 @@ impl ShareDigest {
     /// The client's proof that it holds the key which it offers.
     pub fn offer_mac(&self, qkd_key: &[u8]) -> [u8; OFFER_MAC_LEN] {
         self.mac(qkd_key, b"qkdkem v1 offer")
-    }
-
-    /// Checks an offer's proof, in constant time.
-    pub fn verify_offer(&self, qkd_key: &[u8], mac: &[u8; OFFER_MAC_LEN]) -> bool {
-        constant_time::verify_slices_are_equal(&self.offer_mac(qkd_key), mac).is_ok()
     }
 
     /// The client's proof, in a later hello, that it is the one that got this handshake's key.

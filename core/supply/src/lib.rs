@@ -32,6 +32,6 @@ pub use settings::Settings;
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| error::os_error("get random bytes", error))?;
+    qkdkem_hybrid::Random::fill(&mut qkdkem_hybrid::OsRandom, &mut bytes)?;
     Ok(bytes)
 }

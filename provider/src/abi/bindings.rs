@@ -381,6 +381,12 @@ pub type ASYNC_WAIT_CTX_set_wait_fd_fn = ::std::option::Option<
         >,
     ) -> ::std::ffi::c_int,
 >;
+pub type EVP_set_default_properties_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: *mut OSSL_LIB_CTX,
+        arg2: *const ::std::ffi::c_char,
+    ) -> ::std::ffi::c_int,
+>;
 pub type OSSL_PROVIDER_load_fn = ::std::option::Option<
     unsafe extern "C" fn(
         arg1: *mut OSSL_LIB_CTX,

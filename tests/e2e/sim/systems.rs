@@ -122,7 +122,7 @@ fn mistakes_are_named() {
             shared("kme = \"a\"") + "api = \"004-tcp\"",
             "no certificates",
         ),
-        (shared("host = \"a\""), "unknown field `host`"),
+        (shared("host = \"a\""), "`host` belong in a [[system]]"),
         (
             system("n") + &shared("host = \"a\""),
             "two sites have the host",
