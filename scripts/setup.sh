@@ -60,6 +60,7 @@ disable() {
   nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql | redis-server | mosquitto | rsyslog) units=("$1") ;;
   charon-systemd) units=(strongswan) ;;
   strongswan-starter) units=(ipsec strongswan-starter) ;;
+  openssh-server) units=(ssh) ;;
   stunnel4) units=(stunnel4 stunnel.target) ;;
   esac
   for unit in "${units[@]}"; do
@@ -152,7 +153,7 @@ setup() {
     ;;
   test)
     local programs=(nginx curl haproxy apache2 stunnel4 openvpn nftables iputils-ping postgresql nodejs python3
-      socat redis-server mosquitto mosquitto-clients rsyslog rsyslog-openssl)
+      socat redis-server mosquitto mosquitto-clients rsyslog rsyslog-openssl openssh-client openssh-server)
     # Postfix would replace the machine's own mail server.
     [[ -e /usr/sbin/sendmail ]] || programs+=(postfix)
     debian "${programs[@]}" prometheus binutils valgrind git iproute2

@@ -8,9 +8,11 @@ mod admission_key;
 mod agent;
 mod demo;
 mod doctor;
+mod edit;
 mod groups;
 mod init;
 mod manuals;
+mod peer;
 mod probe;
 mod reload;
 mod sim;
@@ -36,6 +38,7 @@ enum Command {
     /// Run a simulated network of KMEs, or control one that is running
     Sim(sim::Args),
     Init(Box<init::Args>),
+    Peer(peer::Args),
     Probe(probe::Args),
     /// Check the settings, the credentials, the KME and the module, and say what to fix
     Doctor(doctor::Args),
@@ -49,7 +52,7 @@ enum Command {
     Bench(qkdkem_bench::Args),
     /// List the TLS groups
     Groups(groups::Args),
-    /// Make the key pair that signs this host's hellos
+    /// Rotate the key that signs this site's hellos, or make one
     AdmissionKey(admission_key::Args),
     Completions(manuals::Completions),
     #[command(hide = true)]
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args),
         Command::Sim(args) => sim::run(args),
         Command::Init(args) => init::run(*args),
+        Command::Peer(args) => peer::run(args).map(succeeded),
         Command::Probe(args) => probe::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Agent(args) => agent::run(args).map(succeeded),

@@ -29,6 +29,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         false => {
             let mut parts = vec![summary(&status), keys(&status), exchanges(&status)];
             parts.extend(expansion(&status));
+            parts.extend(signatures(&status));
             parts.join("\n")
         }
     };
@@ -223,6 +224,13 @@ fn expansion(status: &Status) -> Option<String> {
         ]
     }));
     (!rows.is_empty()).then(|| table::render([heading.map(String::from)].into_iter().chain(rows)))
+}
+
+fn signatures(status: &Status) -> Option<String> {
+    let heading = ["PEER", "LAST SIGNED WITH", "WHEN"].map(String::from);
+    let rows = status.last_signed.iter();
+    let rows = rows.map(|(peer, last)| [peer.clone(), last.key.clone(), last.date().to_string()]);
+    (!status.last_signed.is_empty()).then(|| table::render([heading].into_iter().chain(rows)))
 }
 
 fn label<'a>(sample: &'a Sample, name: &str) -> &'a str {

@@ -258,7 +258,7 @@ fn init_writes_a_hub_one_kme_at_a_time() {
     init(
         "north",
         Api::Etsi014,
-        "--sae-id hub --peer bob --peer-kme-sae-id 2",
+        "--sae-id hub --peer bob --peer-kme-sae-id 2 --no-admission",
     )
     .succeeded();
     init("west", Api::Etsi004, add_dave)

@@ -7,6 +7,8 @@ use std::path::Path;
 use qkdkem_supply::Settings;
 use qkdkem_tests::*;
 
+use crate::cards::introduce;
+
 const SITE: &str = "--sae-id a --peer b --ca ca.pem --cert sae.pem";
 const KME: &str = "--kme https://kme.invalid";
 
@@ -53,6 +55,9 @@ fn two_sites_from_flags_alone_make_a_handshake() {
             .unwrap();
             service
         });
+        for (from, to) in [(&alice, &bob), (&bob, &alice)] {
+            introduce(&from.dir, &to.dir, "").succeeded();
+        }
         let _agent = with_agent.then(|| {
             let agent = Process::spawn(
                 qkdkem()

@@ -156,7 +156,7 @@ fn settings_and_the_files_that_they_name() {
 
     type Change<'a> = &'a dyn Fn(Host, usize) -> Host;
     let cases: [(usize, &str, Change<'_>); 12] = [
-        (1 << 20, "limit of 1 MiB", &|host, len| {
+        (16 << 20, "limit of 16 MiB", &|host, len| {
             host.edit(|text| padded(text, len))
         }),
         (10_000, "limit of 10000", &|host, count| {

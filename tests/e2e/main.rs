@@ -4,6 +4,7 @@ mod admission;
 mod agent;
 mod bad_input;
 mod bench;
+mod cards;
 mod daemons;
 mod downgrades;
 mod drain;

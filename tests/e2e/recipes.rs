@@ -5,7 +5,7 @@ use std::fs;
 use qkdkem_supply::Reason;
 use qkdkem_tests::*;
 
-pub(crate) const PROGRAMS: [(&str, &str); 27] = [
+pub(crate) const PROGRAMS: [(&str, &str); 29] = [
     ("s_server", "s_server.sh"),
     ("s_client", "s_client.sh"),
     ("nginx", "nginx.conf"),
@@ -19,6 +19,8 @@ pub(crate) const PROGRAMS: [(&str, &str); 27] = [
     ("node-client", "client.mjs"),
     ("stunnel", "stunnel.conf"),
     ("stunnel-client", "stunnel-client.conf"),
+    ("ssh", "ssh_config"),
+    ("sshd", "sshd-stunnel.conf"),
     ("postgresql", "postgresql.conf"),
     ("pg_hba", "pg_hba.conf"),
     ("postgresql-stunnel", "postgresql-stunnel.conf"),
@@ -63,7 +65,7 @@ fn the_docs_and_init_show_the_very_files() {
         let link = format!("(../cli/recipes/{name})");
         let (printed, _) = service.init(&["--program", program]);
         let cnf = format!("{}/openssl.cnf", service.dir.display());
-        let text = text.replace("/etc/qkdkem/openssl.cnf", &cnf);
+        let text = text.replace("/etc/qkdkem", service.dir.to_str().unwrap());
         assert!(
             printed.ends_with(text.trim_start_matches("#!/bin/sh\n")),
             "{printed}"

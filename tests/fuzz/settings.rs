@@ -10,7 +10,8 @@ use qkdkem_supply::Settings;
 libfuzzer_sys::fuzz_target!(|text: &str| {
     match Settings::parse(text, Path::new("/site/qkdkem.toml")) {
         Ok(settings) => {
-            assert!(settings.agent.is_some() || !settings.peers.is_empty());
+            let may_lack_peers = settings.agent.is_some() || settings.requires_admission;
+            assert!(may_lack_peers || !settings.peers.is_empty());
             assert!(!settings.timeout.is_zero() && !settings.accept_flows.is_empty());
             assert!(
                 settings

@@ -45,6 +45,8 @@ service() {
   "$2" init --sae-id bob --peer alice --kme "$kme" --ca ca.pem --cert sae.pem --key sae.key "${@:3}" 2>init.log |
     sed "s/:8443/:$port/; s/:8080/:$origin/" >nginx.conf
   sed -i 's/^\[kme\]/&\ntimeout = "30s"/' qkdkem.toml
+  # The release has no cards.
+  [[ ! -e admission.pem ]] || "$2" peer add --config qkdkem.toml "$work/alice.card" &>>init.log
 }
 
 # serve NGINX: starts it in the current directory.
@@ -84,6 +86,9 @@ cd "$work"
 await grep -q Ready sim.log
 alice=$work/net/alice/qkdkem.toml
 sed -i 's/^\[kme\]/&\ntimeout = "30s"/' "$alice"
+"$prefix/bin/qkdkem" admission-key net/alice/admission.pem &>/dev/null
+printf '[admission]\nkey = "admission.pem"\n' >>"$alice"
+"$prefix/bin/qkdkem" peer card --config "$alice" >alice.card 2>/dev/null
 kme=$(sed -n 's/^url = "\(.*\)"/\1/p' net/bob/qkdkem.toml)
 mkdir www
 echo "from the origin" >www/index.html
@@ -199,7 +204,7 @@ grep -qF "module = $root/" openssl.cnf
 logs=$root/var/log/qkdkem
 mkdir -p "$logs"
 sed -i 's/^keys_per_second = .*/keys_per_second = 1000/' qkdkem.toml
-printf '[log]\nlevel = "info"\nfile = "%s"\naudit = "%s"\n' "$logs/qkdkem.log" "$logs/audit.jsonl" >>qkdkem.toml
+sed -i "s|^audit = .*|level = 'info'\nfile = '$logs/qkdkem.log'\naudit = '$logs/audit.jsonl'|" qkdkem.toml
 from_unit() {
   sed -n "s|=/usr/bin/qkdkem|=$root/usr/bin/qkdkem|; s| /etc/qkdkem| $PWD|; s|^$1=||p" \
     "$root/lib/systemd/system/qkdkem-agent.service"

@@ -2,7 +2,7 @@
 
 use humantime::format_duration;
 use qkdkem_supply::Settings;
-use qkdkem_supply::settings::Flow;
+use qkdkem_supply::settings::PeerSettings;
 
 use super::report::{Problem, Report, counted};
 
@@ -22,35 +22,36 @@ pub(super) fn describe_expansion(settings: &Settings, report: &mut Report) {
         format_duration(limits.renew_after),
     );
     report.ok("expansion", message);
-    if let Some(line) = idle_expansion(settings) {
+    if let Some(line) = settings.idle_expansion() {
         report.warn("expansion", Problem::from_line(&line));
     }
 }
 
-/// Why `[expansion]` has no effect on this host's clients, and the fix.
-pub(crate) fn idle_expansion(settings: &Settings) -> Option<String> {
-    let line = "keys are expanded only in the server flow, so [expansion] has no effect when this \
-                host is the client; set flow = \"server\", which over ETSI 004 needs streams = \"kept\"";
-    (settings.expansion.is_some() && settings.flow == Flow::Client).then(|| line.to_owned())
-}
-
 /// Compares the budget with the most keys that the KME can store for `peer`.
-pub(super) fn compare_with_store(settings: &Settings, peer: &str, store: u64, report: &mut Report) {
+pub(super) fn compare_with_store(
+    settings: &Settings,
+    peer: &PeerSettings,
+    store: u64,
+    report: &mut Report,
+) {
+    let budget = settings.key_budget_of(peer);
+    let place = peer.key_budget.map_or("[budget]", |_| "its [[peer]]");
+    let peer = &peer.sae_id;
     // The last quarter is left for the other direction and the link's other users.
     let advised = store - store / 4;
     let expands = settings.expansion.is_some();
-    match settings.key_budget.map(|rate| u64::from(rate.burst)) {
+    match budget.map(|rate| u64::from(rate.burst)) {
         Some(burst) if burst > store => report.warn(
             "budget",
             Problem::new(
                 format!("{peer:?}: a burst of {burst} can empty the KME's store of {store}"),
-                format!("set burst = {advised} under [budget]"),
+                format!("set burst = {advised} under {place}"),
             ),
         ),
         Some(burst) if burst < store / 2 && !expands => {
             let fix = match store <= SMALL_STORE {
-                true => format!("to serve more, set burst = {advised} under [budget]"),
-                false => "set burst under [budget] to the most that you expect".to_owned(),
+                true => format!("to serve more, set burst = {advised} under {place}"),
+                false => format!("set burst under {place} to the most that you expect"),
             };
             let cause = format!(
                 "{peer:?}: more than {} at once are refused, although the KME stores {store} keys",

@@ -8,6 +8,7 @@ use qkdkem_supply::backend::{Answer, Cause, Delivery, Failure, KeyId, Request};
 use qkdkem_supply::settings::{KmeSettings, PeerSettings};
 
 use super::access::{KEY_BITS, deadline};
+use super::admission;
 use super::kme::Kme;
 use super::report::{Problem, Report, Verdict, millis};
 use super::site::{Site, api};
@@ -55,7 +56,7 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
     for (a, b) in [(ours, theirs), (theirs, ours)] {
         let (a_id, b_id) = (&a.sae_id, &b.sae_id);
         if a.peers.position(b_id).is_none() {
-            let fix = format!("add a [[peer]] with sae_id = {b_id:?} there");
+            let fix = format!("give `qkdkem peer add` there the card of {b_id:?}");
             problems.push(Problem::new(
                 format!("{a_id:?} does not list {b_id:?} as a peer"),
                 fix,
@@ -86,6 +87,9 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
             format!("{:?} and {:?} name each other", ours.sae_id, theirs.sae_id),
         );
     }
+    let (here, there) = ((ours, &here.admission), (theirs, &there.admission));
+    admission::check_pair(here, there, report);
+    admission::check_pair(there, here, report);
     fit
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod address;
+mod admission;
 mod capacity;
 mod keys;
 mod kme;
@@ -18,7 +19,6 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-pub(crate) use self::capacity::idle_expansion;
 use self::report::Report;
 
 #[derive(clap::Args)]

@@ -2,7 +2,8 @@
 
 use etsi_client::v014::{Kme, MAX_MIN_KEY_SIZE, Status};
 use etsi_client::{Error, ErrorKind, KeyId};
-use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings};
+use futures_util::future::join_all;
+use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings, PeerSettings};
 
 use super::access::{Access, KEY_BITS, deadline};
 use super::capacity::compare_with_store;
@@ -11,67 +12,100 @@ use super::report::{Problem, Report, counted};
 /// A well-formed ID that no key has.
 const NO_KEY: &str = "00000000-0000-4000-8000-000000000000";
 
+/// The most peers that one call at a time asks about. At 100 ms a call, they take 10 s.
+const PEERS_PER_CALL: usize = 100;
+const MAX_CALLS: usize = 16;
+/// With more peers than this, only their problems are listed.
+const MAX_LISTED: usize = 20;
+
+/// What a KME that knows the peer has said.
+enum Known {
+    Status(Status),
+    /// It has refused the status in this way.
+    WithoutStatus(Error),
+}
+
 /// Returns whether any peer can be served.
 pub(super) async fn examine(kme: &Kme, access: &Access<'_>, report: &mut Report) -> bool {
-    let (settings, mut any) = (access.settings, false);
-    for &peer in &access.peers {
-        let outcome = match kme.status(peer, deadline(settings)).await {
-            Ok(status) => {
-                describe(&status, peer, access, report);
-                Ok(())
+    let (total, mut asked, mut known) = (access.peers.len(), 0, 0);
+    let mut at_once = total.div_ceil(PEERS_PER_CALL).min(MAX_CALLS);
+    let mut listed = access.site.peers_at(access.settings);
+    let is_brief = total > MAX_LISTED;
+    while asked < total {
+        let batch = &access.peers[asked..total.min(asked + at_once)];
+        let outcomes = join_all(batch.iter().map(|peer| ask(kme, peer, access.settings))).await;
+        // The KME may limit its calls or connections, which is no fault of these peers.
+        if at_once > 1
+            && outcomes
+                .iter()
+                .any(|it| it.as_ref().is_err_and(is_overload))
+        {
+            at_once /= 2;
+            continue;
+        }
+        for ((&name, outcome), peer) in batch.iter().zip(outcomes).zip(&mut listed) {
+            known += usize::from(outcome.is_ok());
+            match outcome {
+                Ok(Known::Status(status)) => report.briefly(is_brief, |report| {
+                    describe(&status, name, peer, access, report)
+                }),
+                Ok(Known::WithoutStatus(refusal)) => {
+                    let problem = refusal.problem();
+                    let cause =
+                        format!("{name:?}: there is no status, so the stock is unknown: {problem}");
+                    let fix = "handshakes need none; try a real key with --spend-keys";
+                    report.warn("status", Problem::new(cause, fix));
+                }
+                Err(error) => {
+                    let cause = format!("{name:?}: {}", error.problem());
+                    report.fail("status", Problem::new(cause, error.fix()));
+                    if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) {
+                        return false;
+                    }
+                }
             }
-            Err(error) if error.kind() == ErrorKind::Rejected || error.status() == Some(501) => {
-                do_without(kme, error, peer, settings, report).await
-            }
-            Err(error) => Err(error),
-        };
-        any |= outcome.is_ok();
-        if let Err(error) = outcome {
-            report.fail(
-                "status",
-                Problem::new(format!("{peer:?}: {}", error.problem()), error.fix()),
-            );
-            if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) {
-                return false;
+            asked += 1;
+            if is_brief && asked % total.div_ceil(10).min(PEERS_PER_CALL) == 0 {
+                report.progress(&format!("asked about {asked} of {total} peers"));
             }
         }
     }
-    any
+    if is_brief {
+        report.ok("status", format!("the KME knows {known} of {total} peers"));
+    }
+    known > 0
+}
+
+fn is_overload(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Timeout)
+        || matches!(error.status(), Some(429 | 500 | 502..=504))
 }
 
 /// After a refused status, looks up an unknown key, which costs none. That shows whether the KME
 /// only lacks the status route, or the address is wrong.
-async fn do_without(
-    kme: &Kme,
-    refusal: Error,
-    peer: &str,
-    settings: &KmeSettings,
-    report: &mut Report,
-) -> Result<(), Error> {
+async fn ask(kme: &Kme, peer: &str, settings: &KmeSettings) -> Result<Known, Error> {
+    let refusal = match kme.status(peer, deadline(settings)).await {
+        Err(error) if error.kind() == ErrorKind::Rejected || error.status() == Some(501) => error,
+        outcome => return outcome.map(Known::Status),
+    };
     let lookup = kme
         .collect_batch(peer, &[KeyId::new(NO_KEY)?], KEY_BITS, deadline(settings))
         .await;
     match lookup {
         Err(error) if error.kind() == ErrorKind::Rejected => Err(refusal),
         Err(error) if error.kind() != ErrorKind::KeyNotFound => Err(error),
-        _ => {
-            let cause = format!(
-                "{peer:?}: there is no status, so the stock is unknown: {}",
-                refusal.problem()
-            );
-            report.warn(
-                "status",
-                Problem::new(
-                    cause,
-                    "handshakes need none; try a real key with --spend-keys",
-                ),
-            );
-            Ok(())
-        }
+        _ => Ok(Known::WithoutStatus(refusal)),
     }
 }
 
-fn describe(status: &Status, peer: &str, access: &Access<'_>, report: &mut Report) {
+/// `peer` is the name under which the KME was asked about `listed`.
+fn describe(
+    status: &Status,
+    peer: &str,
+    listed: &PeerSettings,
+    access: &Access<'_>,
+    report: &mut Report,
+) {
     // Some KMEs report every limit as 0.
     let stated = |limit: Option<u64>| limit.filter(|&limit| limit > 0);
     let mut line = format!("{peer:?} is known");
@@ -131,6 +165,6 @@ fn describe(status: &Status, peer: &str, access: &Access<'_>, report: &mut Repor
         (Some(stock), None) => report.ok("stock", format!("{peer:?}: {}", counted(stock, "key"))),
     }
     if let Some(store) = stated(status.max_key_count) {
-        compare_with_store(access.site, peer, store, report);
+        compare_with_store(access.site, listed, store, report);
     }
 }

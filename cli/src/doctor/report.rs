@@ -1,6 +1,6 @@
 //! What the doctor found, for people and for programs.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
@@ -67,6 +67,8 @@ impl From<qkdkem_supply::backend::Failure> for Problem {
 #[derive(Default)]
 pub(super) struct Report {
     json: bool,
+    /// Whether only problems are wanted just now.
+    is_brief: bool,
     section: String,
     findings: Vec<Finding>,
     /// The keys spent, including those that may have been lost with a reply.
@@ -85,6 +87,20 @@ impl Report {
         self.section = printable(title);
         let gap = if self.findings.is_empty() { "" } else { "\n" };
         self.say(&format!("{gap}{}", self.section));
+    }
+
+    /// Runs `checks`, and if `is_brief` keeps only the problems that they find.
+    pub(super) fn briefly(&mut self, is_brief: bool, checks: impl FnOnce(&mut Self)) {
+        self.is_brief = is_brief;
+        checks(self);
+        self.is_brief = false;
+    }
+
+    /// Says how far a long check has come. A program that reads the JSON is not told.
+    pub(super) fn progress(&self, message: &str) {
+        if !self.json || io::stderr().is_terminal() {
+            eprintln!("{:21}{message}", "");
+        }
     }
 
     pub(super) fn ok(&mut self, check: &'static str, message: impl AsRef<str>) {
@@ -177,6 +193,9 @@ impl Report {
     }
 
     fn add(&mut self, check: &'static str, verdict: Verdict, message: &str, fix: Option<&str>) {
+        if self.is_brief && matches!(verdict, Verdict::Ok | Verdict::Skipped) {
+            return;
+        }
         let (message, fix) = (printable(message), fix.map(printable));
         let label = match verdict {
             Verdict::Ok => "ok",

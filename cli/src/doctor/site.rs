@@ -6,18 +6,19 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use qkdkem_supply::admission::SigningKey;
+use qkdkem_supply::admission::{PublicKey, Rules, SigningKey};
 use qkdkem_supply::agent::Status;
 use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow, KmeSettings};
 use qkdkem_supply::{Origin, Settings, agent};
 
-use super::capacity;
 use super::kme::{Kme, connect};
 use super::report::{Problem, Report, Verdict, counted};
+use super::{admission, capacity};
 
 /// A site with at least one KME that answers.
 pub(super) struct Site {
     pub(super) settings: Settings,
+    pub(super) admission: Rules,
     /// Those that answer, by label.
     pub(super) kmes: BTreeMap<String, Kme>,
 }
@@ -27,7 +28,7 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
     report.section(title);
     let settings = report.require("settings", Settings::find(path))?;
     describe(&settings, report);
-    let agent_answers = check_agent(&settings, report);
+    let agent = check_agent(&settings, report);
     if settings.kmes.is_empty() {
         report.skip(
             "credentials",
@@ -37,6 +38,13 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
     }
     check_policy(&settings, report);
     check_logs(&settings, report);
+    if settings.peers.is_empty() {
+        let fix = "give `qkdkem peer add` another site's card, and run this again to check the KME";
+        report.warn("settings", Problem::new("there is no peer yet", fix));
+        return None;
+    }
+    let key = admission_key(&settings, report);
+    let admission = admission::examine(&settings, key, agent.as_ref(), report);
 
     let mut kmes = BTreeMap::new();
     for kme in &settings.kmes {
@@ -46,7 +54,7 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
                 continue;
             }
         }
-        if agent_answers && is_kept_from_us(kme) {
+        if agent.is_some() && is_kept_from_us(kme) {
             report.skip(
                 "credentials",
                 "only the agent may read them: run this as its user",
@@ -55,7 +63,11 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
             kmes.insert(kme.label.clone(), working);
         }
     }
-    (!kmes.is_empty()).then_some(Site { settings, kmes })
+    (!kmes.is_empty()).then_some(Site {
+        settings,
+        admission,
+        kmes,
+    })
 }
 
 async fn examine_kme(settings: &Settings, kme: &KmeSettings, report: &mut Report) -> Option<Kme> {
@@ -121,13 +133,9 @@ pub(super) fn api(kme: &KmeSettings) -> &'static str {
     }
 }
 
-fn check_agent(settings: &Settings, report: &mut Report) -> bool {
-    let Some(named) = &settings.agent else {
-        return false;
-    };
-    let Some(status) = report.require("agent", agent::status(settings)) else {
-        return false;
-    };
+fn check_agent(settings: &Settings, report: &mut Report) -> Option<Status> {
+    let named = settings.agent.as_ref()?;
+    let status = report.require("agent", agent::status(settings))?;
     report.ok(
         "agent",
         format!(
@@ -151,7 +159,7 @@ fn check_agent(settings: &Settings, report: &mut Report) -> bool {
             Problem::new(cause, "reload or restart it with this file"),
         );
     }
-    true
+    Some(status)
 }
 
 fn runs_with(status: &Status, settings: &Settings) -> bool {
@@ -164,6 +172,12 @@ fn runs_with(status: &Status, settings: &Settings) -> bool {
 
 /// Settings that work, and that an operator should know about.
 fn check_policy(settings: &Settings, report: &mut Report) {
+    let own = settings.peers.iter().filter(|it| it.key_budget.is_some());
+    let own = own.count();
+    if own > 0 {
+        let peers = counted(own as u64, "peer");
+        report.ok("budget", format!("there is one of its own for {peers}"));
+    }
     match settings.key_budget {
         Some(rate) => report.ok(
             "budget",
@@ -172,6 +186,7 @@ fn check_policy(settings: &Settings, report: &mut Report) {
                 rate.per_second, rate.burst
             ),
         ),
+        None if own == settings.peers.len() => {}
         None => report.warn(
             "budget",
             Problem::new(
@@ -201,18 +216,14 @@ fn check_policy(settings: &Settings, report: &mut Report) {
     for line in settings.exposed_secrets() {
         report.warn("permissions", Problem::from_line(&line));
     }
+}
+
+fn admission_key(settings: &Settings, report: &mut Report) -> Option<PublicKey> {
     // With an agent, only the agent needs to be able to read the key.
-    if let Some(path) = settings
-        .admission_key
-        .as_ref()
-        .filter(|path| settings.agent.is_none() || !is_denied(path))
-        && let Some(key) = report.require(
-            "admission",
-            SigningKey::load(path).and_then(|key| key.public_key()),
-        )
-    {
-        report.ok("admission", format!("hellos are signed by {key}"));
-    }
+    let is_needed = |path: &&Path| settings.agent.is_none() || !is_denied(path);
+    let path = settings.admission_key.as_deref().filter(is_needed)?;
+    let key = SigningKey::load(path).and_then(|key| key.public_key());
+    report.require("admission", key)
 }
 
 fn check_flows(settings: &Settings, report: &mut Report) {
@@ -221,7 +232,8 @@ fn check_flows(settings: &Settings, report: &mut Report) {
     }
     // In the client flow, anyone who sends a hello can make the server wait for its KME.
     let accepts = |flow| settings.accept_flows.contains(&flow);
-    let is_open = settings.peers.iter().any(|peer| peer.admission.is_empty());
+    let is_open =
+        !settings.requires_admission && settings.peers.iter().any(|peer| peer.admission.is_empty());
     let is_optional = settings
         .peers
         .iter()

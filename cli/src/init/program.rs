@@ -2,16 +2,23 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use qkdkem_hybrid::Group;
 
 use super::policy::{Choice, Policy, RECIPE_GROUP, Release};
+use crate::edit::shell_word;
 
-/// The code point of the recipes' group.
-const RECIPE_CODE_POINT: &str = "0xfed0";
-/// The same code point in the Python recipe's list.
+/// The recipes' group with its code point, as nginx's maps the one to the other.
+const RECIPE_MAP: &str = "0xfed0  qkd_x25519mlkem768";
+/// That code point in the Python recipe's list.
 const RECIPE_LIST: &str = "[0xFED0]";
 /// Where the recipes that name `openssl.cnf` themselves expect it.
 const RECIPE_CNF: &str = "/etc/qkdkem/openssl.cnf";
+/// Where the recipe for ssh, which runs in any directory, expects the CA.
+const RECIPE_CA: &str = "/etc/qkdkem/ca.pem";
+
+/// A piece of a recipe, and what takes its place.
+pub(super) type Edit = (&'static str, String);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Program {
@@ -44,6 +51,10 @@ pub(super) enum Program {
     Stunnel,
     /// A stunnel that carries any TCP connection to another site
     StunnelClient,
+    /// ssh, scp, sftp and git, to another site
+    Ssh,
+    /// A stunnel before that site's sshd
+    Sshd,
     /// The server, from version 18
     Postgresql,
     /// That server's pg_hba.conf
@@ -79,9 +90,11 @@ pub(super) enum Program {
 }
 
 /// How a recipe is put to work.
-enum Start {
+pub(super) enum Start {
     /// It is a shell script.
     Itself,
+    /// The program reads it whenever it runs.
+    Unaided,
     /// By this command, under `OPENSSL_CONF`.
     Command(&'static str),
     /// Likewise, but only if that file loads the provider. The program cannot name our group, and
@@ -103,6 +116,7 @@ impl Program {
                 | HaproxyClient
                 | NodeClient
                 | StunnelClient
+                | Ssh
                 | Psql
                 | OpenvpnClient
                 | PostfixClient
@@ -112,8 +126,19 @@ impl Program {
         )
     }
 
-    pub(super) fn lines(self, choice: &Choice, cnf: &Path) -> Result<String> {
+    pub(super) fn is_tunnel(self) -> bool {
+        matches!(self, Self::Openvpn | Self::OpenvpnClient | Self::Strongswan)
+    }
+
+    /// The recipe with `edits`, the chosen groups and the real `openssl.cnf`.
+    pub(super) fn lines(self, choice: &Choice, cnf: &Path, mut edits: Vec<Edit>) -> Result<String> {
         let variable = format!("OPENSSL_CONF={}", shell_word(cnf)?);
+        if self == Self::Ssh {
+            // ssh expands `%`, and then gives the line to a shell.
+            let word = |path: &Path| shell_word(path).map(|it| it.replace('%', "%%"));
+            edits.push((RECIPE_CNF, word(cnf)?));
+            edits.push((RECIPE_CA, word(&cnf.with_file_name("ca.pem"))?));
+        }
         let cnf = cnf.to_string_lossy();
         if matches!(self, Self::Postfix | Self::PostfixClient) {
             ensure!(
@@ -127,12 +152,25 @@ impl Program {
             );
         }
         let (recipe, start) = self.recipe();
-        let lines = recipe.split_inclusive('\n');
-        let recipe = String::from_iter(lines.map(|line| adapt(line, choice, &cnf)));
+        let code_points = choice.code_points().map(|it| format!("{it:#06X}"));
+        let Group {
+            code_point, name, ..
+        } = choice.group;
+        edits.extend([
+            (RECIPE_MAP, format!("{code_point:#06x}  {name}")),
+            (RECIPE_GROUP, choice.groups()),
+            (
+                RECIPE_LIST,
+                format!("[{}]", Vec::from_iter(code_points).join(", ")),
+            ),
+            (RECIPE_CNF, cnf.into()),
+        ]);
+        let recipe = replace(recipe, &edits);
         let command = match start {
             Start::Itself => {
                 return Ok(recipe.replacen('\n', &format!("\nexport {variable}\n"), 1));
             }
+            Start::Unaided => return Ok(recipe),
             Start::Command(command) => format!("{variable} {command}"),
             Start::Checked(command) => {
                 format!(
@@ -146,7 +184,7 @@ impl Program {
             _ => "#",
         };
         Ok(format!(
-            "{mark} Adjust the addresses and certificates, then run:\n{mark}   {command}\n{recipe}"
+            "{mark} Check the addresses and certificates, then run:\n{mark}   {command}\n{recipe}"
         ))
     }
 
@@ -198,8 +236,8 @@ impl Program {
         flags
     }
 
-    fn recipe(self) -> (&'static str, Start) {
-        use Start::{Checked, Command, Itself, Reload};
+    pub(super) fn recipe(self) -> (&'static str, Start) {
+        use Start::{Checked, Command, Itself, Reload, Unaided};
         const NGINX: Start = Command(r#"nginx -p "$PWD" -c nginx.conf -e error.log"#);
         const STUNNEL: Start = Command("stunnel stunnel.conf");
         const OPENVPN: Start = Command("openvpn openvpn.conf");
@@ -226,6 +264,8 @@ impl Program {
             Self::NodeClient => (text!("client.mjs"), Command("node client.mjs")),
             Self::Stunnel => (text!("stunnel.conf"), STUNNEL),
             Self::StunnelClient => (text!("stunnel-client.conf"), STUNNEL),
+            Self::Ssh => (text!("ssh_config"), Unaided),
+            Self::Sshd => (text!("sshd-stunnel.conf"), STUNNEL),
             Self::Postgresql => (text!("postgresql.conf"), Command("pg_ctl start")),
             Self::PgHba => (text!("pg_hba.conf"), Reload("pg_ctl reload")),
             Self::PostgresqlStunnel => (text!("postgresql-stunnel.conf"), STUNNEL),
@@ -248,29 +288,16 @@ impl Program {
     }
 }
 
-/// A recipe's line, with the chosen groups and the real `openssl.cnf`.
-fn adapt(line: &str, choice: &Choice, cnf: &str) -> String {
-    if line.contains(RECIPE_CODE_POINT) {
-        // This names one group, where all other lines take a list.
-        let code_point = format!("{:#06x}", choice.group.code_point);
-        let line = line.replace(RECIPE_GROUP, choice.group.name);
-        return line.replace(RECIPE_CODE_POINT, &code_point);
+/// Makes all edits in one pass, so that none reads what another has written. The first that fits wins.
+pub(super) fn replace(mut text: &str, edits: &[Edit]) -> String {
+    let mut result = String::new();
+    while let Some((at, (old, new))) = edits
+        .iter()
+        .filter_map(|edit| Some((text.find(edit.0)?, edit)))
+        .min_by_key(|(at, _)| *at)
+    {
+        result.extend([&text[..at], new]);
+        text = &text[at + old.len()..];
     }
-    let code_points = choice.code_points().map(|it| format!("{it:#06X}"));
-    let list = format!("[{}]", Vec::from_iter(code_points).join(", "));
-    line.replace(RECIPE_GROUP, &choice.groups())
-        .replace(RECIPE_LIST, &list)
-        .replace(RECIPE_CNF, cnf)
-}
-
-/// A path for a shell command. That may stand in a comment, so the path must not end the line.
-pub(super) fn shell_word(path: &Path) -> Result<String> {
-    let ends_a_line = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
-    let text = path.to_str().filter(|text| !text.contains(ends_a_line));
-    let text = text.with_context(|| {
-        format!(
-            "{path:?} has a control character or is not UTF-8; rename it, or choose another --dir"
-        )
-    })?;
-    Ok(shlex::try_quote(text)?.into())
+    result + text
 }

@@ -7,10 +7,12 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 
-use super::program::{Program, shell_word};
+use super::address::{self, Address};
+use super::program::{Edit, Program};
+use crate::edit::shell_word;
 
 /// The most networks at each end. IKE's messages have room for 255.
 const MAX_NETS: usize = 100;
@@ -21,12 +23,6 @@ const GUARDS: &str = "/etc/qkdkem/guards";
 #[group(id = "tunnel", conflicts_with = "add")]
 #[command(next_help_heading = "A tunnel (OpenVPN and strongSwan)")]
 pub(super) struct Args {
-    /// This end's address on the network between the two [default: the recipe's example]
-    #[arg(long, value_name = "IP")]
-    local_address: Option<IpAddr>,
-    /// The other end's address there [default: the recipe's example]
-    #[arg(long, value_name = "IP")]
-    remote_address: Option<IpAddr>,
     /// A network behind this end, like 10.1.0.0/16; repeat it for up to 100
     #[arg(long, value_name = "NET", value_parser = network)]
     local_net: Vec<IpNet>,
@@ -43,10 +39,21 @@ fn network(text: &str) -> Result<IpNet, String> {
     }
 }
 
+/// The local and the remote address, if flags give them.
+type Ends = [Option<IpAddr>; 2];
+
+fn ip(address: &Option<Address>) -> Result<Option<IpAddr>> {
+    let mistake = "a tunnel's guard cannot look up a name; give --remote-address as an IP address";
+    address
+        .as_ref()
+        .map(|it| it.ip().context(mistake))
+        .transpose()
+}
+
 /// One end of a tunnel.
 pub(super) struct Tunnel {
-    /// Lines of the recipe, each with what takes its place.
-    edits: Vec<(&'static str, String)>,
+    /// What its networks change in the recipe.
+    pub(super) edits: Vec<Edit>,
     /// What only the tunnel may reach. There is at least one.
     guarded: Vec<IpNet>,
     /// The guard's rules for the packets that may go there.
@@ -55,19 +62,29 @@ pub(super) struct Tunnel {
 
 impl Args {
     /// The tunnel, if `program` makes one.
-    pub(super) fn tunnel(&self, program: Program) -> Result<Option<Tunnel>> {
+    pub(super) fn tunnel(
+        &self,
+        program: Program,
+        addresses: &address::Args,
+    ) -> Result<Option<Tunnel>> {
         ensure!(
             self.local_net.len().max(self.remote_net.len()) <= MAX_NETS,
             "each end can have at most {MAX_NETS} networks; name larger ones",
         );
+        let ends = || {
+            anyhow::Ok([
+                ip(&addresses.local_address)?,
+                ip(&addresses.remote_address)?,
+            ])
+        };
         match program {
-            Program::Strongswan => self.strongswan().map(Some),
-            Program::Openvpn => self.openvpn(2).map(Some),
-            Program::OpenvpnClient => self.openvpn(1).map(Some),
+            Program::Strongswan => self.strongswan(ends()?).map(Some),
+            Program::Openvpn => self.openvpn(ends()?, 2).map(Some),
+            Program::OpenvpnClient => self.openvpn(ends()?, 1).map(Some),
             _ => {
                 ensure!(
                     *self == Self::default(),
-                    "addresses and networks are for a tunnel; add --program strongswan, openvpn or \
+                    "networks are for a tunnel; add --program strongswan, openvpn or \
                      openvpn-client",
                 );
                 Ok(None)
@@ -75,9 +92,9 @@ impl Args {
         }
     }
 
-    fn strongswan(&self) -> Result<Tunnel> {
-        let local = self.local_address.unwrap_or([192, 0, 2, 1].into());
-        let remote = self.remote_address.unwrap_or([192, 0, 2, 2].into());
+    fn strongswan(&self, [local, remote]: Ends) -> Result<Tunnel> {
+        let local = local.unwrap_or([192, 0, 2, 1].into());
+        let remote = remote.unwrap_or([192, 0, 2, 2].into());
         let or_example = |nets: &[IpNet], site| match nets {
             [] => vec![IpNet::new_assert([10, site, 0, 0].into(), 16)],
             _ => nets.to_vec(),
@@ -112,11 +129,6 @@ impl Args {
             }
         }
         let edits = vec![
-            ("local_addrs = 192.0.2.1", format!("local_addrs = {local}")),
-            (
-                "remote_addrs = 192.0.2.2",
-                format!("remote_addrs = {remote}"),
-            ),
             (
                 "local_ts = 10.1.0.0/16",
                 format!("local_ts = {}", list(&ours)),
@@ -134,12 +146,11 @@ impl Args {
     }
 
     /// The other end has the address 10.8.0.`peer` inside the tunnel.
-    fn openvpn(&self, peer: u8) -> Result<Tunnel> {
-        if let (Some(local), Some(remote)) = (self.local_address, self.remote_address) {
+    fn openvpn(&self, ends: Ends, peer: u8) -> Result<Tunnel> {
+        if let [Some(local), Some(remote)] = ends {
             check_addresses(local, remote)?;
         }
-        let [local, remote] = [self.local_address, self.remote_address]
-            .map(|it| it.unwrap_or(Ipv4Addr::LOCALHOST.into()));
+        let [local, remote] = ends.map(|it| it.unwrap_or(Ipv4Addr::LOCALHOST.into()));
         let mut guarded = self.remote_net.clone();
         guarded.push(IpAddr::from([10, 8, 0, peer]).into());
         // With the remote address among them, OpenVPN would route its own packets into the tunnel.
@@ -155,11 +166,7 @@ impl Args {
             IpNet::V4(net) => format!("route {} {}\n", net.addr(), net.netmask()),
             IpNet::V6(net) => format!("route-ipv6 {net}\n"),
         }));
-        let edits = vec![
-            ("local 127.0.0.1", format!("local {local}")),
-            ("remote 127.0.0.1", format!("remote {remote}")),
-            ("keepalive ", routes + "keepalive "),
-        ];
+        let edits = vec![("keepalive ", routes + "keepalive ")];
         Ok(Tunnel {
             edits,
             guarded,
@@ -201,17 +208,6 @@ fn family(address: IpAddr) -> &'static str {
 }
 
 impl Tunnel {
-    /// The recipe, with this tunnel's addresses and networks.
-    pub(super) fn fill(&self, recipe: String) -> String {
-        // The last match, since a path in the comment at the top could hold the same words.
-        self.edits
-            .iter()
-            .fold(recipe, |text, (old, new)| match text.rsplit_once(old) {
-                Some((before, after)) => [before, new, after].concat(),
-                None => text,
-            })
-    }
-
     /// The guard's files in `dir`, with their contents.
     pub(super) fn files(&self, dir: &Path) -> [(PathBuf, Vec<u8>); 3] {
         self.parts(dir).map(|(path, _, text)| (path, text.into()))
@@ -220,7 +216,7 @@ impl Tunnel {
     /// What to do with those files.
     pub(super) fn advice(&self, dir: &Path) -> Result<String> {
         let mut text = format!(
-            "Install the guard, which needs nftables. It lets only the tunnel reach {} (see --remote-net):\n",
+            "Install the guard, which needs nftables. It lets only the tunnel reach {}:\n",
             list(&self.guarded),
         );
         for (path, place, _) in self.parts(dir) {
@@ -230,7 +226,10 @@ impl Tunnel {
             );
         }
         let name = self.name();
-        Ok(text + &format!("  sudo systemctl enable {name} && sudo systemctl restart {name}"))
+        text += &format!("  sudo systemctl enable {name} && sudo systemctl restart {name}\n");
+        Ok(text
+            + "A network that you write into the recipe by hand is not guarded. Run this again with \
+                   --remote-net instead.")
     }
 
     /// Each file, the directory to install it in, and its text.

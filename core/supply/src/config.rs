@@ -12,7 +12,7 @@ use qkdkem_engine as engine;
 use qkdkem_hybrid::{Group, Layout};
 use zeroize::Zeroizing;
 
-use crate::admission::SigningKey;
+use crate::admission::{Rules, SigningKey};
 use crate::audit::Audit;
 use crate::backend::{Backend, Etsi004, Etsi014, Roles};
 use crate::error::os_error;
@@ -121,7 +121,7 @@ impl Config {
                 kme: peer.kme.as_str().into(),
                 kme_sae_id: peer.kme_sae_id.as_str().into(),
                 admission: peer.admission.iter().map(|key| key.0).collect(),
-                key_budget: None,
+                key_budget: peer.key_budget,
                 is_exempt: peer.is_exempt,
             };
             (peer.sae_id.as_str().into(), config)
@@ -141,12 +141,18 @@ impl Config {
                 .as_ref()
                 .map(SigningKey::pair)
                 .transpose()?,
-            requires_admission: false,
+            requires_admission: settings.requires_admission,
             peers: peers.collect(),
             first_peer: settings.peers.first().map_or("", |it| &it.sae_id).into(),
             kmes,
         };
         Ok((config, backends))
+    }
+
+    /// The admission that it runs with.
+    pub(crate) fn admission(&self) -> Rules {
+        let key = self.admission_key.as_ref();
+        Rules::new(&self.settings, key.and_then(|key| key.public_key().ok()))
     }
 
     /// The settings of the KMEs that have a peer.

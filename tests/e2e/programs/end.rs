@@ -6,7 +6,7 @@ use std::process::Command;
 
 use qkdkem_tests::*;
 
-use super::{http, messages, postfix, postgres};
+use super::{http, messages, postfix, postgres, ssh};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Setup {
@@ -75,6 +75,7 @@ impl End {
             "postfix" => Some(postfix::serve(self)),
             "postgresql" => postgres::serve(self),
             "postgresql-stunnel" => postgres::serve_behind_stunnel(self),
+            "sshd" => ssh::serve(self),
             "redis" | "mosquitto" | "rsyslog" => messages::serve(self),
             _ => http::serve(self),
         }
@@ -85,6 +86,7 @@ impl End {
         match self.program {
             "postfix-client" => postfix::send(self, port),
             "psql" => postgres::query(self, port),
+            "ssh" => ssh::send(self, port),
             "redis-cli" | "mosquitto_pub" => messages::send(self, port),
             _ => http::fetch(self, port),
         }

@@ -8,6 +8,7 @@ mod openvpn;
 mod postfix;
 mod postgres;
 mod probe;
+mod ssh;
 mod tap;
 
 use qkdkem_tests::*;
@@ -47,6 +48,7 @@ pairs! {
     haproxy_to_nginx: "haproxy-client" UsesQkd, "nginx" UsesQkd, true;
     node_to_node: "node-client" UsesQkd, "node" UsesQkd, true;
     stunnel_to_stunnel: "stunnel-client" Fails, "stunnel" Fails, true;
+    ssh_to_sshd: "ssh" UsesQkd, "sshd" Fails, true;
     psql_to_postgresql_18: "psql" UsesQkd, "postgresql" Fails, postgres::have_18();
     psql_to_older_postgresql: "psql" UsesQkd, "postgresql-stunnel" Fails, true;
     postfix_3_7_to_3_10: "postfix-client" Fails, "postfix 3.10" Fails, postfix::can_run();
@@ -115,7 +117,7 @@ fn carries(client: &End, server: &End) -> bool {
         "rsyslog" => messages::forward_a_line(client, server, tap.port),
         _ => client.send(tap.port),
     };
-    for text in [SECRET, "GET /", " 200 "] {
+    for text in [SECRET, "GET /", " 200 ", "SSH-2.0"] {
         assert!(!tap.saw(text), "{text} was sent in clear");
     }
     carried

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::protocol::{Reply, Request};
 use super::{Address, Agent, Client};
+use crate::admission::{Rules, Signed};
 use crate::settings::DEFAULT_KME;
 use crate::{Error, PlainHost, Reason, Settings};
 
@@ -29,6 +30,11 @@ pub struct Status {
     pub refusals: BTreeMap<String, String>,
     /// Why the audit log is behind or has a gap, if so.
     pub audit_error: Option<String>,
+    /// Whom it admits. An older agent does not say.
+    pub admission: Option<Rules>,
+    /// The last hello that each peer has signed, since the agent started.
+    #[serde(default)]
+    pub last_signed: BTreeMap<String, Signed>,
     /// Its metrics. Of a histogram there are the `_sum` and the `_count`.
     pub samples: Vec<Sample>,
 }
@@ -191,6 +197,8 @@ impl Agent {
             kme_error: down.values().next().map(Error::to_string),
             kmes: kmes.collect(),
             samples,
+            admission: Some(config.admission()),
+            last_signed: self.driver.last_signed(),
             refusals: self.driver.refusals(),
             audit_error: self.driver.audit_error(),
         }

@@ -26,6 +26,7 @@ use self::clocks::{Clocks, date, now};
 use self::journal::Journal;
 use self::thread::KmeThread;
 use self::vault::{Slot, Vault};
+use crate::admission::PublicKey;
 use crate::agent::protocol::Hello;
 use crate::backend::{self, Answer, Backend, Delivery, Failure};
 use crate::caller::Caller;
@@ -49,6 +50,8 @@ pub(crate) struct Driver {
     vault: Arc<Vault>,
     metrics: Metrics,
     refusals: Mutex<BTreeMap<String, String>>,
+    /// The admission key that each peer has last signed with, and the date.
+    signers: Mutex<BTreeMap<engine::Name, (PublicKey, u64)>>,
     host: Arc<dyn Host>,
 }
 
@@ -107,6 +110,7 @@ impl Driver {
             thread: KmeThread::start()?,
             journal: Journal::start()?,
             refusals: Mutex::default(),
+            signers: Mutex::default(),
             vault: Arc::default(),
             metrics: Metrics::new().map_err(|error| os_error("set up counters", error))?,
             host,

@@ -12,7 +12,9 @@ use qkdkem_engine::{
 use qkdkem_hybrid::Side;
 
 use super::Driver;
+use super::clocks::date;
 use super::journal::Urgency;
+use crate::admission::{PublicKey, Signed};
 use crate::audit::{self, Audit};
 use crate::backend::{Backend, Cause, Delivery, Failure, Request};
 use crate::caller::Caller;
@@ -94,6 +96,9 @@ impl Driver {
             };
             self.audit(file, line, urgency);
         }
+        if let (Some(peer), Some(key)) = (&exchange.peer, exchange.signer) {
+            lock(&self.signers).insert(peer.clone(), (PublicKey(key), date()));
+        }
         let Exchange {
             group,
             side,
@@ -171,6 +176,25 @@ impl Driver {
     /// The peers for which the KME has refused this host or the peer's name, and not served since.
     pub(crate) fn refusals(&self) -> BTreeMap<String, String> {
         lock(&self.refusals).clone()
+    }
+
+    /// The last hello that each listed peer has signed, since the driver started.
+    pub(crate) fn last_signed(&self) -> BTreeMap<String, Signed> {
+        let (config, signers) = (self.config(), lock(&self.signers).clone());
+        let listed = signers
+            .into_iter()
+            .filter(|it| config.settings.peers.find(&it.0).is_some());
+        listed
+            .map(|(peer, (key, time))| {
+                (
+                    peer.to_string(),
+                    Signed {
+                        key: key.to_string(),
+                        time,
+                    },
+                )
+            })
+            .collect()
     }
 
     /// Has a line written without waiting for it.

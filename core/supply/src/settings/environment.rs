@@ -130,6 +130,7 @@ impl Variables<'_> {
             kme: DEFAULT_KME.into(),
             kme_sae_id: self.required(peer)?,
             admission: Vec::new(),
+            key_budget: None,
             is_exempt: false,
         });
         Ok(settings)

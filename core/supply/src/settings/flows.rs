@@ -10,6 +10,13 @@ impl Settings {
         flow == Flow::Client || !self.kme(&peer.kme).is_some_and(opens_streams)
     }
 
+    /// Why `[expansion]` has no effect on this host's clients, and the fix.
+    pub fn idle_expansion(&self) -> Option<String> {
+        let line = "keys are expanded only in the server flow, so [expansion] has no effect when this \
+                    host is the client; set flow = \"server\", which over ETSI 004 needs streams = \"kept\"";
+        (self.expansion.is_some() && self.flow == Flow::Client).then(|| line.to_owned())
+    }
+
     /// Describes the peers that a mix of KMEs puts out of reach, as a TLS client or as a server.
     pub fn flow_conflicts(&self) -> Vec<String> {
         let mut conflicts = Vec::new();

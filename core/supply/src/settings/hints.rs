@@ -3,7 +3,7 @@
 use toml::Spanned;
 use toml::de::DeTable;
 
-use super::shape::{Agent, Budget, Expansion, Kme, Log, Pool};
+use super::shape::{Admission, Agent, Budget, Expansion, Kme, Log, Pool};
 use super::toml_reader::{Kind, Mistake};
 
 /// Where each setting belongs that people put in another section.
@@ -18,6 +18,7 @@ const HOMES: &[(&str, &[&str])] = &[
     ("under [pool]", Pool::KEYS),
     ("under [expansion]", Expansion::KEYS),
     ("under [agent]", Agent::KEYS),
+    ("under [admission]", Admission::KEYS),
     ("under [log]", Log::KEYS),
 ];
 

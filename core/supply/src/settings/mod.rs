@@ -15,8 +15,8 @@ use std::path::{Path, PathBuf};
 pub use self::environment::Environment;
 pub(crate) use self::kme::section;
 pub use self::kme::{Api, DEFAULT_KME, KmeSettings, sae_uri};
-pub use self::read::read_bytes;
 pub(crate) use self::read::read_text;
+pub use self::read::{read_bytes, read_settings};
 pub(crate) use self::site::no_kme;
 pub use self::site::{
     AgentSettings, Level, LogSettings, PeerSettings, Peers, PoolSettings, Settings,
@@ -47,7 +47,7 @@ impl Settings {
 
     /// Loads a settings file.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let text = read_text(path).map_err(|cause| {
+        let text = read_settings(path).map_err(|cause| {
             let fix = "name the file with `config =` in openssl.cnf, $QKDKEM_CONFIG or --config, \
                        or write one with `qkdkem init`";
             Error::new(Reason::Settings, format!("{cause}; {fix}"))

@@ -58,6 +58,8 @@ tables! {
         kme: Option<Text>,
         kme_sae_id: Option<Text>,
         admission: Option<List>,
+        keys_per_second: Option<Spanned<f64>>,
+        burst: Option<Spanned<u32>>,
         expansion: Option<Spanned<bool>>,
     }
 
@@ -89,7 +91,8 @@ tables! {
     }
 
     Admission {
-        key: Text,
+        key: Option<Text>,
+        required: Option<bool>,
     }
 
     Log {

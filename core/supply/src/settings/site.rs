@@ -45,6 +45,8 @@ pub struct Settings {
     pub agent: Option<AgentSettings>,
     /// The private key that signs this host's hellos.
     pub admission_key: Option<PathBuf>,
+    /// Whether a peer without admission keys is refused.
+    pub requires_admission: bool,
     /// Where messages go.
     pub log: LogSettings,
     pub(super) reference: Option<Roles>,
@@ -68,6 +70,11 @@ impl Settings {
     /// The peers that `kme` has links to.
     pub fn peers_at(&self, kme: &KmeSettings) -> impl Iterator<Item = &PeerSettings> {
         self.peers.iter().filter(|peer| peer.kme == kme.label)
+    }
+
+    /// The limit on drawing keys for `peer`.
+    pub fn key_budget_of(&self, peer: &PeerSettings) -> Option<Rate> {
+        peer.key_budget.or(self.key_budget)
     }
 
     /// The KME of `[kme]`. Drawing and collecting differ only under the reference's variables.
@@ -146,6 +153,7 @@ impl Settings {
             expansion: None,
             agent: None,
             admission_key: None,
+            requires_admission: false,
             log: LogSettings::default(),
             reference: None,
             code_points: Vec::new(),
@@ -202,6 +210,8 @@ pub struct PeerSettings {
     pub kme_sae_id: String,
     /// If there are any, its hellos must be signed by one of these.
     pub admission: Vec<PublicKey>,
+    /// Its own limit on drawing keys, in place of the site's.
+    pub key_budget: Option<Rate>,
     /// Whether it is left out of expansion.
     pub is_exempt: bool,
 }

@@ -260,7 +260,7 @@ fn a_provider_with_an_agent_needs_only_its_socket() {
 #[test]
 fn what_is_not_a_settings_file_is_refused_at_once() {
     let message = |bytes: &[u8]| load(bytes).unwrap_err().to_string();
-    assert!(message(&vec![b'#'; (1 << 20) + 1]).contains("limit of 1 MiB"));
+    assert!(message(&vec![b'#'; (16 << 20) + 1]).contains("limit of 16 MiB"));
     assert!(message(b"sae_id = \"a\"\n# caf\xe9\n").contains("qkdkem.toml:2: this is not UTF-8"));
     assert!(message(b"s\0a\0e\0").contains("this is not UTF-8"));
     for (path, cause) in [

@@ -22,6 +22,8 @@ use crate::{Error, Reason};
 
 const MAX_LIST: usize = 16;
 const MAX_SOCKET_PATH: usize = 107;
+const RATES: RangeInclusive<f64> = 0.001..=1e6;
+const BURSTS: RangeInclusive<u32> = 1..=1_000_000;
 const MILLISECOND: Duration = Duration::from_millis(1);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -48,7 +50,10 @@ impl File<'_> {
         settings.path = Some(self.path.to_owned());
         settings.sae_id = optional(&top.sae_id, |id| self.sae_id(id))?.unwrap_or_default();
         settings.agent = optional(&top.agent, |agent| self.agent(agent))?;
-        settings.admission_key = optional(&top.admission, |admission| self.file(&admission.key))?;
+        if let Some(table) = &top.admission {
+            settings.admission_key = optional(&table.key, |key| self.file(key))?;
+            settings.requires_admission = table.required == Some(true);
+        }
         settings.log = optional(&top.log, |log| self.log(log))?.unwrap_or_default();
         self.kmes(&top, &mut settings)?;
         self.peers(&top, &mut settings)?;
@@ -71,7 +76,10 @@ impl File<'_> {
             () if top.kme.is_some() && settings.kme(DEFAULT_KME).is_none() => {
                 "`url` under [kme], and other KMEs inherit nothing from it; add one, or remove the section"
             }
-            () if settings.peers.is_empty() => "[[peer]]; add one with the other end's `sae_id`",
+            // Such a site may still be waiting for its first card.
+            () if settings.peers.is_empty() && !settings.requires_admission => {
+                "[[peer]]; add one with the other end's `sae_id`"
+            }
             () => return Ok(settings),
         };
         Err(Error::new(
@@ -111,20 +119,24 @@ impl File<'_> {
     }
 
     fn budget(&self, table: &Budget, settings: &mut Settings) -> Result<(), Error> {
-        let rate = |rate: &_| self.within(rate, 0.001..=1e6);
-        let burst = |burst| optional(burst, |burst| self.within(burst, 1..=1_000_000));
-        let five_seconds = |per_second: f64| (5.0 * per_second).ceil() as u32;
-        let per_second = rate(&table.keys_per_second)?;
-        let keys = Rate {
-            per_second,
-            burst: burst(&table.burst)?.unwrap_or(five_seconds(per_second)),
-        };
+        let keys = self.rate(&table.keys_per_second, &table.burst)?;
+        let per_second = optional(&table.unknown_ids_per_second, |it| self.within(it, RATES))?;
+        let burst = optional(&table.unknown_ids_burst, |it| self.within(it, BURSTS))?;
         settings.key_budget = Some(keys);
         settings.lookup_budget = Rate {
-            per_second: optional(&table.unknown_ids_per_second, rate)?.unwrap_or(keys.per_second),
-            burst: burst(&table.unknown_ids_burst)?.unwrap_or(keys.burst),
+            per_second: per_second.unwrap_or(keys.per_second),
+            burst: burst.unwrap_or(keys.burst),
         };
         Ok(())
+    }
+
+    fn rate(&self, per_second: &Spanned<f64>, burst: &Option<Spanned<u32>>) -> Result<Rate, Error> {
+        let per_second = self.within(per_second, RATES)?;
+        let five_seconds = (5.0 * per_second).ceil() as u32;
+        Ok(Rate {
+            per_second,
+            burst: optional(burst, |it| self.within(it, BURSTS))?.unwrap_or(five_seconds),
+        })
     }
 
     fn agent(&self, table: &Agent) -> Result<AgentSettings, Error> {

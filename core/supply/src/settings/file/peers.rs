@@ -9,7 +9,7 @@ use super::{File, optional};
 use crate::Error;
 use crate::settings::flows::no_server_flow_in_004;
 use crate::settings::shape::{Peer, Top};
-use crate::settings::{DEFAULT_KME, Flow, PeerSettings, Settings};
+use crate::settings::{DEFAULT_KME, Flow, PeerSettings, Rate, Settings};
 
 const MAX_PEERS: usize = 10_000;
 
@@ -59,10 +59,19 @@ impl File<'_> {
                 kme_sae_id: kme_sae_id.unwrap_or_else(|| sae_id.clone()),
                 sae_id,
                 admission: optional(&table.admission, |keys| self.list(keys))?.unwrap_or_default(),
+                key_budget: self.own_budget(table)?,
                 is_exempt: self.is_exempt(table, settings)?,
             });
         };
         Err(self.error(table.sae_id.span(), mistake))
+    }
+
+    fn own_budget(&self, table: &Peer) -> Result<Option<Rate>, Error> {
+        if let (None, Some(burst)) = (&table.keys_per_second, &table.burst) {
+            let mistake = "a peer's own budget needs `keys_per_second` too; add it";
+            return Err(self.error(burst.span(), mistake));
+        }
+        optional(&table.keys_per_second, |it| self.rate(it, &table.burst))
     }
 
     fn kme_label(&self, table: &Peer, settings: &Settings) -> Result<String, Error> {

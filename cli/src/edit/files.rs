@@ -1,4 +1,4 @@
-//! Writing files without losing any.
+//! Writing files without losing any, and naming them in commands.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -10,7 +10,7 @@ use qkdkem_supply::settings::read_bytes;
 use tempfile::NamedTempFile;
 
 /// Writes every file, or none if another is in the way. All are in `dir`.
-pub(super) fn write_all(dir: &Path, files: &[(&Path, Vec<u8>)], force: bool) -> anyhow::Result<()> {
+pub(crate) fn write_all(dir: &Path, files: &[(&Path, Vec<u8>)], force: bool) -> anyhow::Result<()> {
     let is_there = |path: &Path, text: &[u8]| read_bytes(path).is_ok_and(|old| *old == *text);
     let files = Vec::from_iter(files.iter().filter(|(path, text)| !is_there(path, text)));
     for (path, _) in &files {
@@ -27,7 +27,7 @@ pub(super) fn write_all(dir: &Path, files: &[(&Path, Vec<u8>)], force: bool) -> 
     }
     let unwritable = || {
         format!(
-            "cannot write in {}; choose another --dir, or use sudo",
+            "cannot write in {}; use sudo, or choose another directory",
             dir.display()
         )
     };
@@ -61,4 +61,16 @@ fn draft(dir: &Path, path: &Path, text: &[u8]) -> io::Result<NamedTempFile> {
     }
     file.sync_all()?;
     Ok(draft)
+}
+
+/// A path for a shell command. That may stand in a comment, so the path must not end the line.
+pub(crate) fn shell_word(path: &Path) -> anyhow::Result<String> {
+    let ends_a_line = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+    let text = path.to_str().filter(|text| !text.contains(ends_a_line));
+    let text = text.with_context(|| {
+        format!(
+            "{path:?} has a control character or is not UTF-8; rename it, or choose another --dir"
+        )
+    })?;
+    Ok(shlex::try_quote(text)?.into())
 }

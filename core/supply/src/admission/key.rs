@@ -1,5 +1,4 @@
-//! The keys for admission, with which a host signs its hellos so that a stranger cannot spend its
-//! QKD keys.
+//! The two halves of an admission key.
 
 use std::fmt;
 use std::path::Path;
@@ -76,7 +75,7 @@ fn unusable(cause: impl fmt::Display) -> Error {
 }
 
 /// The public half of an admission key, written `ed25519:` and base64.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PublicKey(pub(crate) [u8; 32]);
 
 impl FromStr for PublicKey {
