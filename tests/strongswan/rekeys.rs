@@ -163,7 +163,10 @@ fn the_tunnel_returns_after_the_responder_has_moved_on() {
         let mut tunnel = Tunnel::new(proposals, "server");
         let [_, children] = tunnel.associations();
         tunnel.fail_rekey(sa, Down::Kme(ALICE));
-        assert_eq!(tunnel.lab.keys(), (2, 1));
+        // 6.0 closes the child, and at once tries to make another.
+        let tries = 1 + u64::from(proposals == Proposals::Printed6 && matches!(sa, Sa::Child));
+        until("bob has answered each try", || tunnel.lab.keys().0 > tries);
+        assert_eq!(tunnel.lab.keys(), (1 + tries, 1));
         tunnel.recover(Down::Kme(ALICE), Sa::Child, &children);
         // Bob would have closed the old IKE SA after 90 s, and ignored its requests until then.
         assert!(

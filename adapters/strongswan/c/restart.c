@@ -57,9 +57,24 @@ static linked_list_t *automatic_children(const char *connection)
     return found;
 }
 
+/* This waits for each SA that another thread holds, and so for a rekey that is just ending. */
+static bool is_rekeying(const char *connection)
+{
+    enumerator_t *all = charon->controller->create_ike_sa_enumerator(charon->controller, TRUE);
+    ike_sa_t *sa;
+    bool found = false;
+    while (!found && all->enumerate(all, &sa))
+        found = sa->get_state(sa) == IKE_REKEYING && streq(sa->get_name(sa), connection);
+    all->destroy(all);
+    return found;
+}
+
 static job_requeue_t run(void *data)
 {
     restart_t *this = data;
+    /* strongSwan would overlook that SA and its children, and start a second tunnel. */
+    if (!this->abandoned && is_rekeying(this->connection))
+        return JOB_RESCHEDULE(1);
     mutex->lock(mutex);
     pending->remove(pending, this->connection);
     mutex->unlock(mutex);
