@@ -19,7 +19,7 @@ use crate::edit::{self, shell_word};
 pub(crate) const FILE: &str = "admission.pem";
 
 #[derive(clap::Args)]
-#[group(id = "what", required = true, multiple = false, args = ["file", "next", "switch"])]
+#[command(group = clap::ArgGroup::new("what").required(true).args(["file", "next", "switch"]))]
 pub(crate) struct Args {
     /// Where to write a private key, for a site that has none. An existing file is never replaced
     file: Option<PathBuf>,

@@ -139,7 +139,7 @@ fn only_whoever_needs_the_admission_key_can_read_it() {
     assert_eq!(access(&dir, "audit.jsonl"), (NOBODY, 0, 0o640));
     for step in [
         "peer card",
-        "admission-key --next",
+        "admission-key --next --config qkdkem.toml",
         "admission-key --switch",
     ] {
         at(dir.path(), step).succeeded();

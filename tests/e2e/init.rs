@@ -196,6 +196,24 @@ fn a_mistake_is_named_and_nothing_is_written() {
             format!("{KME} --program postfix-client --dir a}}b"),
             "as its own",
         ),
+        (format!("{KME} --origin a;b"), "write it like"),
+        (format!("{KME} --local-address hub"), "IP addresses"),
+        (
+            format!("{KME} --remote-address hub"),
+            "no place for --remote-address",
+        ),
+        (
+            format!("{KME} --program s_client --remote-address 192.0.2.1"),
+            "--remote-name",
+        ),
+        (
+            format!("{KME} --program strongswan --local-address 192.0.2.1:500"),
+            "leave the port out",
+        ),
+        (
+            format!("{KME} --program openvpn-client --remote-address hub"),
+            "cannot look up a name",
+        ),
         (format!("{KME} --config other.toml"), "cannot be used with"),
         (String::new(), "--kme <URL>"),
     ] {
@@ -302,4 +320,84 @@ fn a_reader_that_stops_early_gets_a_quiet_end() {
             "{arguments}: {errors}"
         );
     }
+}
+
+#[test]
+fn recipes_take_their_addresses_from_flags() {
+    let lab = Lab::default();
+    let [alice, bob] = ["alice", "bob"].map(|site| Service::new(&lab, site, &OpenSsl::system()));
+    let start = |service: &Service, program: &str, port: u16, flags: String| {
+        let flags = format!("--program {program} --local-address 127.0.0.1:{port} {flags}");
+        let (recipe, _) = service.init(&Vec::from_iter(flags.split(' ')));
+        fs::write(service.dir.join("recipe"), recipe).unwrap();
+        let mut command = service.command(program.trim_end_matches("-client"));
+        command.args(program.starts_with("haproxy").then_some("-f"));
+        listen(command.arg("recipe"), port)
+    };
+    let (tls, plain) = (free_port(), free_port());
+    let _server = start(
+        &bob,
+        "stunnel",
+        tls,
+        format!("--origin localhost:{}", origin()),
+    );
+    let remote = format!("--remote-address 127.0.0.1:{tls} --remote-name qkd.localhost");
+    let _client = start(&alice, "haproxy-client", plain, remote);
+    let mut curl = alice.command("curl");
+    curl.env("OPENSSL_CONF", "/dev/null");
+    run(curl.arg(format!("http://127.0.0.1:{plain}/"))).says(ORIGIN_PAGE);
+    assert_eq!(lab.keys(), (1, 1));
+
+    for (flags, line) in [
+        ("nginx --local-address ::", "listen [::]:8443 ssl"),
+        (
+            "nginx --local-address 127.0.0.1:8080 --origin app",
+            "listen 127.0.0.1:8080 ssl",
+        ),
+        (
+            "stunnel --local-address [2001:db8::1]:99",
+            "accept = 2001:db8::1:99\n",
+        ),
+        (
+            "nginx-client --remote-address hub.example",
+            "proxy_ssl_name hub.example;",
+        ),
+        (
+            "pg_hba --remote-address 2001:db8::2",
+            "all  2001:db8::2/128  scram",
+        ),
+        (
+            "openvpn-client --remote-address 192.0.2.1:99",
+            "remote 192.0.2.1 99\n",
+        ),
+        (
+            "strongswan --local-name a.test --remote-name b.test",
+            "id = b.test\n",
+        ),
+    ] {
+        let flags = format!("--program {flags}");
+        let (recipe, _) = bob.init(&Vec::from_iter(flags.split(' ')));
+        assert!(recipe.contains(line), "{recipe}");
+    }
+}
+
+#[test]
+fn the_packaged_agents_user_can_read_its_key_and_write_its_audit_log() {
+    if !have(is_root() && can_unshare_mounts(), "mounts of its own") {
+        return;
+    }
+    let script = format!(
+        r#"for dir in /etc /var/log; do mount -t tmpfs none $dir; done
+        "$0" init --dir /etc/qkdkem {SITE} {KME} --agent --agent-user {NOBODY} >/dev/null
+        cat /etc/qkdkem/qkdkem.toml
+        as() {{ setpriv --reuid $1 --regid {NOBODY} --clear-groups sh -c "$2"; }}
+        as {NOBODY} 'test -r /etc/qkdkem/admission.pem && test -w /var/log/qkdkem/audit.jsonl'
+        as 65533 'test ! -r /etc/qkdkem/admission.pem'"#
+    );
+    let mut unshare = std::process::Command::new("unshare");
+    run(unshare
+        .args(["--mount", "sh", "-ec", &script])
+        .arg(built("qkdkem")))
+    .succeeded()
+    .says("audit = \"/var/log/qkdkem/audit.jsonl\"");
 }

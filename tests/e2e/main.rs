@@ -22,6 +22,7 @@ mod kme;
 mod lifecycle;
 mod limits;
 mod lock;
+mod network;
 mod openssl_conf;
 mod operation;
 mod outages;

@@ -44,7 +44,7 @@ pub use crate::openssl::{OpenSsl, Server};
 pub use crate::paced::{Paced, Tally};
 pub use crate::pair::Pair;
 pub use crate::process::{Output, Process, free_port, run, until};
-pub use crate::service::{ORIGIN_PAGE, Service, listen, recipe};
+pub use crate::service::{ORIGIN_PAGE, Service, listen, origin, recipe};
 pub use crate::version::Version;
 
 /// The main group of the paper whose protocol this project implements: QKD with ML-KEM-768.

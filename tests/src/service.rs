@@ -33,6 +33,11 @@ static ORIGIN: LazyLock<u16> = LazyLock::new(|| {
     port
 });
 
+/// The port of the origin.
+pub fn origin() -> u16 {
+    *ORIGIN
+}
+
 /// The servers' key. An ECDSA key would make TLS 1.2 fail whenever `Groups` lacks its curve, and so
 /// hide a downgrade that an RSA key allows.
 static RSA_KEY: LazyLock<Vec<u8>> = LazyLock::new(|| {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::*;
+use crate::cards::{at, from_init, introduce};
 
 const BUDGET: &str = "[budget]\nkeys_per_second = 4\nburst = 20";
 
@@ -423,4 +424,88 @@ fn it_holds_the_budget_against_the_store_and_mentions_expansion_for_a_poor_link(
         "{text}"
     );
     doctor(&alice().expanding("1s").flow("client")).has("warning", "expansion", "no effect");
+}
+
+#[test]
+fn a_pair_whose_admission_keys_do_not_match_fails() {
+    let lab = Lab::default();
+    let [alice, bob] = [("alice", "--peer bob"), ("bob", "--peer alice")]
+        .map(|(name, flags)| from_init(&lab, name, flags));
+    let pair = || Findings::of(command(&alice).arg("--peer-config").arg(bob.settings()));
+    let (here, there) = (alice.site.dir(), bob.site.dir());
+    pair().has(
+        "failed",
+        "admission",
+        "\"alice\" refuses the hellos of \"bob\"",
+    );
+    doctor(&alice)
+        .passed()
+        .has("warning", "admission", "will be refused");
+
+    introduce(here, there, "").succeeded();
+    introduce(there, here, "").succeeded();
+    pair()
+        .passed()
+        .has("ok", "admission", "\"bob\" admits the key");
+    for step in ["--next", "--switch"] {
+        at(here, &format!("admission-key {step}")).succeeded();
+    }
+    pair().has(
+        "failed",
+        "admission",
+        "\"bob\" refuses the hellos of \"alice\"",
+    );
+    compare(&lab.host("alice"), &bob).has("failed", "admission", "\"alice\" has no admission key");
+}
+
+#[test]
+fn an_agent_that_runs_with_other_admission_fails_and_an_open_peer_warns() {
+    let lab = Lab::new(Spec::default().sites(["alice", "bob", "carol"]));
+    let bob = lab.host("bob");
+    let key = bob.file("pem");
+    let make_key = || run(qkdkem().arg("admission-key").arg(&key)).text[..52].to_owned();
+    let public = make_key();
+    let bob = bob
+        .with(&format!("[admission]\nkey = {key:?}"))
+        .with_agent("");
+    let agent = Agent::start(&bob);
+    let differs = |words: &str| {
+        doctor(&bob).has("failed", "admission", words);
+        agent.reload();
+        doctor(&bob).passed()
+    };
+    let edit = |old: &str, line: &str| {
+        bob.clone()
+            .edit(|it| it.replace(old, &format!("{old}\n{line}")))
+    };
+
+    edit("sae_id = \"alice\"", &format!("admission = {public:?}"));
+    differs("the peer \"alice\"").has("warning", "admission", "\"carol\" has no admission key");
+    edit("[admission]", "required = true");
+    differs("under [admission]");
+    fs::remove_file(&key).unwrap();
+    make_key();
+    differs(&format!("it signs with {public}"));
+}
+
+#[test]
+fn a_thousand_peers_are_asked_about_ten_at_once_or_fewer_if_the_kme_objects() {
+    for (limit, peers, delay) in [(None, 1000, 100), (Some(1), 250, 5)] {
+        let lab = Lab::default();
+        let site = lab.site("bob");
+        site.inject(Fault::AnyPeer);
+        site.set_request_delay(Duration::from_millis(delay));
+        site.set_limit(Limit::Calls, limit);
+        let others = (1..peers).map(|n| format!("[[peer]]\nsae_id = \"{n}\"\n"));
+        let output = run(&mut command(
+            &lab.host("bob").with(&String::from_iter(others)),
+        ));
+        output
+            .succeeded()
+            .says(&format!("asked about 100 of {peers} peers"))
+            .says(&format!("knows {peers} of {peers} peers"));
+        assert!(output.text.lines().count() < 50, "{}", output.text);
+        // Each call takes 100 ms, so ten at once take 10 s.
+        assert!(limit.is_some() || site.counts().peak_calls == 10);
+    }
 }

@@ -376,3 +376,24 @@ fn up_to_256_peers_can_be_exempt_from_expansion() {
     let error = exempting(257).unwrap_err();
     assert!(error.detail().contains("more than 256 peers"), "{error}");
 }
+
+#[test]
+fn ten_thousand_peers_with_two_keys_each_load() {
+    let key = format!("ed25519:{}=", "A".repeat(43));
+    let peer = |n| format!("[[peer]]\nsae_id = \"site-{n}\"\nadmission = [{key:?}, {key:?}]\n");
+    let text = CLEAN.to_owned() + &String::from_iter((1..10_000).map(peer));
+    assert!(load(text).unwrap().contains("site-9999"));
+}
+
+#[test]
+fn admission_is_required_and_a_budget_is_a_peers_own_only_if_the_file_says() {
+    let usual = parse(CLEAN).unwrap();
+    assert!(!usual.requires_admission);
+    assert_eq!(usual.key_budget_of(&usual.peers[0]), usual.key_budget);
+
+    let text = CLEAN.replace("\"bob\"", "\"bob\"\nkeys_per_second = 0.5");
+    let own = parse(&(text + "[admission]\nrequired = true")).unwrap();
+    let budget = own.key_budget_of(&own.peers[0]).unwrap();
+    assert!(own.requires_admission);
+    assert_eq!((budget.per_second, budget.burst), (0.5, 3));
+}
