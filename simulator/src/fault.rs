@@ -63,6 +63,8 @@ faults! {
     DropsKeptConnections = "drops-kept-connections",
     /// Speaks TLS 1.2 only.
     Tls12Only = "tls12-only",
+    /// Never answers a TLS hello of more than 1,024 bytes.
+    HangsOnLargeHello = "hangs-on-large-hello",
     /// Delivers bytes that differ from the other KME's.
     DifferentKeys = "different-keys",
     /// Gives each new key the same bytes; over 004 the same per index, as QUBIP's server does.
@@ -103,6 +105,8 @@ faults! {
     WrongLimits = "wrong-limits",
     /// 014: answers POST with 405.
     GetOnly = "get-only",
+    /// 014: answers POST with 400 "Unexpected token".
+    CannotParsePost = "cannot-parse-post",
     /// 014: answers GET for keys with 405.
     PostOnly = "post-only",
     /// 014: ignores `size`.
@@ -111,6 +115,12 @@ faults! {
     IgnoresQuery = "ignores-query",
     /// 014: answers an unknown key ID with 401.
     NotFoundIs401 = "not-found-is-401",
+    /// 014: answers a draw from an empty store with 404 "item not found".
+    EmptyIs404 = "empty-is-404",
+    /// 014: gives a single key as an object, in place of a list of one.
+    KeyWithoutList = "key-without-list",
+    /// 014: folds a header of each reply over two lines.
+    FoldsHeaders = "folds-headers",
     /// 014: refuses every client certificate with 400 and an HTML page.
     RefusesClients = "refuses-clients",
     /// 014: redirects every request to another path of its own.

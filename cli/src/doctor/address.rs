@@ -145,9 +145,26 @@ async fn examine<A: Address>(
     let client = address.client(access)?;
     let connect = async || timed(A::connect(&client, deadline(access.settings))).await;
     let (url, deadline) = (address.to_string(), || deadline(access.settings));
-    let (link, mut connecting) = connect()
-        .await
-        .map_err(|error| Failure::diagnosed(error, || obstacle::find(&url, deadline())))?;
+    let (link, mut connecting) = match connect().await {
+        Ok(connected) => connected,
+        Err(error) if is_cut_off(&error) && needs_small_hello(address, access).await => {
+            let cause = format!(
+                "the KME at {address} fails on a TLS hello with a post-quantum key share, \
+                 and answers a smaller one"
+            );
+            let fix = format!(
+                "update the KME or the firewall in front of it, or else set classical_tls = true \
+                 under [{}], which leaves this link without post-quantum key exchange",
+                access.settings.section()
+            );
+            return Err(Failure("tls", Problem::new(cause, fix)));
+        }
+        Err(error) => {
+            return Err(Failure::diagnosed(error, || {
+                obstacle::find(&url, deadline())
+            }));
+        }
+    };
     report.ok("reach", format!("{address} answers from {}", link.remote));
     describe_tls(&link, report);
 
@@ -199,6 +216,34 @@ async fn examine<A: Address>(
         report,
     );
     Ok(())
+}
+
+/// Whether a connection hung or broke before either end had judged the other's certificate.
+fn is_cut_off(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable)
+}
+
+/// Whether a classical hello gets an answer, and the usual one then fails again.
+async fn needs_small_hello<A: Address>(address: &A, access: &Access<'_>) -> bool {
+    let mut classical = access.settings.clone();
+    classical.classical_tls = true;
+    let (false, Ok(Some(credentials))) = (access.settings.classical_tls, classical.credentials())
+    else {
+        return false;
+    };
+    let small = Access {
+        credentials: Some(&credentials),
+        peers: Vec::new(),
+        ..*access
+    };
+    let fails = async |access: &Access<'_>| {
+        let Ok(client) = address.client(access) else {
+            return true;
+        };
+        let link = A::connect(&client, Instant::now() + access.settings.timeout).await;
+        link.is_err_and(|error| is_cut_off(&error))
+    };
+    !fails(&small).await && fails(access).await
 }
 
 fn describe_tls(link: &LinkInfo, report: &mut Report) {

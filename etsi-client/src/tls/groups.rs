@@ -1,13 +1,33 @@
 //! The key exchange groups that we offer a KME.
 
 use aws_lc_rs::agreement::{self, ECDH_P521, PrivateKey, PublicKey, UnparsedPublicKey};
-use rustls::crypto::aws_lc_rs::ALL_KX_GROUPS;
+use rustls::crypto::aws_lc_rs::kx_group;
 use rustls::crypto::{ActiveKeyExchange, SharedSecret, SupportedKxGroup};
 use rustls::{Error, NamedGroup, PeerMisbehaved};
 
-/// All that rustls has, of which X25519MLKEM768 is the first, and P-521.
+/// The groups without ML-KEM, with which a hello fits in a few hundred bytes.
+pub(super) fn classical() -> Vec<&'static dyn SupportedKxGroup> {
+    vec![
+        kx_group::X25519,
+        kx_group::SECP256R1,
+        kx_group::SECP384R1,
+        &P521,
+    ]
+}
+
+/// Every group. The first two get a share in the hello, so hardly any KME needs a second round.
 pub(super) fn all() -> Vec<&'static dyn SupportedKxGroup> {
-    [ALL_KX_GROUPS, &[&P521]].concat()
+    vec![
+        kx_group::X25519MLKEM768,
+        kx_group::X25519,
+        kx_group::SECP256R1MLKEM768,
+        kx_group::SECP384R1MLKEM1024,
+        kx_group::MLKEM768,
+        kx_group::MLKEM1024,
+        kx_group::SECP256R1,
+        kx_group::SECP384R1,
+        &P521,
+    ]
 }
 
 /// In TLS 1.2, a server may use an ECDSA certificate only if the client offers its curve as a group.

@@ -44,7 +44,10 @@ impl Credentials {
 
     pub(crate) fn client_config(&self) -> Result<Arc<rustls::ClientConfig>, Error> {
         let provider = Arc::new(CryptoProvider {
-            kx_groups: groups::all(),
+            kx_groups: match self.trust.is_classical {
+                true => groups::classical(),
+                false => groups::all(),
+            },
             ..rustls::crypto::aws_lc_rs::default_provider()
         });
         let ours = client_auth::Resolver(self.identity.certified_key(&provider)?.into());

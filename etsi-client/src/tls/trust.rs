@@ -34,6 +34,7 @@ pub struct Trust {
     pub(super) pins: Vec<Pin>,
     /// Revocation lists in DER, one for each issuer and scope.
     pub(super) crls: Vec<Vec<u8>>,
+    pub(super) is_classical: bool,
 }
 
 impl Trust {
@@ -72,7 +73,15 @@ impl Trust {
             name,
             pins,
             crls: Vec::new(),
+            is_classical: false,
         })
+    }
+
+    /// Offers the KME no post-quantum key exchange, for one that fails on a TLS hello of about
+    /// 1,500 bytes. Whoever records that link may then read its keys with a quantum computer.
+    pub fn with_classical_key_exchange(mut self) -> Self {
+        self.is_classical = true;
+        self
     }
 
     /// Also refuses a KME whose certificate, or that of an intermediate CA, is revoked.

@@ -150,6 +150,8 @@ pub(super) fn is_about_method(error: &Error) -> bool {
 pub(super) fn may_want_get(error: &Error) -> bool {
     match error.kind() {
         ErrorKind::Rejected => error.status() != Some(429),
+        // Only its wording made it a refusal of our credentials.
+        ErrorKind::Refused => error.status() == Some(400),
         _ => is_about_method(error),
     }
 }

@@ -106,6 +106,7 @@ impl Kme {
                 .min(habits.draw_limit())
                 .min(habits.ramp.unwrap_or(MAX_BATCH))
         };
+        let method = self.habits().draw.method.unwrap_or_default();
         let mut too_many = false;
         // Each of these allows one more try, and once only.
         let (mut may_resize, mut may_have_refilled) = (true, true);
@@ -119,7 +120,7 @@ impl Kme {
             if number == 1 && error.is_ambiguous() {
                 let (kind, has_stock) = self.settle(&error, peer, size, deadline).await;
                 // The store that the status shows may have been empty a moment before.
-                has_keys_now = has_stock && error.kind() == ErrorKind::OutOfKeys;
+                has_keys_now = has_stock && error.kind() != ErrorKind::Server;
                 error = settled(&error, kind);
             } else if may_be_batch_limit(&error) {
                 self.ask_status_once(peer, deadline).await;
@@ -138,9 +139,14 @@ impl Kme {
                 _ if number <= 1 || error.may_have_spent_keys() => return Err(error),
                 ErrorKind::OutOfKeys | ErrorKind::Server => 1,
                 _ if may_be_batch_limit(&error) => self.fewer(peer, number, deadline).await,
+                // The store may hold fewer keys than that.
+                _ if error.is_ambiguous() => {
+                    self.habits().ramp = Some(1);
+                    1
+                }
                 _ => return Err(error),
             };
-            too_many = error.kind() == ErrorKind::Rejected;
+            too_many = may_be_batch_limit(&error);
         };
         {
             let mut habits = self.habits();
@@ -148,7 +154,8 @@ impl Kme {
                 .ramp
                 .map(|ramp| ramp.max(2 * number))
                 .filter(|&ramp| ramp < MAX_BATCH);
-            if too_many {
+            // If the method had to change, the refusals may have been about that alone.
+            if too_many && habits.draw.method == Some(method) {
                 habits.draw.learn_limit(number, LIMIT_LIFETIME);
             }
         }

@@ -15,6 +15,15 @@ use crate::{Error, ErrorKind};
 const MAX_TEXT: usize = 2048;
 
 const CREDENTIALS: &[&str] = &["certificate", "token", "authenticat"];
+/// A parser's complaint about the request, in which a "token" is no credential.
+const SYNTAX: &[&str] = &[
+    "unexpected token",
+    "unrecognized token",
+    "json",
+    "syntax",
+    "at position",
+    "at line",
+];
 const MISSING: &[&str] = &[
     "not found",
     "not be found",
@@ -129,10 +138,12 @@ pub(super) fn refusal_of(
     let spent = call != Call::Status && kind == ErrorKind::Server && !matches!(code, 501 | 503);
     let error = Error::new(kind, cause, fix).with_status(code).spent(spent);
     let says_empty = said.has(EMPTY) && !said.has(BROKEN) && !said.has(DOUBTFUL);
-    let is_open = matches!(
-        (kind, code),
-        (ErrorKind::OutOfKeys | ErrorKind::Server, 503) | (ErrorKind::Rejected, 400 | 422)
-    );
+    let is_open = match kind {
+        ErrorKind::OutOfKeys => code == 503,
+        ErrorKind::Server => matches!(code, 500 | 503),
+        ErrorKind::Rejected => !matches!(code, 405 | 429),
+        _ => false,
+    };
     error.with_refusal(Refusal {
         words: words.map(Into::into),
         is_ambiguous: call == Call::Draw && is_open && !says_empty,
@@ -183,11 +194,12 @@ fn by_wording(call: Call, code: u16, said: &Said) -> Option<ErrorKind> {
         .is_some_and(|key| message.find("sae").is_none_or(|sae| key < sae));
     Some(match call {
         _ if !(400..600).contains(&code) || matches!(code, 405 | 429) => return None,
+        _ if matches!(code, 400 | 415 | 422) && has(SYNTAX) => ErrorKind::Rejected,
         _ if code < 500 && has(CREDENTIALS) => ErrorKind::Refused,
         _ if said.html || has(&["extension"]) => return None,
         _ if code == 404 && has(ROUTE) => ErrorKind::Rejected,
         Call::Draw if has(EMPTY) => ErrorKind::OutOfKeys,
-        _ if about_sae && has(MISSING) && !(call == Call::Collect && key_first) => match code {
+        _ if about_sae && has(MISSING) && (call == Call::Status || !key_first) => match code {
             401 | 403 if call != Call::Collect => ErrorKind::Refused,
             _ => ErrorKind::UnknownSae,
         },

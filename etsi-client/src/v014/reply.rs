@@ -2,10 +2,13 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
+use std::fmt;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
-use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use zeroize::Zeroizing;
 
@@ -16,8 +19,36 @@ use crate::{Error, Key, KeyBytes, KeyId};
 struct WireContainer<'a> {
     // One table of the standard spells it with a capital K.
     #[serde(borrow, alias = "Keys")]
-    keys: Vec<WireKey<'a>>,
+    keys: WireKeys<'a>,
     key_container_extension: Option<Value>,
+}
+
+/// A list of keys. Some KMEs write a list of one as its only element.
+struct WireKeys<'a>(Vec<WireKey<'a>>);
+
+// By hand, since an untagged enum would leave a copy of each key unwiped.
+impl<'de: 'a, 'a> Deserialize<'de> for WireKeys<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(OneOrMany).map(Self)
+    }
+}
+
+struct OneOrMany;
+
+impl<'de> Visitor<'de> for OneOrMany {
+    type Value = Vec<WireKey<'de>>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a key or a list of keys")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, many: A) -> Result<Self::Value, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(many))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, one: A) -> Result<Self::Value, A::Error> {
+        Ok(vec![WireKey::deserialize(MapAccessDeserializer::new(one))?])
+    }
 }
 
 #[derive(Deserialize)]
@@ -67,9 +98,20 @@ pub fn status(body: &[u8]) -> Result<Status, Error> {
 
 /// Parses the body of a reply to `enc_keys` or `dec_keys`.
 pub fn key_container(body: &[u8]) -> Result<KeyContainer, Error> {
-    let container: WireContainer<'_> = json(body, "a key container")?;
+    const WHAT: &str = "a key container";
+    // Some KMEs leave the container out.
+    let bare = || {
+        json(body, WHAT).map(|keys| WireContainer {
+            keys,
+            key_container_extension: None,
+        })
+    };
+    let container = match without_bom(body).trim_ascii_start().first() {
+        Some(b'[') => bare()?,
+        _ => json(body, WHAT).or_else(|error| bare().or(Err(error)))?,
+    };
     let mut seen = HashSet::new();
-    let keys = container.keys.into_iter().map(|wire| {
+    let keys = container.keys.0.into_iter().map(|wire| {
         let id = KeyId::new(&wire.id)
             .map_err(|_| Error::bad_reply("has a key ID that is empty or longer than 255 bytes"))?;
         if !seen.insert(wire.id.to_ascii_lowercase()) {

@@ -32,6 +32,9 @@ pub const MAX_BUFFER_AGE: Duration = Duration::from_secs(8);
 /// Few servers close a connection for having been idle for less than this.
 const SHORT_IDLE_TIME: Duration = Duration::from_secs(4);
 
+/// The most header lines in a reply.
+const MAX_HEADERS: usize = 1000;
+
 tokio::task_local! {
     static CONNECT_BY: Instant;
     /// Set if the call opened a connection, or tried to.
@@ -214,6 +217,11 @@ fn client(dialer: &Dialer) -> Result<Client, Error> {
         // hyper still moves a request to another connection if it has not begun to write it.
         .retry(retry::never())
         .http1_title_case_headers()
+        // Embedded web servers write heads that the standard has retired, and that curl accepts.
+        .http1_allow_obsolete_multiline_headers_in_responses(true)
+        .http1_allow_spaces_after_header_name_in_responses(true)
+        .http1_ignore_invalid_headers_in_responses(true)
+        .http1_max_headers(MAX_HEADERS)
         .user_agent(concat!("etsi-client/", env!("CARGO_PKG_VERSION")))
         .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
         .pool_idle_timeout(MAX_IDLE_TIME)

@@ -316,6 +316,34 @@ async fn the_status_settles_a_refusal_before_its_wording_does() {
         (503, "code 17", missing, OutOfKeys, once),
         (503, "not enough keys", full, OutOfKeys, "POST1 POST1"),
         (400, "no", empty, OutOfKeys, "POST1 GET1 status POST1 GET1"),
+        (
+            404,
+            "item not found",
+            empty,
+            OutOfKeys,
+            "POST1 GET1 status POST1 GET1",
+        ),
+        (
+            404,
+            "key not found for SAE",
+            empty,
+            OutOfKeys,
+            "POST1 GET1 status POST1 GET1",
+        ),
+        (
+            409,
+            "conflict",
+            empty,
+            OutOfKeys,
+            "POST1 GET1 status POST1 GET1",
+        ),
+        (
+            404,
+            "item not found",
+            missing,
+            Rejected,
+            "POST1 GET1 status POST1 GET1",
+        ),
         (400, "no", missing, Rejected, "POST1 GET1 status POST1 GET1"),
     ] {
         let (mock, kme) = start(move |request| match request.is_status() {
@@ -382,4 +410,38 @@ async fn a_kme_without_keys_so_short_gives_both_ends_the_start_of_a_longer_one()
         Rejected,
         "too small",
     );
+}
+
+#[tokio::test]
+async fn a_low_store_that_answers_404_is_drained_and_teaches_no_limit() {
+    let stock = AtomicUsize::new(1);
+    let (_mock, kme) = start(move |request| match request.is_status() {
+        true => reply(200, r#"{"stored_key_count": 0, "max_key_count": 9}"#),
+        false => match stock.fetch_update(SeqCst, SeqCst, |n| n.checked_sub(request.ids().len())) {
+            Ok(_) => request.serve(),
+            Err(_) => refuse(404, "item not found"),
+        },
+    });
+    assert_eq!((drawn(&kme, 8).await, kme.draw_limit()), (1, 128));
+    fails(kme.draw("bob", 8, 256, later()).await, OutOfKeys, "refill");
+}
+
+#[tokio::test]
+async fn get_is_tried_after_any_400_to_a_post() {
+    for body in [
+        "Unexpected token",
+        "invalid token",
+        "<pre>Bad Request</pre>",
+    ] {
+        let (mock, kme) = start(move |request| match request.is_post() {
+            true => reply(400, body),
+            false => request.serve(),
+        });
+        assert!(drawn(&kme, 2).await > 0);
+        assert!(missing(&kme, &["a", "b"]).await.is_empty());
+        mock.take();
+        assert_eq!(drawn(&kme, 8).await, 8);
+        assert!(missing(&kme, &["c"]).await.is_empty());
+        assert_eq!(mock.summary(), "GET8 GET1", "{body}");
+    }
 }

@@ -39,6 +39,16 @@ fn each_spelling_of_a_refusal_is_understood() {
         (Draw, 400, page, Refused),
         (Collect, 400, page, Refused),
         (Draw, 400, "Client certificate not trusted", Refused),
+        (Draw, 400, "Invalid token", Refused),
+        (Draw, 400, "Unexpected token", Rejected),
+        (Collect, 400, "Invalid JSON token near key_IDs", Rejected),
+        (
+            Draw,
+            400,
+            "<pre>SyntaxError: Unexpected token</pre>",
+            Rejected,
+        ),
+        (Draw, 401, "Unexpected token", Refused),
         (Draw, 401, "", Refused),
         (Collect, 401, "Bad token", Refused),
         (Collect, 403, "Forbidden", Refused),
@@ -251,4 +261,53 @@ async fn a_reply_may_end_with_its_connection_but_not_early() {
     assert_eq!(keys[0].bytes.expose(), key_of("a", 32));
     let keys = cut.kme(&pki).draw("bob", 1, 256, later()).await;
     assert!(fails(keys, BadReply, "JSON").may_have_spent_keys());
+}
+
+#[test]
+fn keys_may_lack_their_list_or_their_container() {
+    let [a, b] = ["a", "b"].map(|id| format!(r#"{{"key_ID": "{id}", "key": "{KEY}"}}"#));
+    for (body, ids) in [
+        (format!(r#"{{"keys": {a}}}"#), "a"),
+        (a.clone(), "a"),
+        (format!(" [{a}, {b}]"), "ab"),
+    ] {
+        let keys = key_container(body.as_bytes()).unwrap().keys;
+        assert_eq!(
+            String::from_iter(keys.iter().map(|it| it.key.id.as_str())),
+            ids
+        );
+        assert!(keys.iter().all(|it| it.key.bytes.expose()[31] == 31));
+    }
+    for body in [
+        r#"{"keys": {}}"#,
+        r#"{"keys": {"key_ID": "a"}}"#,
+        "[1]",
+        "null",
+    ] {
+        fails(
+            key_container(body.as_bytes()),
+            BadReply,
+            "not a key container",
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_head_that_bends_the_rules_is_read() {
+    let pki = Pki::new();
+    for lines in [
+        "Server: one\r\n two\r\n",
+        "Server: one\r\n\ttwo\r\n",
+        "Server : one\r\n",
+        "Key Count: 1\r\n",
+        "Server: one\n",
+        &"X: y\r\n".repeat(999),
+    ] {
+        let body = one_key(KEY);
+        let len = body.len();
+        let reply = format!("HTTP/1.1 200 OK\r\n{lines}Content-Length: {len}\r\n\r\n{body}");
+        let mock = Mock::<Http>::start(Some(&pki), move |_| Act::Send(reply.clone().into()));
+        let keys = mock.kme(&pki).draw("bob", 1, 256, later()).await;
+        assert_eq!(keys.expect(lines).len(), 1);
+    }
 }

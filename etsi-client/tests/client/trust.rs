@@ -513,3 +513,34 @@ async fn the_expiry_of_the_kmes_certificate_is_known_after_a_call() {
     kme.ping(later()).await.unwrap();
     assert_two_days(kme.peer_not_after());
 }
+
+/// The first TLS record that a client with these credentials sends.
+async fn hello(credentials: &Credentials) -> Vec<u8> {
+    use tokio::io::AsyncReadExt;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string().parse().unwrap();
+    let client = Client::new(&address, credentials, None).unwrap();
+    let read = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        stream.read_exact(&mut [0; 3]).await.unwrap();
+        let mut hello = vec![0; stream.read_u16().await.unwrap().into()];
+        stream.read_exact(&mut hello).await.unwrap();
+        hello
+    };
+    tokio::join!(read, client.connect(later())).0
+}
+
+#[tokio::test]
+async fn the_hello_has_one_hybrid_share_and_x25519_or_else_x25519_alone() {
+    // A share starts with its group and its length.
+    let (hybrid, x25519) = ([0x11, 0xec, 0x04, 0xc0], [0x00, 0x1d, 0x00, 0x20]);
+    let has = |hello: &[u8], share: [u8; 4]| hello.windows(4).any(|it| it == share);
+    let mut credentials = Pki::new().credentials();
+    let usual = hello(&credentials).await;
+    assert!(has(&usual, hybrid) && has(&usual, x25519));
+    assert!(usual.len() < 1500, "{}", usual.len());
+
+    credentials.trust = credentials.trust.with_classical_key_exchange();
+    let small = hello(&credentials).await;
+    assert!(has(&small, x25519) && small.len() < 256, "{}", small.len());
+}

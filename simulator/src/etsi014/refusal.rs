@@ -15,6 +15,7 @@ pub(crate) enum Refusal {
     Unauthorized,
     Unavailable,
     NoSuchRoute,
+    NoSuchItem,
     MethodNotAllowed,
     BadRequest(String),
     Parameter {
@@ -65,6 +66,7 @@ impl Refusal {
             Self::Unauthorized => return reply(StatusCode::UNAUTHORIZED, "text/plain", ""),
             Self::Unavailable => (503, "the QKD link is down", None),
             Self::NoSuchRoute => (404, "no such route", None),
+            Self::NoSuchItem => (404, "item not found", None),
             Self::MethodNotAllowed => (405, "method not allowed", None),
             Self::BadRequest(message) => (400, message.as_str(), None),
             Self::Internal(message) => (500, message.as_str(), None),

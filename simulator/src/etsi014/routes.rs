@@ -37,6 +37,9 @@ pub(crate) fn answer(
         }
         (Route::Status, method) => method == Method::GET,
         (_, &Method::GET) => !ledger.strikes(site, Fault::PostOnly),
+        (_, &Method::POST) if ledger.strikes(site, Fault::CannotParsePost) => {
+            return Err(Refusal::bad_request("Unexpected token"));
+        }
         (_, &Method::POST) => !ledger.strikes(site, Fault::GetOnly),
         _ => false,
     };
@@ -144,6 +147,9 @@ fn enc_keys(
 
     let requested = number * bits;
     if !ledger.take(site, &receivers, requested) {
+        if ledger.strikes(site, Fault::EmptyIs404) {
+            return Err(Refusal::NoSuchItem);
+        }
         return Err(Refusal::OutOfKeys {
             requested,
             available: ledger.stock(site, peer),
@@ -237,8 +243,8 @@ fn check_extensions(request: &KeyRequest) -> Result<(), Refusal> {
 /// The standard's "Key container".
 fn container(ledger: &mut Ledger, site: SiteIndex, keys: Vec<(String, Vec<u8>)>) -> Vec<u8> {
     #[derive(Serialize)]
-    struct Container {
-        keys: Vec<Entry>,
+    struct Container<T> {
+        keys: T,
     }
     #[derive(Serialize)]
     struct Entry {
@@ -256,8 +262,11 @@ fn container(ledger: &mut Ledger, site: SiteIndex, keys: Vec<(String, Vec<u8>)>)
             key: STANDARD.encode(ledger.deliver(site, &key)),
         }
     });
-    serde_json::to_vec(&Container {
-        keys: keys.collect(),
-    })
-    .expect("strings always serialise")
+    let json = match &Vec::from_iter(keys)[..] {
+        [keys] if ledger.strikes(site, Fault::KeyWithoutList) => {
+            serde_json::to_vec(&Container { keys })
+        }
+        keys => serde_json::to_vec(&Container { keys }),
+    };
+    json.expect("strings always serialise")
 }

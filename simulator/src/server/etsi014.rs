@@ -15,7 +15,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::{
     Request, StatusCode,
     body::{Bytes, Incoming},
-    header::{AUTHORIZATION, LOCATION},
+    header::{AUTHORIZATION, HeaderValue, LOCATION, SERVER},
     http::request::Parts,
     server::conn::http1,
     service::service_fn,
@@ -23,6 +23,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::folding::{Folding, TO_FOLD};
 use crate::{
     Fault,
     etsi014::{
@@ -54,7 +55,8 @@ pub(super) async fn serve(
         closing: AtomicBool::new(false),
     });
     let service = service_fn(|request| connection.clone().handle(request));
-    let mut served = pin!(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    let stream = TokioIo::new(Folding(stream));
+    let mut served = pin!(http1::Builder::new().serve_connection(stream, service));
     poll_fn(|context| match served.as_mut().poll(context) {
         // Close silently once hyper has written the reply and waits again. hyper's own ways to
         // close would announce it in a header.
@@ -131,7 +133,7 @@ impl Connection {
         body: Option<Bytes>,
     ) -> io::Result<Reply> {
         let route = target.as_ref().map(|target| target.route);
-        let reply = self.faulty_reply(head).unwrap_or_else(|| {
+        let mut reply = self.faulty_reply(head).unwrap_or_else(|| {
             let answer = self.admit(head).and_then(|()| {
                 let body =
                     body.ok_or_else(|| Refusal::bad_request("a request may be at most 1 MiB"));
@@ -147,6 +149,10 @@ impl Connection {
         // A status never loses its reply, so that `--times` counts only calls that cost a key.
         if route != Some(Route::Status) && self.strikes(Fault::LostReply) {
             return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        if self.strikes(Fault::FoldsHeaders) {
+            let server = HeaderValue::from_static(TO_FOLD);
+            reply.headers_mut().insert(SERVER, server);
         }
         self.closing
             .store(self.strikes(Fault::ClosesConnections), Ordering::Relaxed);

@@ -2,6 +2,7 @@
 
 mod etsi004;
 mod etsi014;
+mod folding;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -16,6 +17,8 @@ use crate::{
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most that a KME reads of a hello under [`Fault::HangsOnLargeHello`].
+const SMALL_HELLO: u16 = 1024;
 
 pub(crate) async fn serve(
     mut stream: TcpStream,
@@ -33,7 +36,14 @@ pub(crate) async fn serve(
     let Some(_open) = InUse::connection(&network, site) else {
         return Ok(());
     };
-    if network.strikes(site, Fault::Silent) {
+    let minds_size = network.state().ledger.kmes[site]
+        .faults
+        .is_on(Fault::HangsOnLargeHello);
+    let is_too_large =
+        minds_size && api != Api::Etsi004Tcp && hello_len(&stream).await? > SMALL_HELLO;
+    if network.strikes(site, Fault::Silent)
+        || (is_too_large && network.strikes(site, Fault::HangsOnLargeHello))
+    {
         return tokio::io::copy(&mut stream, &mut tokio::io::sink())
             .await
             .map(drop);
@@ -78,4 +88,11 @@ pub(crate) async fn serve(
         Api::Etsi014 => etsi014::serve(stream, &network, site, caller).await,
         _ => etsi004::serve(stream, &network, site, caller).await,
     }
+}
+
+/// The length that the first TLS record claims. It is left unread.
+async fn hello_len(stream: &TcpStream) -> io::Result<u16> {
+    let mut header = [0; 5];
+    stream.peek(&mut header).await?;
+    Ok(u16::from_be_bytes([header[3], header[4]]))
 }

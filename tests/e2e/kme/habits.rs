@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::doctor::Findings;
 use super::*;
 
 #[test]
@@ -14,6 +15,7 @@ fn harmless_habits_cost_no_handshake_and_no_key() {
         &[GetOnly, ZeroLimits],
         &[IgnoresSize, WrongLimits],
         &[IgnoresQuery, KeepsKeys],
+        &[CannotParsePost, KeyWithoutList, FoldsHeaders],
     ];
     for faults in habits {
         let lab = lab_with(
@@ -225,4 +227,37 @@ fn repeated_keys_are_refused_unless_a_danger_setting_allows_them() {
         fetch(&alice, &lenient).succeeded();
         await_closed_streams(&lab);
     }
+}
+
+#[test]
+fn an_empty_store_that_answers_404_is_out_of_keys() {
+    let lab = lab_with(Spec::default(), &[Fault::Empty, Fault::EmptyIs404]);
+    let (alice, server) = (lab.host("alice").flow("client"), serve(&lab.host("bob")));
+    fetch(&alice, &server)
+        .failed()
+        .says("KME is out of keys")
+        .says("HTTP 404");
+    alice.site.clear(Fault::Empty);
+    fetch(&alice, &server).succeeded();
+    assert_eq!(lab.keys(), (1, 1));
+}
+
+#[test]
+fn the_doctor_names_the_setting_for_a_kme_that_hangs_on_a_large_hello() {
+    let lab = Lab::default();
+    let (alice, server) = (lab.host("alice").flow("client"), serve(&lab.host("bob")));
+    alice.site.inject(Fault::HangsOnLargeHello);
+    let doctor =
+        |host: &Host| Findings::of(qkdkem().args(["doctor", "--config"]).arg(host.settings()));
+
+    // Nothing falls back by itself.
+    let alice = alice.kme("timeout = \"2s\"");
+    fetch(&alice, &server).failed().says("KME timed out");
+    assert_eq!(lab.counts().requests(), 0);
+    doctor(&alice).has("failed", "tls", "set classical_tls = true under [kme]");
+
+    let alice = alice.kme("classical_tls = true").kme("timeout = \"30s\"");
+    doctor(&alice).passed();
+    fetch(&alice, &server).succeeded();
+    assert_eq!(lab.keys(), (1, 1));
 }

@@ -44,6 +44,8 @@ pub struct KmeSettings {
     pub password_file: Option<PathBuf>,
     /// A bearer token.
     pub token_file: Option<PathBuf>,
+    /// Whether TLS offers no post-quantum key exchange, to keep its hello small.
+    pub classical_tls: bool,
     /// With ETSI 004, whether a stream is kept for many handshakes.
     pub keeps_streams: bool,
     /// The longest that a handshake waits for a key.
@@ -70,6 +72,7 @@ impl KmeSettings {
             key: None,
             password_file: None,
             token_file: None,
+            classical_tls: false,
             keeps_streams: false,
             timeout: TIMEOUT,
             max_key_age: MAX_KEY_AGE,
@@ -198,6 +201,9 @@ impl KmeSettings {
             trust = trust
                 .with_crl(&bytes("crl", path)?)
                 .map_err(|error| invalid([Some(path), None], error))?;
+        }
+        if self.classical_tls {
+            trust = trust.with_classical_key_exchange();
         }
         Ok(Some(Credentials { identity, trust }))
     }

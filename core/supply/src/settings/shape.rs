@@ -35,6 +35,7 @@ tables! {
         key: Option<Text>,
         password_file: Option<Text>,
         token_file: Option<Text>,
+        classical_tls: Option<bool>,
         timeout: Option<Text>,
         max_key_age: Option<Text>,
         streams: Option<Text>,

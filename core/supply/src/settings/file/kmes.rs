@@ -95,6 +95,7 @@ impl File<'_> {
             key: file(&table.key)?,
             password_file: file(&table.password_file)?,
             token_file: file(&table.token_file)?,
+            classical_tls: table.classical_tls == Some(true),
             danger_allow_repeated_keys: table.danger_allow_repeated_keys == Some(true),
             ..defaults
         };
