@@ -17,9 +17,12 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Fail unless keys can be had for every peer, and the audit log is complete
+    /// Fail unless keys can be had for some peer, and the audit log is complete
     #[arg(long)]
     check: bool,
+    /// Check that keys can be had for this peer
+    #[arg(long, value_name = "ID", requires = "check")]
+    peer: Option<String>,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
@@ -30,13 +33,16 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             let mut parts = vec![summary(&status), keys(&status), exchanges(&status)];
             parts.extend(expansion(&status));
             parts.extend(signatures(&status));
+            parts.extend(Some(status.unserved()).filter(|it| !it.is_empty()));
             parts.join("\n")
         }
     };
     print!("{text}");
-    match status.obstacle().filter(|_| args.check) {
-        Some(obstacle) => anyhow::bail!(obstacle),
-        None => Ok(()),
+    match args.check {
+        true => status
+            .check(args.peer.as_deref())
+            .map_err(anyhow::Error::msg),
+        false => Ok(()),
     }
 }
 
@@ -86,7 +92,11 @@ fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
         DEFAULT_KME => "KME".into(),
         name => format!("KME {name}"),
     };
-    let health = kme.error.as_deref().unwrap_or("up");
+    let is_known = status.select("kme_up", &[]).any(|it| is_ours(&it));
+    let health = kme
+        .error
+        .as_deref()
+        .unwrap_or(if is_known { "up" } else { "unknown" });
     [
         [title, format!("{}: {health}", kme.addresses.join(", "))],
         [

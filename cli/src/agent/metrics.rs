@@ -59,7 +59,7 @@ async fn accept(listener: TcpListener, agent: Arc<Agent>) {
 fn respond(agent: &Agent, request: &Request<Incoming>) -> Response<Full<Bytes>> {
     let (status, body) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics") => (StatusCode::OK, agent.metrics_text()),
-        (&Method::GET | &Method::HEAD, "/health") => health(agent),
+        (&Method::GET | &Method::HEAD, "/health") => health(agent, request.uri().query()),
         _ => (
             StatusCode::NOT_FOUND,
             "The routes are GET /metrics and GET /health.\n".into(),
@@ -72,11 +72,27 @@ fn respond(agent: &Agent, request: &Request<Incoming>) -> Response<Full<Bytes>> 
     response
 }
 
-fn health(agent: &Agent) -> (StatusCode, String) {
-    let (status, verdict) = match agent.status().obstacle() {
-        None => (StatusCode::OK, "ok".into()),
-        Some(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle),
+fn health(agent: &Agent, query: Option<&str>) -> (StatusCode, String) {
+    let query = Vec::from_iter(form_urlencoded::parse(query.unwrap_or_default().as_bytes()));
+    let peer = match &query[..] {
+        [] => None,
+        [(name, peer)] if name == "peer" => Some(&**peer),
+        // A check that is misspelt must not pass because another peer is served.
+        _ => {
+            return (
+                StatusCode::BAD_REQUEST,
+                "The only query is ?peer=ID.\n".into(),
+            );
+        }
     };
-    let version = env!("CARGO_PKG_VERSION");
-    (status, format!("{verdict}\nqkdkem {version}\n"))
+    let status = agent.status();
+    let (code, verdict) = match status.check(peer) {
+        Ok(()) => (StatusCode::OK, "ok".into()),
+        Err(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle),
+    };
+    let others = peer.map_or_else(|| status.unserved(), |_| String::new());
+    (
+        code,
+        format!("{verdict}\nqkdkem {}\n{others}", status.version),
+    )
 }

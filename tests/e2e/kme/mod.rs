@@ -5,6 +5,7 @@ mod doctor;
 mod front_ends;
 mod habits;
 mod hardware;
+mod health;
 mod kept_streams;
 mod profiles;
 mod streams;

@@ -83,6 +83,7 @@ fn health_and_status_tell_whether_keys_can_be_had() {
         .says("agent is not answering");
 
     let agent = Agent::start(&bob);
+    until("the KME has answered", || agent.get("/health").0 == 200);
     assert_eq!(
         agent.get("/health"),
         (200, format!("ok\nqkdkem {VERSION}\n"))
@@ -114,8 +115,13 @@ fn a_peer_that_the_kme_does_not_know_is_not_healthy() {
         .with("[[peer]]\nsae_id = \"nobody\"")
         .with_agent("");
     let agent = Agent::start(&bob);
-    until("the KME has been asked", || agent.get("/health").0 == 503);
-    status(&bob, "--check").failed().says("\"nobody\"");
+    until("the KME has been asked", || {
+        agent.get("/health?peer=nobody").1.contains("does not know")
+    });
+    assert_eq!(agent.get("/health?peer=nobody").0, 503);
+    status(&bob, "--check")
+        .succeeded()
+        .says("No keys for \"nobody\"");
 }
 
 #[test]
@@ -124,7 +130,10 @@ fn an_empty_kme_is_not_healthy() {
     let bob = lab.host("bob").with_agent("");
     bob.site.inject(Fault::Empty);
     let agent = Agent::start(&bob);
-    until("the stock is known", || agent.get("/health").0 == 503);
+    until("the stock is known", || {
+        agent.get("/health").1.contains("out of keys")
+    });
+    assert_eq!(agent.get("/health").0, 503);
     status(&bob, "--check")
         .failed()
         .says("out of keys for \"alice\"");

@@ -8,7 +8,20 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use nix::sys::resource::{Resource, getrlimit};
+
 use crate::sync::lock;
+
+/// The descriptors kept for the calls to one KME. As many again are kept for logs and scrapers.
+const DESCRIPTORS_PER_KME: u64 = 64;
+
+/// How many connections fit in the process's limit on descriptors, beside the calls to `kmes` KMEs.
+pub(super) fn room_for_connections(kmes: usize) -> usize {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+    let kept = (DESCRIPTORS_PER_KME * (1 + kmes as u64)).min(limit / 2);
+    // A connection takes a second descriptor while it waits for the KME.
+    usize::try_from((limit - kept) / 2).unwrap_or(usize::MAX)
+}
 
 #[derive(Default)]
 pub(super) struct Idle {

@@ -18,7 +18,7 @@ use nix::unistd::Uid;
 use zeroize::Zeroizing;
 
 use super::credentials;
-use super::idle::Idle;
+use super::idle::{Idle, room_for_connections};
 use super::protocol::{self, Reply, Request, Terms};
 use super::reload::Reloader;
 use crate::caller::Caller;
@@ -100,6 +100,7 @@ impl Agent {
             if let Err(error) = connection.and_then(|stream| self.accept(stream)) {
                 self.log_error(&os_error("accept a connection", error));
                 // Out of descriptors or threads, most likely.
+                self.idle.close_oldest();
                 thread::sleep(Duration::from_millis(50));
             }
         }
@@ -187,12 +188,13 @@ impl Agent {
     }
 
     fn check_room(&self) -> Result<(), Error> {
-        if Arc::strong_count(&self.connections) > Self::MAX_CONNECTIONS && !self.idle.close_oldest()
-        {
-            let detail = format!(
-                "the agent has its limit of {} connections; make fewer handshakes at once",
-                Self::MAX_CONNECTIONS
-            );
+        let room = room_for_connections(self.driver.config().kmes.len());
+        let (most, fix) = match room < Self::MAX_CONNECTIONS {
+            true => (room, "raise its limit on open files"),
+            false => (Self::MAX_CONNECTIONS, "make fewer handshakes at once"),
+        };
+        if Arc::strong_count(&self.connections) > most && !self.idle.close_oldest() {
+            let detail = format!("the agent has its limit of {most} connections; {fix}");
             return Err(Error::new(Reason::AgentRefused, detail));
         }
         Ok(())

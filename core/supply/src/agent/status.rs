@@ -13,6 +13,9 @@ use crate::admission::{Rules, Signed};
 use crate::settings::DEFAULT_KME;
 use crate::{Error, PlainHost, Reason, Settings};
 
+/// The most peers that a health check names.
+const MAX_LISTED: usize = 20;
+
 /// An agent's state.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Status {
@@ -28,6 +31,9 @@ pub struct Status {
     pub kmes: BTreeMap<String, KmeStatus>,
     /// The peers for which a KME refuses this host or the peer's name, and why.
     pub refusals: BTreeMap<String, String>,
+    /// Each peer, and why no key can be had for it now if that is so.
+    #[serde(default)]
+    pub obstacles: BTreeMap<String, Option<String>>,
     /// Why the audit log is behind or has a gap, if so.
     pub audit_error: Option<String>,
     /// Whom it admits. An older agent does not say.
@@ -82,38 +88,34 @@ impl Status {
             .fold(0.0, |sum, sample| sum + sample.value)
     }
 
-    /// Why the agent is not healthy: a peer can get no key, or keys go unrecorded.
-    pub fn obstacle(&self) -> Option<String> {
-        self.lack_of_keys().or_else(|| self.audit_error.clone())
+    /// Passes if keys can be had for `peer`, or without one for any peer, and the audit log is
+    /// complete. Otherwise it gives the cause.
+    pub fn check(&self, peer: Option<&str>) -> Result<(), String> {
+        let obstacle = match peer.map(|peer| (peer, self.obstacles.get(peer))) {
+            Some((_, Some(obstacle))) => obstacle.clone(),
+            Some((peer, None)) => Some(format!("{peer:?} is not a peer in the agent's settings")),
+            None if self.obstacles.values().any(Option::is_none) => None,
+            None => {
+                let first = self.obstacles.values().flatten().next().cloned();
+                Some(first.unwrap_or_else(|| "the agent has no peer; add one".into()))
+            }
+        };
+        obstacle
+            .or_else(|| self.audit_error.clone())
+            .map_or(Ok(()), Err)
     }
 
-    /// Why no key can be had now for one of the peers, as far as the agent knows.
-    fn lack_of_keys(&self) -> Option<String> {
-        if let Some(error) = &self.kme_error {
-            return Some(error.clone());
+    /// At a site with several peers, a line for each of those that can get no key, up to 20.
+    pub fn unserved(&self) -> String {
+        let obstacles = self.obstacles.iter().filter(|_| self.obstacles.len() > 1);
+        let mut unserved = obstacles.filter_map(|(peer, it)| Some((peer, it.as_ref()?)));
+        let listed = unserved.by_ref().take(MAX_LISTED);
+        let lines =
+            String::from_iter(listed.map(|(peer, why)| format!("No keys for {peer:?}: {why}\n")));
+        match unserved.count() {
+            0 => lines,
+            more => format!("{lines}No keys for {more} more; see `qkdkem status --json`\n"),
         }
-        if let Some(refusal) = self.refusals.values().next() {
-            return Some(refusal.clone());
-        }
-        // It takes three failures for a KME to count as down.
-        let has_answered = |error: &Sample| {
-            self.select("kme_request_seconds_count", &[])
-                .any(|it| it.labels.get("kme") == error.labels.get("kme"))
-        };
-        if !self.select("kme_errors_total", &[]).all(has_answered) {
-            return Some("a KME has not answered yet; run `qkdkem doctor`".into());
-        }
-        let peers_without = |name| {
-            let samples = self.select(name, &[]).filter(|it| it.value == 0.0);
-            samples.filter_map(|it| it.labels.get("peer"))
-        };
-        if let Some(peer) = peers_without("link_up").next() {
-            return Some(format!("the KME is down for {peer:?}; run `qkdkem doctor`"));
-        }
-        // The pool's gauge counts the keys that are being expanded too.
-        peers_without("kme_stored_keys")
-            .find(|peer| self.sum("pool_keys", &[("peer", peer)]) == 0.0)
-            .map(|peer| format!("the KME is out of keys for {peer:?}; check the QKD link"))
     }
 }
 
@@ -200,6 +202,7 @@ impl Agent {
             admission: Some(config.admission()),
             last_signed: self.driver.last_signed(),
             refusals: self.driver.refusals(),
+            obstacles: self.driver.obstacles(),
             audit_error: self.driver.audit_error(),
         }
     }

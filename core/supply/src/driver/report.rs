@@ -1,6 +1,6 @@
 //! From what the engine records to the metrics, the log and the audit log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -153,8 +153,12 @@ impl Driver {
                 .with_label_values(&[name, kme])
                 .observe(took.as_secs_f64());
         }
-        let is_about_us =
-            |it: &Error| matches!(it.reason(), Reason::KmeUnknownSae | Reason::KmeRefused);
+        let is_about_us = |it: &Error| {
+            matches!(
+                it.reason(),
+                Reason::KmeUnknownSae | Reason::KmeRefused | Reason::Credentials
+            )
+        };
         match failure.map(|it| Error::from(it.clone())) {
             None => drop(lock(&self.refusals).remove(&*call.peer)),
             Some(error) if is_about_us(&error) && name != "collect" => {
@@ -195,6 +199,33 @@ impl Driver {
                 )
             })
             .collect()
+    }
+
+    /// Each peer, and why no key can be had for it now, as far as is known.
+    pub(crate) fn obstacles(&self) -> BTreeMap<String, Option<String>> {
+        let mut refusals = self.refusals();
+        let state = lock(&self.state);
+        let is_dry = |peer: &PeerState| {
+            let held = peer.ready + peer.set_aside + peer.collected_ahead + peer.expansion.keys;
+            // Some KMEs report every count as 0.
+            held == 0 && peer.stock.stored == Some(0) && peer.stock.capacity != Some(0)
+        };
+        let dry = BTreeSet::from_iter(state.engine.peers().filter(is_dry).map(|it| it.name));
+        let obstacles = state.engine.links().map(|(peer, health)| {
+            let obstacle = match (health, refusals.remove(&**peer)) {
+                (Health::Down(error), _) => Some(Error::from(error).to_string()),
+                (_, Some(refusal)) => Some(refusal),
+                (Health::Unknown, _) => {
+                    Some("the KME has not answered yet; run `qkdkem doctor`".into())
+                }
+                (Health::Up, _) if dry.contains(peer) => Some(format!(
+                    "the KME is out of keys for {peer:?}; check the QKD link"
+                )),
+                (Health::Up, _) => None,
+            };
+            (peer.to_string(), obstacle)
+        });
+        obstacles.collect()
     }
 
     /// Has a line written without waiting for it.
