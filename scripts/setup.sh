@@ -57,7 +57,7 @@ is_installed() {
 disable() {
   local unit units=()
   case $1 in
-  nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql | redis-server | mosquitto | rsyslog) units=("$1") ;;
+  nginx | haproxy | prometheus | apache2 | openvpn | postfix | postgresql | redis-server | mosquitto | rsyslog | tpm2-abrmd) units=("$1") ;;
   charon-systemd) units=(strongswan) ;;
   strongswan-starter) units=(ipsec strongswan-starter) ;;
   openssh-server) units=(ssh) ;;
@@ -153,7 +153,8 @@ setup() {
     ;;
   test)
     local programs=(nginx curl haproxy apache2 stunnel4 openvpn nftables iputils-ping postgresql nodejs python3
-      socat redis-server mosquitto mosquitto-clients rsyslog rsyslog-openssl openssh-client openssh-server)
+      socat redis-server mosquitto mosquitto-clients rsyslog rsyslog-openssl openssh-client openssh-server
+      softhsm2 swtpm tpm2-tools tpm2-abrmd dbus-daemon libtss2-tcti-{swtpm0,tabrmd0} libtpm2-pkcs11-1 libtpm2-pkcs11-tools)
     # Postfix would replace the machine's own mail server.
     [[ -e /usr/sbin/sendmail ]] || programs+=(postfix)
     debian "${programs[@]}" prometheus binutils valgrind git iproute2

@@ -13,6 +13,7 @@ mod groups;
 mod init;
 mod manuals;
 mod peer;
+mod pkcs11;
 mod probe;
 mod reload;
 mod sim;
@@ -60,6 +61,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    qkdkem_supply::settings::use_tokens(pkcs11::open);
     let succeeded = |()| ExitCode::SUCCESS;
     let outcome = match Cli::parse().command {
         Command::Demo(args) => demo::run(args),

@@ -38,7 +38,7 @@
 //!   runtime and opens no connection.
 //! - Calls need a Tokio runtime with I/O and time, and a client's kept connections belong to the
 //!   runtime that opened them. The crate starts no thread, though Tokio looks up host names (not
-//!   IP addresses) on its blocking pool.
+//!   IP addresses) on its blocking pool, where handshakes that need a [`tls::Signer`] run too.
 //!
 //! # Copies of keys
 //!

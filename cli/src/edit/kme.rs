@@ -3,6 +3,7 @@
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use qkdkem_supply::settings::TokenUri;
 use toml_edit::{Table, Value};
 
 use super::draft::set;
@@ -41,10 +42,13 @@ pub(crate) struct KmeFlags {
     /// The certificate that the KME knows this host by
     #[arg(long, value_name = "FILE")]
     cert: Option<PathBuf>,
-    /// Its private key, unless --cert holds it
+    /// Its private key, unless --cert holds it: a file, or the pkcs11: URI of a key in a token
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
-    /// The password of that key
+    /// The PKCS#11 library of that token, which needs an agent
+    #[arg(long, value_name = "FILE", requires = "key")]
+    pkcs11_module: Option<PathBuf>,
+    /// The password of that key, or the PIN of its token
     #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
     /// A bearer token for the KME
@@ -77,10 +81,14 @@ impl KmeFlags {
             ("crl", &self.crl),
             ("cert", &self.cert),
             ("key", &self.key),
+            ("pkcs11_module", &self.pkcs11_module),
             ("password_file", &self.password_file),
             ("token_file", &self.token_file),
         ] {
-            let path = path.as_deref().map(|path| seen_from(dir, path));
+            let path = path.as_deref().map(|path| match path.to_str() {
+                Some(uri) if TokenUri::is_meant(uri) => Ok(uri.to_owned()),
+                _ => seen_from(dir, path),
+            });
             set(table, name, path.transpose()?);
         }
         Ok(section)

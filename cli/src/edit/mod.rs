@@ -98,8 +98,10 @@ pub(crate) fn check(text: &str, path: &Path) -> anyhow::Result<Settings> {
 pub(crate) fn notes(settings: &Settings) -> Vec<String> {
     let mut notes = settings.exposed_secrets();
     let kmes = settings.kmes.iter();
-    let errors = kmes.filter_map(|kme| kme.credentials().err());
-    notes.extend(errors.map(|error| error.detail().to_owned()));
+    notes.extend(kmes.filter_map(|kme| match kme.credentials() {
+        Ok(credentials) => Some(credentials?.check().err()?.to_string()),
+        Err(error) => Some(error.detail().to_owned()),
+    }));
     notes.extend(settings.flow_conflicts());
     notes.extend(settings.idle_expansion());
     notes

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use rustls::ClientConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout_at;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -17,7 +19,7 @@ use zeroize::Zeroize;
 use super::failure::{Stage, explain, timed_out, unreachable};
 use super::target::Target;
 use crate::Error;
-use crate::tls::{CertificateInfo, ClientAuth};
+use crate::tls::{CertificateInfo, ClientAuth, Remote};
 
 /// What a new connection showed, for diagnosis.
 #[derive(Clone, Debug)]
@@ -47,12 +49,43 @@ enum Stream {
 }
 
 /// Where and how to connect.
+#[derive(Clone)]
 pub(crate) struct Dialer {
     pub(crate) target: Target,
     pub(crate) tls: Option<Arc<ClientConfig>>,
+    /// Who signs for us, unless we hold the key.
+    pub(crate) remote: Option<Arc<Remote>>,
 }
 
 impl Dialer {
+    /// Runs a TLS handshake until `deadline`, and says what became of our certificate in it. `step`
+    /// is what the KME has failed to do if time runs out.
+    pub(crate) async fn handshake<T: Send + 'static>(
+        &self,
+        handshake: impl Future<Output = T> + Send + 'static,
+        step: &str,
+        deadline: Instant,
+    ) -> (Result<T, Error>, ClientAuth) {
+        let handshake = ClientAuth::observe(timeout_at(deadline.into(), handshake));
+        let (outcome, auth) = match &self.remote {
+            None => handshake.await,
+            // rustls waits for a signature in the middle of a poll, which would stall every other task.
+            Some(remote) => {
+                let apart = spawn_blocking(|| Handle::current().block_on(handshake));
+                match timeout_at(deadline.into(), apart).await {
+                    Ok(Ok(ended)) => ended,
+                    _ if remote.is_busy() => {
+                        let cause = "the token with our key for the KME did not sign in time";
+                        let fix = "check the token, or allow a longer timeout";
+                        return (Err(Error::config(cause, fix)), ClientAuth::Sent);
+                    }
+                    _ => return (Err(timed_out(&self.target, step)), ClientAuth::NotAsked),
+                }
+            }
+        };
+        (outcome.map_err(|_| timed_out(&self.target, step)), auth)
+    }
+
     pub(crate) async fn open(&self, deadline: Instant) -> Result<Connection, Error> {
         let target = &self.target;
         let remotes = resolve(target, deadline).await?;
@@ -62,11 +95,9 @@ impl Dialer {
             Some(config) => {
                 let handshake =
                     TlsConnector::from(config.clone()).connect(target.host.clone(), tcp);
-                let (stream, auth) =
-                    ClientAuth::observe(timeout_at(deadline.into(), handshake)).await;
-                let stream = stream
-                    .map_err(|_| timed_out(target, "finish the TLS handshake"))?
-                    .map_err(|e| explain(target, &e, Stage::Connecting(auth)))?;
+                let step = "finish the TLS handshake";
+                let (stream, auth) = self.handshake(handshake, step, deadline).await;
+                let stream = stream?.map_err(|e| explain(target, &e, Stage::Connecting(auth)))?;
                 (Stream::Tls(Box::new(stream)), auth)
             }
         };

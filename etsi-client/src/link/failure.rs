@@ -114,7 +114,8 @@ fn explain_tls(target: &Target, error: &rustls::Error, stage: Stage) -> Error {
     use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage, PeerIncompatible};
     use rustls::PeerIncompatible::ServerDoesNotSupportTls12Or13;
 
-    if let InvalidCertificate(CertificateError::Other(other)) = error
+    // Our verifier and our signer have put their failures into words.
+    if let InvalidCertificate(CertificateError::Other(other)) | rustls::Error::Other(other) = error
         && let Some(refusal) = other.0.downcast_ref::<Error>()
     {
         return refusal.clone();

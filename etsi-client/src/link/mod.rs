@@ -61,7 +61,12 @@ impl<T: Transport> Link<T> {
         };
         let endpoint = |target: Target| {
             let tls = tls.clone().filter(|_| target.tls);
-            Arc::new(Endpoint::new(T::new(Dialer { target, tls })))
+            let remote = credentials.and_then(|it| it.identity.remote().cloned());
+            Arc::new(Endpoint::new(T::new(Dialer {
+                target,
+                tls,
+                remote,
+            })))
         };
         Ok(Self(targets.into_iter().map(endpoint).collect()))
     }

@@ -1,16 +1,18 @@
 //! Our certificate and key.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SigningKey};
 use x509_parser::prelude::X509Certificate;
 
 use super::CertificateInfo;
 use super::certificate::{self, names_issuer};
 use super::file::{Reader, SecretKey};
+use super::signer::{Remote, RemoteKey, Signer};
 use crate::Error;
 
 /// The most certificates that a client certificate file may hold.
@@ -21,8 +23,13 @@ pub struct Identity {
     certificates: Vec<CertificateDer<'static>>,
     /// Which of them looks like our own. It is checked against the key only in `certified_key`.
     leaf: usize,
-    key: SecretKey,
+    key: Key,
     not_after: SystemTime,
+}
+
+enum Key {
+    Held(SecretKey),
+    Remote(Arc<Remote>),
 }
 
 impl Identity {
@@ -53,17 +60,7 @@ impl Identity {
         );
 
         let mut found = cert_file.read(cert)?;
-        if found.certificates.len() > MAX_CERTIFICATES {
-            let flaw = format!("holds more than {MAX_CERTIFICATES} certificates");
-            return Err(cert_file.error(&flaw, "keep only this SAE's certificate and its issuers"));
-        }
-        let parsed = parse_all(&found.certificates);
-        let Some(leaf) = likely_leaf(&parsed) else {
-            let fix = "check that the certificate and the key are not swapped";
-            return Err(cert_file.error("holds no certificate", fix));
-        };
-        let not_after = certificate::not_after(&parsed[leaf]);
-
+        let (leaf, not_after) = own_certificate(&found.certificates, &cert_file)?;
         let key = match key {
             Some(key) => key_file.read(key)?.keys.into_iter().next().ok_or_else(|| {
                 key_file.error("holds no private key", "name the file with this SAE's key")
@@ -75,7 +72,25 @@ impl Identity {
         Ok(Self {
             certificates: found.certificates,
             leaf,
-            key,
+            key: Key::Held(key),
+            not_after,
+        })
+    }
+
+    /// Reads the contents of a certificate file, in PEM or DER, whose RSA or ECDSA key `signer` has.
+    /// The signer is not asked anything yet.
+    pub fn with_signer(cert: &[u8], signer: Box<dyn Signer>) -> Result<Self, Error> {
+        let file = Reader {
+            role: "client certificate file",
+            password: None,
+            keys: false,
+        };
+        let certificates = file.read(cert)?.certificates;
+        let (leaf, not_after) = own_certificate(&certificates, &file)?;
+        Ok(Self {
+            certificates,
+            leaf,
+            key: Key::Remote(Remote::new(signer)),
             not_after,
         })
     }
@@ -90,30 +105,30 @@ impl Identity {
         CertificateInfo::from_der(&self.certificates[self.leaf])
     }
 
+    pub(crate) fn remote(&self) -> Option<&Arc<Remote>> {
+        match &self.key {
+            Key::Held(_) => None,
+            Key::Remote(remote) => Some(remote),
+        }
+    }
+
+    pub(super) fn check_signer(&self, provider: &CryptoProvider) -> Result<(), Error> {
+        let leaf = &parse_all(&self.certificates)[self.leaf];
+        self.remote().map_or(Ok(()), |remote| {
+            RemoteKey::new(remote, leaf.public_key(), provider)?.check()
+        })
+    }
+
     /// Built by hand, because rustls's own check of key against certificate refuses X.509 v1.
     pub(super) fn certified_key(&self, provider: &CryptoProvider) -> Result<CertifiedKey, Error> {
-        let key = provider
-            .key_provider
-            .load_private_key(self.key.clone_key())
-            .map_err(|_| {
-                Error::config(
-                    "the private key for the KME is damaged or of an unsupported kind",
-                    "use RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519",
-                )
-            })?;
         let parsed = parse_all(&self.certificates);
-        let public = key.public_key();
-        let is_ours = |&at: &usize| public.as_deref() == Some(parsed[at].public_key().raw);
-        let leaf = [self.leaf]
-            .into_iter()
-            .chain(0..parsed.len())
-            .find(is_ours)
-            .ok_or_else(|| {
-                Error::config(
-                    "the private key for the KME does not belong to the client certificate",
-                    "name the key and the certificate that were made together",
-                )
-            })?;
+        let (key, leaf): (Arc<dyn SigningKey>, _) = match &self.key {
+            Key::Held(key) => self.load(key, &parsed, provider)?,
+            Key::Remote(remote) => {
+                let key = RemoteKey::new(remote, parsed[self.leaf].public_key(), provider)?;
+                (Arc::new(key), self.leaf)
+            }
+        };
 
         let mut order = vec![leaf];
         let mut last = leaf;
@@ -129,6 +144,37 @@ impl Identity {
             .collect();
         Ok(CertifiedKey::new(chain, key))
     }
+
+    /// Loads a key, and finds its certificate.
+    fn load(
+        &self,
+        key: &SecretKey,
+        parsed: &[X509Certificate<'_>],
+        provider: &CryptoProvider,
+    ) -> Result<(Arc<dyn SigningKey>, usize), Error> {
+        let key = provider
+            .key_provider
+            .load_private_key(key.clone_key())
+            .map_err(|_| {
+                Error::config(
+                    "the private key for the KME is damaged or of an unsupported kind",
+                    "use RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519",
+                )
+            })?;
+        let public = key.public_key();
+        let is_ours = |&at: &usize| public.as_deref() == Some(parsed[at].public_key().raw);
+        let leaf = [self.leaf]
+            .into_iter()
+            .chain(0..parsed.len())
+            .find(is_ours)
+            .ok_or_else(|| {
+                Error::config(
+                    "the private key for the KME does not belong to the client certificate",
+                    "name the key and the certificate that were made together",
+                )
+            })?;
+        Ok((key, leaf))
+    }
 }
 
 impl fmt::Debug for Identity {
@@ -137,6 +183,23 @@ impl fmt::Debug for Identity {
             .field("not_after", &self.not_after)
             .finish_non_exhaustive()
     }
+}
+
+/// Which of a file's certificates looks like our own, and when it expires.
+fn own_certificate(
+    certificates: &[CertificateDer<'_>],
+    file: &Reader<'_>,
+) -> Result<(usize, SystemTime), Error> {
+    if certificates.len() > MAX_CERTIFICATES {
+        let flaw = format!("holds more than {MAX_CERTIFICATES} certificates");
+        return Err(file.error(&flaw, "keep only this SAE's certificate and its issuers"));
+    }
+    let parsed = parse_all(certificates);
+    let Some(leaf) = likely_leaf(&parsed) else {
+        let fix = "check that the certificate and the key are not swapped";
+        return Err(file.error("holds no certificate", fix));
+    };
+    Ok((leaf, certificate::not_after(&parsed[leaf])))
 }
 
 /// Every certificate was parsed once when it was read, so the positions stay the same.

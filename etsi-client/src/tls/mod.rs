@@ -9,6 +9,7 @@ mod file;
 mod groups;
 mod identity;
 mod pin;
+mod signer;
 mod trust;
 mod verify;
 
@@ -22,6 +23,8 @@ pub(crate) use client_auth::ClientAuth;
 pub use file::MAX_FILE_LEN;
 pub use identity::Identity;
 pub use pin::Pin;
+pub(crate) use signer::Remote;
+pub use signer::{Hash, Scheme, Signer, SignerError};
 pub use trust::Trust;
 
 use crate::Error;
@@ -37,9 +40,10 @@ pub struct Credentials {
 
 impl Credentials {
     /// Checks what parsing leaves open: that the key is usable and belongs to the certificate.
-    /// Building a client does the same.
+    /// Building a client does the same, except that only this waits for a [`Signer`] to sign.
     pub fn check(&self) -> Result<(), Error> {
-        self.client_config().map(drop)
+        self.identity
+            .check_signer(self.client_config()?.crypto_provider())
     }
 
     pub(crate) fn client_config(&self) -> Result<Arc<rustls::ClientConfig>, Error> {

@@ -208,7 +208,7 @@ fn client(dialer: &Dialer) -> Result<Client, Error> {
         Error::config(format!("no HTTPS for the KME: {cause}"), "report a bug")
     };
     let tls = dialer.tls.as_deref().ok_or_else(|| failed(&"no TLS"))?;
-    let target = dialer.target.clone();
+    let dialer = dialer.clone();
     Client::builder()
         .tls_backend_preconfigured(tls.clone())
         .tls_info(true)
@@ -225,25 +225,25 @@ fn client(dialer: &Dialer) -> Result<Client, Error> {
         .user_agent(concat!("etsi-client/", env!("CARGO_PKG_VERSION")))
         .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
         .pool_idle_timeout(MAX_IDLE_TIME)
-        .dns_resolver(Resolver(target.clone()))
+        .dns_resolver(Resolver(dialer.target.clone()))
         .connector_layer(MapFutureLayer::new(move |connecting| {
-            connect(connecting, target.clone())
+            connect(connecting, dialer.clone())
         }))
         .build()
         .map_err(|error| failed(&error))
 }
 
 /// Limits one of reqwest's attempts to connect to the call's deadline, and records it in `OPENED`.
-async fn connect<C>(
-    connecting: impl Future<Output = Result<C, BoxError>>,
-    target: Target,
+async fn connect<C: Send + 'static>(
+    connecting: impl Future<Output = Result<C, BoxError>> + Send + 'static,
+    dialer: Dialer,
 ) -> Result<C, BoxError> {
     // The first poll always runs in the call's own task, where `CONNECT_BY` is set.
     let deadline = CONNECT_BY.get();
-    let connecting = CONNECT_BY.scope(deadline, timeout_at(deadline.into(), connecting));
-    let (connection, auth) = ClientAuth::observe(connecting).await;
+    let connecting = CONNECT_BY.scope(deadline, connecting);
     let step = "accept a connection and finish the TLS handshake";
-    let connection = connection.unwrap_or_else(|_| Err(timed_out(&target, step).into()));
+    let (connection, auth) = dialer.handshake(connecting, step, deadline).await;
+    let connection = connection.unwrap_or_else(|late| Err(late.into()));
     if connection.is_ok() {
         // Yield, so that hyper reads an alert that refuses our certificate before its write fails.
         yield_now().await;

@@ -9,6 +9,7 @@ mod parsers;
 mod pki;
 mod redaction;
 mod replies;
+mod signer;
 mod standard;
 mod streams;
 mod trust;

@@ -134,7 +134,7 @@ fn a_kept_connection_is_used_until_the_kme_closes_it() {
 fn a_kme_that_drops_kept_connections_fails_no_handshake() {
     for fault in [Fault::ClosesConnections, Fault::DropsKeptConnections] {
         for flow in ["client", "server"] {
-            let lab = lab_with(Spec::default(), &[fault.clone()]);
+            let lab = lab_with(Spec::default(), std::slice::from_ref(&fault));
             let alice = lab.host("alice").flow(flow);
             let server = serve(&lab.host("bob").without_pool());
             for _ in 0..4 {

@@ -7,6 +7,7 @@ mod habits;
 mod hardware;
 mod health;
 mod kept_streams;
+mod pkcs11;
 mod profiles;
 mod streams;
 mod variables;

@@ -48,7 +48,7 @@ fn statuses_that_are_no_failure_cost_no_handshake_and_leak_no_stream() {
         Fault::CounterOffer,
         Fault::LargeMetadata,
     ] {
-        let lab = lab_with(spec(), &[fault.clone()]);
+        let lab = lab_with(spec(), std::slice::from_ref(&fault));
         let (alice, server) = (lab.host("alice"), serve(&lab.host("bob")));
         fetch(&alice, &server).succeeded();
         fetch(&alice, &server).succeeded();

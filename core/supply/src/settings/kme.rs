@@ -8,6 +8,7 @@ use etsi_client::tls::{Credentials, Identity, Pin, Trust};
 use etsi_client::{v004, v014};
 use zeroize::Zeroizing;
 
+use super::pkcs11::TokenKey;
 use super::{read_bytes, read_text};
 use crate::{Error, Reason};
 
@@ -38,9 +39,11 @@ pub struct KmeSettings {
     pub pins: Vec<Pin>,
     /// Our certificate, perhaps with its chain and key. `None` only over `tcp://`.
     pub cert: Option<PathBuf>,
-    /// Our private key, unless `cert` holds it.
+    /// Our private key, unless `cert` or a token holds it.
     pub key: Option<PathBuf>,
-    /// The password of the key.
+    /// Our private key, if it is in a PKCS#11 token.
+    pub pkcs11: Option<TokenKey>,
+    /// The password of the key, or the PIN of its token.
     pub password_file: Option<PathBuf>,
     /// A bearer token.
     pub token_file: Option<PathBuf>,
@@ -70,6 +73,7 @@ impl KmeSettings {
             pins: Vec::new(),
             cert: None,
             key: None,
+            pkcs11: None,
             password_file: None,
             token_file: None,
             classical_tls: false,
@@ -100,6 +104,12 @@ impl KmeSettings {
             }
             _ => None,
         }
+    }
+
+    /// The file that holds our private key, if one does.
+    pub(super) fn key_file(&self) -> Option<&PathBuf> {
+        let file = self.key.as_ref().or(self.cert.as_ref());
+        file.filter(|_| self.pkcs11.is_none())
     }
 
     /// Says what a TLS link still needs.
@@ -140,7 +150,7 @@ impl KmeSettings {
     fn credential(&self) -> Option<&'static str> {
         let settings = [
             ("cert", self.cert.is_some()),
-            ("key", self.key.is_some()),
+            ("key", self.key.is_some() || self.pkcs11.is_some()),
             ("ca", self.ca.is_some()),
             ("pin", !self.pins.is_empty()),
             ("name", self.name.is_some()),
@@ -189,8 +199,18 @@ impl KmeSettings {
             key.as_ref().map(|it| &it[..]),
             password.as_ref().map(|it| &it[..]),
         );
-        let identity = Identity::from_bytes(&cert, key, password)
-            .map_err(|error| invalid([Some(cert_path), self.key.as_deref()], error))?;
+        let identity = match &self.pkcs11 {
+            Some(key) => {
+                let signer = key.signer(password).map_err(|cause| {
+                    let detail = format!("{}.pkcs11_module: {cause}", self.section());
+                    Error::new(Reason::Credentials, detail)
+                })?;
+                Identity::with_signer(&cert, signer)
+            }
+            None => Identity::from_bytes(&cert, key, password),
+        };
+        let identity =
+            identity.map_err(|error| invalid([Some(cert_path), self.key.as_deref()], error))?;
         let mut trust = Trust::new(
             ca.as_ref().map(|it| &it[..]),
             self.name.as_deref(),

@@ -34,6 +34,7 @@ tables! {
         cert: Option<Text>,
         key: Option<Text>,
         password_file: Option<Text>,
+        pkcs11_module: Option<Text>,
         token_file: Option<Text>,
         classical_tls: Option<bool>,
         timeout: Option<Text>,

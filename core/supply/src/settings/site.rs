@@ -110,7 +110,7 @@ impl Settings {
     pub fn exposed_secrets(&self) -> Vec<String> {
         let of_kme = self.kmes.iter().flat_map(|kme| {
             [
-                kme.key.as_ref().or(kme.cert.as_ref()),
+                kme.key_file(),
                 kme.password_file.as_ref(),
                 kme.token_file.as_ref(),
             ]

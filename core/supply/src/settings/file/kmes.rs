@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{DAY, File, MILLISECOND, optional};
 use crate::Error;
 use crate::settings::shape::{Kme, List, QosTable, Text, Top};
-use crate::settings::{Api, DEFAULT_KME, KmeSettings, Settings, section};
+use crate::settings::{Api, DEFAULT_KME, KmeSettings, Settings, TokenKey, TokenUri, section};
 
 const MAX_KMES: usize = 256;
 const MAX_NAME_LEN: usize = 64;
@@ -77,6 +77,7 @@ impl File<'_> {
         let sae_id = optional(&table.sae_id, |id| self.sae_id(id))?;
         let keeps_streams = optional(&table.streams, |text| self.streams(text, &defaults.api))?;
         let file = |text| optional(text, |text| self.file(text));
+        let pkcs11 = self.token_key(table, settings)?;
         let kme = KmeSettings {
             label: label.to_owned(),
             sae_id: sae_id.unwrap_or_else(|| settings.sae_id.clone()),
@@ -92,7 +93,12 @@ impl File<'_> {
                 .map(|name| name.get_ref().trim().to_owned()),
             pins: optional(&table.pin, |pins| self.list(pins))?.unwrap_or_default(),
             cert: file(&table.cert)?,
-            key: file(&table.key)?,
+            key: if pkcs11.is_some() {
+                None
+            } else {
+                file(&table.key)?
+            },
+            pkcs11,
             password_file: file(&table.password_file)?,
             token_file: file(&table.token_file)?,
             classical_tls: table.classical_tls == Some(true),
@@ -119,6 +125,37 @@ impl File<'_> {
                 .map_err(|missing| self.error(url.span(), missing))?;
         }
         Ok(kme)
+    }
+
+    fn token_key(&self, table: &Kme, settings: &Settings) -> Result<Option<TokenKey>, Error> {
+        let key = table
+            .key
+            .as_ref()
+            .filter(|it| TokenUri::is_meant(it.get_ref()));
+        let (at, mistake) = match (key, &table.pkcs11_module, &settings.agent) {
+            (None, None, _) => return Ok(None),
+            (Some(key), Some(module), Some(agent)) => {
+                let uri = key.get_ref().parse();
+                return Ok(Some(TokenKey {
+                    uri: uri.map_err(|mistake| self.error(key.span(), mistake))?,
+                    module: self.file(module)?,
+                    socket: agent.socket.clone(),
+                }));
+            }
+            (None, Some(module), _) => (
+                module,
+                "a module needs a key in a token; set `key` to its pkcs11: URI, or remove this line",
+            ),
+            (Some(key), None, _) => (
+                key,
+                "a key in a token needs the token's library; set `pkcs11_module` to its path",
+            ),
+            (Some(key), _, None) => (
+                key,
+                "a key in a PKCS#11 token needs an agent; add [agent], as `qkdkem init --agent` does, and run `qkdkem agent`",
+            ),
+        };
+        Err(self.error(at.span(), mistake))
     }
 
     fn api(&self, label: &str, url: &List, table: &Kme) -> Result<Api, Error> {
