@@ -58,7 +58,7 @@ pub(crate) fn check(
     let message = hello.digest.admission_message(signed);
     let verify = |key| UnparsedPublicKey::new(&ED25519, key).verify(&message, &signature);
     let signer = keys.iter().find(|key| verify(*key).is_ok()).ok_or(
-        "is not signed by a listed key; if it is the peer's, add its new key to `admission`",
+        "is not signed by a listed key; if it is the peer's, give its new card to `qkdkem peer add`",
     )?;
     match served.insert_timed(time, &hello.digest.0) {
         true => Ok(*signer),

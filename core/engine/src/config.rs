@@ -35,6 +35,8 @@ pub struct Config {
     pub admission_key: Option<Ed25519KeyPair>,
     /// Whether a peer without admission keys is refused.
     pub requires_admission: bool,
+    /// Whether hellos in the paper's groups, which cannot be signed, are served all the same.
+    pub admits_paper_groups: bool,
     /// The KMEs.
     pub kmes: BTreeMap<Name, KmeConfig>,
     /// The peers. Each names one of `kmes`.

@@ -45,7 +45,7 @@ pub enum Error {
     Trailer(#[from] TrailerError),
     #[error("{0:?} is not a stream ID; check that both sites use ETSI 004 in the same way")]
     NotAStream(KeyId),
-    #[error("the SAE {0:?} is not listed; if it should be, add a [[peer]] with that sae_id")]
+    #[error("the SAE {0:?} is not listed; if it should be, give its card to `qkdkem peer add`")]
     UnknownPeer(Name),
     #[error(
         "{0:?} is not among this service's only-peers; check which host was called, or add it with \

@@ -142,6 +142,7 @@ impl Config {
                 .map(SigningKey::pair)
                 .transpose()?,
             requires_admission: settings.requires_admission,
+            admits_paper_groups: false,
             peers: peers.collect(),
             first_peer: settings.peers.first().map_or("", |it| &it.sae_id).into(),
             kmes,

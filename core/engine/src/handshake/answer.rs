@@ -152,6 +152,9 @@ fn admit<K>(
             us,
         });
     }
+    if config.admits_paper_groups && hello.group.layout == Layout::Paper {
+        return Ok(Standing::Anonymous);
+    }
     if listed.admission.is_empty() {
         return match config.requires_admission {
             true => Err(Error::NoAdmissionKey(peer)),

@@ -110,6 +110,7 @@ impl Settings {
             lookup_budget: self.budget.unwrap_or(rate(50.0, 250)),
             admission_key: self.signs.then(pair),
             requires_admission: false,
+            admits_paper_groups: false,
             kmes: [("kme".into(), kme)].into(),
             peers: peers.collect(),
             first_peer: self.peers[0].clone(),
