@@ -309,7 +309,9 @@ fn service_resumes_when_a_token_is_unlocked() {
     await_cause(&agent, "token is locked");
     bob.doctor().has("failed", "credentials", "token is locked");
     bob.run("tpm2_dictionarylockout --clear-lockout");
-    until("service resumes", || bob.serves(&server));
+    // A load balancer sends no handshake to an agent that is not healthy.
+    until("it is healthy again", || agent.get("/health").0 == 200);
+    assert!(bob.serves(&server), "{}", server.text());
 }
 
 #[test]

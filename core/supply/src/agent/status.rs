@@ -97,7 +97,9 @@ impl Status {
             None if self.obstacles.values().any(Option::is_none) => None,
             None => {
                 let first = self.obstacles.values().flatten().next().cloned();
-                Some(first.unwrap_or_else(|| "the agent has no peer; add one".into()))
+                Some(first.unwrap_or_else(|| {
+                    "the agent reports no peer; add one, or restart it after an upgrade".into()
+                }))
             }
         };
         obstacle
