@@ -6,6 +6,7 @@ extern crate anstream;
 
 mod admission_key;
 mod agent;
+mod audit;
 mod demo;
 mod doctor;
 mod edit;
@@ -49,6 +50,8 @@ enum Command {
     Status(status::Args),
     /// Have the agent read its settings and credentials again, and say whether it took them
     Reload(reload::Args),
+    /// Check the audit logs of one site or several, and sum up their keys
+    Audit(audit::Args),
     /// Measure what QKD costs, on simulated KMEs or on your own
     Bench(qkdkem_bench::Args),
     /// List the TLS groups
@@ -73,6 +76,7 @@ fn main() -> ExitCode {
         Command::Agent(args) => agent::run(args).map(succeeded),
         Command::Status(args) => status::run(args).map(succeeded),
         Command::Reload(args) => reload::run(args).map(succeeded),
+        Command::Audit(args) => audit::run(args),
         Command::Bench(args) => qkdkem_bench::run(args),
         Command::Groups(args) => groups::run(args).map(succeeded),
         Command::AdmissionKey(args) => admission_key::run(args).map(succeeded),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use qkdkem_supply::agent::{self, ReloadError};
-use qkdkem_supply::settings::{DEFAULT_PATH, read_bytes};
+use qkdkem_supply::settings::{DEFAULT_PATH, read_settings};
 use qkdkem_supply::{Error, Settings};
 use toml::de::DeTable;
 
@@ -76,8 +76,7 @@ fn agent_section(config: Option<&Path>) -> Option<Settings> {
     let named = env::var_os("QKDKEM_CONFIG").filter(|it| !it.is_empty());
     let path = config.or(named.as_deref().map(Path::new));
     let path = path.unwrap_or(Path::new(DEFAULT_PATH));
-    let bytes = read_bytes(path).ok()?;
-    let text = String::from_utf8_lossy(&bytes);
+    let text = read_settings(path).ok()?;
     let (file, _) = DeTable::parse_recoverable(&text);
     let section = file.get_ref().get("agent")?.get_ref();
     let line = |key| Some(format!("{key} = {}\n", text.get(section.get(key)?.span())?));

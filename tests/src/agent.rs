@@ -60,8 +60,7 @@ impl Agent {
             .sum()
     }
 
-    /// Sends SIGHUP, and waits until the log says how the reload went. The agent logs at most five
-    /// reloads in 10 s, so a test must not reload more often.
+    /// Sends SIGHUP, and waits until the log says how the reload went.
     #[track_caller]
     pub fn reload(&self) {
         let reloads = || self.text().matches("reload").count();

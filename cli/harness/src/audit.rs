@@ -1,4 +1,5 @@
-//! Reading an audit log, which has one JSON value on each line.
+//! Reading an audit log, which has one JSON value on each line. The marks of a process's start,
+//! of its stop and of a new file are left out.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -8,6 +9,7 @@ use std::{iter, thread};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 /// Pauses while the threads that write audit logs catch up with the keys dropped so far.
 pub fn let_writers_catch_up() {
@@ -35,10 +37,20 @@ fn read_while<T: DeserializeOwned>(
     let context = format!("cannot read the audit log {}", path.display());
     let mut file = BufReader::new(File::open(path).with_context(|| context.clone())?);
     let mut next = move || -> Result<Option<T>> {
-        let mut line = Vec::new();
-        file.read_until(b'\n', &mut line)?;
-        let entry = is_entry(&line).then(|| serde_json::from_slice(&line));
-        Ok(entry.transpose()?)
+        loop {
+            let mut line = Vec::new();
+            file.read_until(b'\n', &mut line)?;
+            if !is_entry(&line) {
+                return Ok(None);
+            }
+            let entry: Value = serde_json::from_slice(&line)?;
+            if !matches!(
+                entry["result"].as_str(),
+                Some("start" | "continued" | "stop")
+            ) {
+                return Ok(Some(serde_json::from_value(entry)?));
+            }
+        }
     };
     Ok(iter::from_fn(move || {
         next().with_context(|| context.clone()).transpose()
@@ -47,8 +59,6 @@ fn read_while<T: DeserializeOwned>(
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
-
     use super::*;
 
     #[test]

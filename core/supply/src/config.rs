@@ -64,7 +64,9 @@ impl Config {
         let audit = settings.log.audit.as_deref();
         let admission_key = settings.admission_key.as_deref();
         Ok(Arc::new(Self {
-            audit: audit.map(|path| Audit::open(path, &log)).transpose()?,
+            audit: audit
+                .map(|path| Audit::open(path, &settings, &log))
+                .transpose()?,
             admission_key: admission_key.map(SigningKey::load).transpose()?,
             warnings: settings.exposed_secrets(),
             settings,

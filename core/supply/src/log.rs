@@ -58,6 +58,14 @@ impl Log {
         }
     }
 
+    /// For what no stranger can cause, and no flood of failed handshakes may crowd out.
+    pub(crate) fn always(self: &Arc<Self>, label: &str, message: impl Display) -> Line {
+        match self.level {
+            Level::Off => Line(None),
+            _ => self.line(label, message),
+        }
+    }
+
     fn limited(self: &Arc<Self>, class: usize, label: &str, message: impl Display) -> Line {
         if self.level < Level::Warn {
             return Line(None);
@@ -86,7 +94,8 @@ impl Log {
             return self.stderr.write(line);
         };
         let file = file.as_ref().map_err(String::clone);
-        let append = |file: &LogFile| file.append(&format!("{line}\n"), 0).map_err(|it| it.cause);
+        let text = format!("{line}\n");
+        let append = |file: &LogFile| file.append(&text, 0, &|_| None).map_err(|it| it.cause);
         if let Err(cause) = file.and_then(append) {
             self.stderr.write(&format!("{line} (log.file: {cause})"));
         }

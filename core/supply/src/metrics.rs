@@ -3,8 +3,8 @@
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{
-    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
-    IntGaugeVec, Opts, Registry,
+    CounterVec, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec,
+    IntGauge, IntGaugeVec, Opts, Registry,
 };
 
 use crate::settings::DEFAULT_KME;
@@ -15,6 +15,8 @@ pub(crate) struct Metrics {
     pub(crate) hellos: IntCounterVec,
     pub(crate) waited: IntCounter,
     pub(crate) wait_seconds: Histogram,
+    pub(crate) peer_waits: IntCounterVec,
+    pub(crate) peer_wait_seconds: CounterVec,
     pub(crate) drawn: IntCounterVec,
     pub(crate) collected: IntCounterVec,
     pub(crate) used: IntCounterVec,
@@ -62,6 +64,10 @@ impl Metrics {
             "handshake_wait_seconds",
             "Time that a key exchange spent getting its key.",
         );
+        let peer_wait = opts(
+            "peer_wait_seconds_total",
+            "Time that key exchanges with this peer waited for the KME.",
+        );
         let latency = seconds("kme_request_seconds", "Time that the KME took to answer.");
         level("build_info", "The version of qkdkem.", &["version"])?
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
@@ -82,6 +88,11 @@ impl Metrics {
                 "Key exchanges that waited for the KME.",
             )?,
             wait_seconds: add(r, Histogram::with_opts(wait))?,
+            peer_waits: keys(
+                "peer_waits_total",
+                "Key exchanges with this peer that waited for the KME.",
+            )?,
+            peer_wait_seconds: add(r, CounterVec::new(peer_wait, &["peer"]))?,
             drawn: keys("keys_drawn_total", "New keys received from the KME.")?,
             collected: keys(
                 "keys_collected_total",

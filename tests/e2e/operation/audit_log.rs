@@ -159,7 +159,9 @@ fn a_write_that_stalls_holds_up_no_other_handshake() {
     let other = OpenSsl::system().server(&bob.host, &[]);
     until("a key was ready", || {
         bob.serves(1);
-        bob.host.final_audit().last().unwrap()["waited_us"] == 0
+        // The start's mark may have met the stalled disk, so that this line has to wait.
+        let last = bob.host.audit().pop();
+        last.is_some_and(|it| it["waited_us"] == 0)
     });
     let before = bob.host.used_keys().len();
 
@@ -215,11 +217,17 @@ fn lines_that_end_with_their_agent_are_counted_and_marked_by_the_next() {
         assert_eq!(agent.metric("audit_lines_lost_total", ""), 7);
         bob.serves(1);
         let text = fs::read_to_string(bob.host.file("jsonl")).unwrap();
-        let [torn, gap, next] = Vec::from_iter(text.lines().skip(10)).try_into().unwrap();
+        let [torn, _start, gap, next] = Vec::from_iter(text.lines().skip(11)).try_into().unwrap();
         let [gap, next] = [gap, next].map(|it| it.parse::<Value>().unwrap());
         assert_eq!(torn.len(), 100);
         assert!(gap["result"] == "gap" && gap["lost_lines"] == 7, "{gap}");
         assert_eq!(next["key_id"], lab.key_ids()[17]);
+
+        run(qkdkem().arg("audit").arg(bob.host.file("jsonl")))
+            .failed()
+            .says("jsonl:11: process ")
+            .says("jsonl:12: this line is torn")
+            .says("jsonl:14: 7 lines were lost");
 
         bob.is_healthy_but_for(Some("has lost 7 lines"));
         bob.agent.as_ref().unwrap().reload();
@@ -299,6 +307,12 @@ fn a_moved_or_deleted_file_is_opened_anew() {
         let keys = crowd(&lab, &nginx);
         assert_eq!(bob.used_keys(), keys);
         assert_eq!(key_ids(&bob.file("moved")).len(), 40);
+        for logs in [&["jsonl", "moved"][..], &["jsonl"], &["moved"]] {
+            run(qkdkem()
+                .arg("audit")
+                .args(logs.iter().map(|it| bob.file(it))))
+            .succeeded();
+        }
 
         fs::remove_file(bob.file("jsonl")).unwrap();
         nginx.reload();
@@ -326,6 +340,17 @@ fn workers_that_may_not_open_the_file_anew_lose_no_line() {
     nginx.wait_for("someone has deleted");
     fs::set_permissions(bob.site.dir(), Permissions::from_mode(0o777)).unwrap();
     until("every line is written", || bob.used_keys() == keys);
+
+    fs::set_permissions(bob.site.dir(), Permissions::from_mode(0o755)).unwrap();
+    fs::remove_file(bob.file("jsonl")).unwrap();
+    let keys = crowd(&lab, &nginx);
+    nginx.reload();
+    until("the old workers have put their lines into the log", || {
+        let log = nginx.text();
+        let rescued = Vec::from_iter(log.split("unwritten audit line: ").skip(1));
+        keys.iter()
+            .all(|id| rescued.iter().any(|it| it.contains(id)))
+    });
 }
 
 #[test]
@@ -356,6 +381,6 @@ fn one_workers_torn_line_spoils_none_of_anothers() {
             .unwrap()
             .lines()
             .count()
-            <= 1 + 80 + 1
+            <= 1 + 4 + 80 + 1
     );
 }

@@ -1,6 +1,8 @@
 //! What an operator and a service manager can learn: who got a key, and whether keys can be had.
 
+mod audit;
 mod audit_log;
+mod dashboard;
 mod reload;
 
 use std::fs;

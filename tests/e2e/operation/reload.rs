@@ -133,7 +133,7 @@ fn a_kme_that_is_down_blocks_no_new_peer_and_lets_no_untried_certificate_in() {
 fn a_mistake_in_the_file_is_reported_by_the_command_and_the_metrics() {
     let bob = Bob::start(Api::Etsi014, true);
     let good = fs::read_to_string(bob.host.settings()).unwrap();
-    for mistake in ["[oops]", "oops = = ]"] {
+    for mistake in ["[oops]", "oops = = ]"].repeat(3) {
         bob.host.clone().with(mistake);
         reload(&bob.host).failed().says("the old settings stay");
         assert!(bob.serves() && !bob.is_successful());
@@ -141,6 +141,10 @@ fn a_mistake_in_the_file_is_reported_by_the_command_and_the_metrics() {
         reload(&bob.host).succeeded();
         assert!(bob.is_successful());
     }
+    // The log's limit on lines of one kind leaves none of these out.
+    until("each outcome is logged", || {
+        bob.agent.text().matches("reload").count() == 12
+    });
 }
 
 #[test]

@@ -56,6 +56,7 @@ impl Reloader {
             let log = Arc::new(Log::open(&settings.log));
             let (config, versions, mut notes) = self.prepare(settings, log, &state.versions)?;
             self.driver.reload(config)?;
+            self.driver.forget_audit_losses();
             (state.versions, state.refusal) = (versions, None);
             notes.extend(apply(rest));
             Ok(notes)
@@ -65,12 +66,17 @@ impl Reloader {
         let log = &self.driver.config().log;
         match &result {
             Ok(notes) => {
-                notes.iter().for_each(|it| log.warn(it).write());
-                log.notice("reloaded the settings and credentials").write();
+                notes
+                    .iter()
+                    .for_each(|it| log.always("warning", it).write());
+                log.always("notice", "reloaded the settings and credentials")
+                    .write();
             }
-            Err(error) => log
-                .error("the reload is refused, and the old settings stay", error)
-                .write(),
+            Err(error) => {
+                let context = "the reload is refused, and the old settings stay";
+                log.always("error", format_args!("{context}: {error}"))
+                    .write();
+            }
         }
         result
     }
@@ -93,7 +99,8 @@ impl Reloader {
                 let refusal = self.renew(&config, &mut state.versions).err();
                 if let Some(error) = refusal.as_ref().filter(|_| refusal != state.refusal) {
                     let context = "the renewed credentials are refused, and the old ones stay";
-                    log.error(context, error).write();
+                    log.always("error", format_args!("{context}: {error}"))
+                        .write();
                 }
                 // Only the KME can change its mind. A token would count each try of a wrong PIN.
                 let is_up_to_kme =
@@ -113,7 +120,9 @@ impl Reloader {
         if versions != *in_use {
             self.driver.reload(config)?;
             *in_use = versions;
-            old.log.notice("took up the renewed credentials").write();
+            old.log
+                .always("notice", "took up the renewed credentials")
+                .write();
         }
         Ok(())
     }

@@ -45,7 +45,7 @@ impl Driver {
                 counter.with_label_values(&[&peer]).inc();
                 metrics.held.with_label_values(&[&peer]).dec();
                 if let Some(file) = &config.audit
-                    && let Some(line) = audit::unused(&peer, &id, origin, fate)
+                    && let Some(line) = audit::unused(file, &peer, &id, origin, fate)
                 {
                     self.audit(file, line, Urgency::Later);
                 }
@@ -87,7 +87,7 @@ impl Driver {
 
     fn report_exchange(&self, config: &Config, exchange: Exchange, caller: Option<&Caller>) {
         if let Some(file) = &config.audit
-            && let Some(line) = audit::used(&exchange, caller)
+            && let Some(line) = audit::used(file, &exchange, caller)
         {
             // A step that has waited ends on the KME thread, which all handshakes depend on.
             let urgency = match exchange.waited.is_zero() {
@@ -136,7 +136,12 @@ impl Driver {
         let labels = [group.name, flow.map_or("", Flow::name), role, peer, outcome];
         metrics.exchanges.with_label_values(&labels).inc();
         metrics.wait_seconds.observe(waited.as_secs_f64());
-        metrics.waited.inc_by((!waited.is_zero()).into());
+        if !waited.is_zero() {
+            metrics.waited.inc();
+            metrics.peer_waits.with_label_values(&[peer]).inc();
+            let seconds = metrics.peer_wait_seconds.with_label_values(&[peer]);
+            seconds.inc_by(waited.as_secs_f64());
+        }
     }
 
     pub(super) fn report_call(&self, call: &Call, failure: Option<&Failure>, took: Duration) {
@@ -244,6 +249,11 @@ impl Driver {
     fn count_lost_audit_lines(&self, count: u64) {
         self.metrics.lines_dropped.inc_by(count);
         self.metrics.audit_lost.inc_by(count);
+    }
+
+    /// Ends the report of lines that were lost.
+    pub(crate) fn forget_audit_losses(&self) {
+        self.journal.backlog().forget_losses();
     }
 
     /// What is wrong with the audit log, if anything is.
@@ -371,7 +381,9 @@ impl Driver {
             .set(peer.is_up.into());
         // A counter that appears only with its first count would hide that count from a rate.
         metrics.held.with_label_values(&[name]);
+        metrics.peer_wait_seconds.with_label_values(&[name]);
         for counter in [
+            &metrics.peer_waits,
             &metrics.drawn,
             &metrics.collected,
             &metrics.used,

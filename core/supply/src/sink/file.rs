@@ -32,6 +32,21 @@ pub(crate) struct Unfinished {
     pub(crate) cause: String,
 }
 
+/// A file, and how long it was before an append.
+#[derive(Clone, Copy)]
+pub(crate) struct Position(FileStat);
+
+impl Position {
+    /// Whether the file still has what was appended at `earlier`.
+    pub(crate) fn follows(self, earlier: Self) -> bool {
+        let is_regular = self.0.st_mode & libc::S_IFMT == libc::S_IFREG;
+        is_same(Ok(self.0), Ok(earlier.0)) && (!is_regular || self.0.st_size > earlier.0.st_size)
+    }
+}
+
+/// Gives a line that must come before those that are appended at this position, if any must.
+type Heading<'a> = &'a dyn Fn(Position) -> Option<String>;
+
 impl LogFile {
     pub(crate) fn open(path: &Path) -> Result<Self, String> {
         let file =
@@ -45,10 +60,15 @@ impl LogFile {
 
     /// Appends whole lines to the file that is now at the path. `torn` is how many bytes of the
     /// first an earlier call has written.
-    pub(crate) fn append(&self, text: &str, torn: usize) -> Result<(), Unfinished> {
+    pub(crate) fn append(
+        &self,
+        text: &str,
+        torn: usize,
+        heading: Heading<'_>,
+    ) -> Result<(), Unfinished> {
         let path = self.path.display();
         let append_to = |fd: BorrowedFd<'_>| {
-            append(fd, text.as_bytes(), torn).map_err(|(written, error)| Unfinished {
+            append(fd, text.as_bytes(), torn, heading).map_err(|(written, error)| Unfinished {
                 written,
                 cause: format!("cannot write to {path}: {error}"),
             })
@@ -102,9 +122,15 @@ fn open(path: &Path, flags: i32) -> io::Result<File> {
 
 /// If the file ends in our own torn line, that is finished. After any other, a new line begins.
 /// On failure, it says how much of `text` is in the file.
-fn append(fd: BorrowedFd<'_>, text: &[u8], torn: usize) -> Result<(), (usize, io::Error)> {
+fn append(
+    fd: BorrowedFd<'_>,
+    text: &[u8],
+    torn: usize,
+    heading: Heading<'_>,
+) -> Result<(), (usize, io::Error)> {
     let _turn = Turn::take(fd);
-    let size = fstat(fd).map_err(|errno| (torn, errno.into()))?.st_size;
+    let file = fstat(fd).map_err(|errno| (torn, errno.into()))?;
+    let (size, heading) = (file.st_size, heading(Position(file)));
     let ends_with = |end: &[u8]| {
         let mut found = vec![0; end.len()];
         pread(fd, &mut found, size - end.len() as libc::off_t).map(|_| found == end)
@@ -112,8 +138,15 @@ fn append(fd: BorrowedFd<'_>, text: &[u8], torn: usize) -> Result<(), (usize, io
     let mut rest = text;
     if torn > 0 && ends_with(&text[..torn]) == Ok(true) {
         rest = &text[torn..];
-    } else if size > 0 && !ends_with(b"\n").unwrap_or(torn == 0) {
-        super::write(fd, &mut &b"\n"[..]).map_err(|error| (torn, error))?;
+    } else {
+        let is_torn = size > 0 && !ends_with(b"\n").unwrap_or(torn == 0);
+        for first in is_torn
+            .then_some("\n")
+            .into_iter()
+            .chain(heading.as_deref())
+        {
+            super::write(fd, &mut first.as_bytes()).map_err(|error| (torn, error))?;
+        }
     }
     super::write(fd, &mut rest).map_err(|error| (text.len() - rest.len(), error))
 }
@@ -169,7 +202,7 @@ mod tests {
             let file = tempfile::NamedTempFile::new().unwrap();
             fs::write(&file, before).unwrap();
             let log = LogFile::open(file.path()).unwrap();
-            assert!(log.append("two\n", torn).is_ok());
+            assert!(log.append("two\n", torn, &|_| None).is_ok());
             assert_eq!(fs::read_to_string(&file).unwrap(), after);
         }
     }
@@ -181,9 +214,9 @@ mod tests {
         let log = LogFile::open(&path).unwrap();
         fs::rename(&path, &moved).unwrap();
         std::os::unix::fs::symlink(&other, &path).unwrap();
-        assert!(log.append("one\n", 0).is_ok());
+        assert!(log.append("one\n", 0, &|_| None).is_ok());
         assert_eq!(fs::read_to_string(&moved).unwrap(), "one\n");
         fs::remove_file(&moved).unwrap();
-        assert!(log.append("two\n", 0).is_err() && !other.exists());
+        assert!(log.append("two\n", 0, &|_| None).is_err() && !other.exists());
     }
 }

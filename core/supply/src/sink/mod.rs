@@ -14,7 +14,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{AddressFamily, SockaddrLike, SockaddrStorage, getsockname};
 use nix::sys::stat::{SFlag, fstat};
 
-pub(crate) use self::file::{LogFile, Unfinished};
+pub(crate) use self::file::{LogFile, Position, Unfinished};
 use crate::descriptor::Identity;
 
 /// Standard error for as long as the host has one, and then syslog.

@@ -1,13 +1,15 @@
 //! The audit log's lines on their way to the file: in order, and by one writer at a time.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::disk::{Disk, PATIENCE};
-use crate::audit::{self, Audit};
-use crate::sink::Unfinished;
+use crate::audit::{Audit, Chain, Mark};
+use crate::log::Line;
+use crate::sink::{Position, Unfinished};
 use crate::sync::lock;
 
 /// The most lines that wait for the disk, in each log.
@@ -26,10 +28,11 @@ pub(crate) enum Urgency {
 
 /// One write takes lines up to this many bytes, which a pipe never splits.
 const MAX_WRITE: usize = nix::libc::PIPE_BUF;
+/// The most unwritten lines that are copied into the log at exit.
+const MAX_RESCUED: usize = 1000;
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 const FIX: &str = "check the disk under log.audit, and that the program's user may write there";
 
-#[derive(Default)]
 pub(in crate::driver) struct Backlog {
     state: Mutex<State>,
     /// Tells handshakes that a write has ended.
@@ -41,7 +44,10 @@ pub(in crate::driver) struct Backlog {
 #[derive(Default)]
 struct State {
     audit: Option<Arc<Audit>>,
-    /// Each line, and how many it stands for: one, unless it marks a gap.
+    chain: Chain,
+    /// Where the last write went.
+    position: Option<Position>,
+    /// The chain's last lines, and how many keys' lines each stands for: one, unless it is a mark.
     lines: VecDeque<(String, u64)>,
     /// How many bytes of the first line are in the file.
     torn: usize,
@@ -61,22 +67,35 @@ struct State {
 }
 
 impl Backlog {
-    /// Adds a line, and says whether there was room for it. `wake` calls the log's thread.
+    /// `run` is random.
+    pub(super) fn new(run: u64) -> Self {
+        let state = State {
+            chain: Chain::new(run),
+            ..State::default()
+        };
+        Self {
+            state: Mutex::new(state),
+            write_ended: Condvar::new(),
+            fell_behind: Condvar::new(),
+        }
+    }
+
+    /// Makes a line of a JSON object, and says whether there was room for it. `wake` calls the log's thread.
     pub(super) fn add(
         &self,
         audit: &Arc<Audit>,
-        line: String,
+        object: String,
         urgency: Urgency,
         wake: impl Fn(),
     ) -> bool {
         let mut state = lock(&self.state);
-        state.audit.get_or_insert_with(|| audit.clone());
+        state.start(audit);
         if state.lines.len() >= MAX_QUEUED {
             state.lose(1);
             return false;
         }
         state.mark_gap();
-        state.lines.push_back((line, 1));
+        state.push(object, 1);
         state.added += 1;
 
         let (ours, deadline) = (state.added, Instant::now() + PATIENCE);
@@ -134,10 +153,18 @@ impl Backlog {
     fn write<'a>(&'a self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         let audit = state.audit.clone().expect("each line comes with a file");
         let (text, torn) = (state.next_write(), state.torn);
+        let (last, pointer) = (state.position, state.chain.pointer(state.lines.len()));
         state.is_writing = true;
         drop(state);
+        // By this mark a reader knows that the earlier lines were rotated away, and not cut off.
+        let position = Cell::new(last);
+        let heading = |at: Position| {
+            position.set(Some(at));
+            let has_moved = last.is_some_and(|last| !at.follows(last));
+            has_moved.then(|| pointer(audit.mark(Mark::Continued)))
+        };
         let began = Instant::now();
-        let result = audit.file.append(&text, torn);
+        let result = audit.file.append(&text, torn, &heading);
         let ended = Instant::now();
 
         let mut state = lock(&self.state);
@@ -145,6 +172,7 @@ impl Backlog {
         match result {
             Ok(()) => {
                 state.disk.wrote(began, ended);
+                state.position = position.get();
                 state.remove(text.len());
             }
             Err(Unfinished { written, cause }) => {
@@ -157,19 +185,32 @@ impl Backlog {
         state
     }
 
-    /// Has a gap marked for lines that an earlier process has lost.
-    pub(super) fn inherit_loss(&self, audit: &Arc<Audit>, count: u64) {
+    /// Marks the start now, and a gap for the lines that an earlier process has `lost`.
+    pub(super) fn start(&self, audit: &Arc<Audit>, lost: u64) {
         let mut state = lock(&self.state);
-        state.audit = Some(audit.clone());
-        state.lose(count);
+        state.start(audit);
+        state.lose(lost);
         state.mark_gap();
         self.fall_behind(&mut state);
     }
 
-    /// Sends waiting lines to the file of the new settings, and takes past losses as known.
+    /// Marks a clean stop, if there was a start.
+    pub(super) fn stop(&self) {
+        let mut state = lock(&self.state);
+        if !state.chain.is_empty() {
+            state.mark_gap();
+            state.mark(Mark::Stop, 0);
+        }
+    }
+
+    /// Takes past losses as known.
+    pub(in crate::driver) fn forget_losses(&self) {
+        lock(&self.state).lost = 0;
+    }
+
+    /// Sends waiting lines to the file of the new settings.
     pub(in crate::driver) fn reload(&self, audit: Option<&Arc<Audit>>) {
         let mut state = lock(&self.state);
-        state.lost = 0;
         let _old = audit.map(|it| state.audit.replace(it.clone()));
         drop(state);
     }
@@ -214,9 +255,21 @@ impl Backlog {
         }
     }
 
-    /// Makes all unwritten lines overdue, since the process is ending.
-    pub(super) fn give_up(&self) {
-        self.fall_behind(&mut lock(&self.state));
+    /// Makes all unwritten lines overdue, since the process is ending. Returns the first of them as
+    /// lines for the log.
+    pub(super) fn give_up(&self) -> Vec<Line> {
+        let mut state = lock(&self.state);
+        self.fall_behind(&mut state);
+        let rescue = |(line, _): &(String, _)| {
+            let log = &state.audit.as_ref()?.log;
+            Some(log.always("unwritten audit line", line.trim_end()))
+        };
+        state
+            .lines
+            .iter()
+            .take(MAX_RESCUED)
+            .filter_map(rescue)
+            .collect()
     }
 
     fn fall_behind(&self, state: &mut State) {
@@ -226,6 +279,23 @@ impl Backlog {
 }
 
 impl State {
+    fn start(&mut self, audit: &Arc<Audit>) {
+        self.audit.get_or_insert_with(|| audit.clone());
+        if self.chain.is_empty() {
+            self.mark(Mark::Start, 0);
+        }
+    }
+
+    fn mark(&mut self, mark: Mark, count: u64) {
+        if let Some(audit) = &self.audit {
+            self.push(audit.mark(mark), count);
+        }
+    }
+
+    fn push(&mut self, object: String, count: u64) {
+        self.lines.push_back((self.chain.add(object), count));
+    }
+
     fn lose(&mut self, count: u64) {
         self.added += count;
         self.unmarked += count;
@@ -234,7 +304,7 @@ impl State {
 
     fn mark_gap(&mut self) {
         if let count @ 1.. = mem::take(&mut self.unmarked) {
-            self.lines.push_back((audit::gap(count), count));
+            self.mark(Mark::Gap(count), count);
         }
     }
 
@@ -271,6 +341,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+    use crate::Settings;
     use crate::log::Log;
     use crate::settings::{Level, LogSettings};
 
@@ -282,28 +353,35 @@ mod tests {
             level: Level::Off,
             ..LogSettings::default()
         }));
-        let (audit, backlog) = (Audit::open(&path, &log).unwrap(), Backlog::default());
-        let add = |number| backlog.add(&audit, format!("{number}\n"), Urgency::Later, || ());
+        let settings = Settings::parse("[agent]\nsocket = 'a'", &path).unwrap();
+        let audit = Audit::open(&path, &settings, &log).unwrap();
+        let backlog = Backlog::new(7);
+        let object = |number| format!("{{\"number\":{number}}}");
+        let add = |number| backlog.add(&audit, object(number), Urgency::Later, || ());
+        // The start's mark takes one place.
+        let room = MAX_QUEUED - 1;
         assert!(add(0));
         assert_eq!((backlog.unwritten(), backlog.overdue()), (1, 0));
         fs::remove_dir_all(&dir).unwrap();
         assert_eq!(backlog.catch_up(), Some(RETRY_PERIOD));
-        assert_eq!((1..MAX_QUEUED + 7).filter(|it| !add(*it)).count(), 7);
-        assert_eq!(backlog.overdue(), MAX_QUEUED as u64 + 7);
+        assert_eq!((1..room + 7).filter(|it| !add(*it)).count(), 7);
+        assert_eq!(backlog.overdue(), room as u64 + 7);
 
         fs::create_dir(&dir).unwrap();
         assert_eq!(backlog.catch_up(), Some(Duration::ZERO));
-        assert!(add(MAX_QUEUED));
+        assert!(add(room));
         while backlog.catch_up().is_some() {}
         let text = fs::read_to_string(&path).unwrap();
         let mut lines = Vec::from_iter(text.lines().map(|it| it.parse::<Value>().unwrap()));
-        let gap = lines.remove(MAX_QUEUED);
+        let seqs = lines.iter().map(|it| it["seq"].clone());
+        assert!(seqs.eq(1..=room + 3) && lines.remove(0)["result"] == "start");
+        let gap = lines.remove(room);
         assert!(gap["result"] == "gap" && gap["lost_lines"] == 7, "{gap}");
-        assert!(lines.into_iter().eq(0..=MAX_QUEUED));
+        assert!(lines.iter().map(|it| it["number"].clone()).eq(0..=room));
         assert_eq!(backlog.unwritten(), 0);
 
         assert!(backlog.error().unwrap().contains("lost 7 lines"));
-        backlog.reload(Some(&audit));
+        backlog.forget_losses();
         assert_eq!(backlog.error(), None);
     }
 }

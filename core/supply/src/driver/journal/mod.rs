@@ -38,7 +38,6 @@ enum Job {
     Stop,
 }
 
-#[derive(Default)]
 struct Work {
     /// How many of the log's lines are in the channel.
     queued: AtomicUsize,
@@ -51,7 +50,11 @@ impl Journal {
     pub(super) fn start() -> Result<Self, Error> {
         let (jobs, to_do) = mpsc::channel();
         let (alive, ended) = mpsc::channel();
-        let work = Arc::<Work>::default();
+        let work = Arc::new(Work {
+            queued: AtomicUsize::new(0),
+            is_called: AtomicBool::new(false),
+            backlog: Backlog::new(u64::from_ne_bytes(crate::random()?)),
+        });
         let shared = work.clone();
         let thread = thread::spawn("qkdkem-log", move || {
             shared.run(&to_do);
@@ -86,18 +89,21 @@ impl Journal {
         &self.work.backlog
     }
 
-    /// Keeps a tally at `path` for as long as the process lives. Marks the lines that the last one
-    /// has left there as lost, and returns their number.
+    /// Keeps a tally at `path` for as long as the process lives. Marks its start, and as lost the
+    /// lines that the last one has left there, and returns their number.
     pub(super) fn keep_tally(
         &self,
         path: PathBuf,
         audit: Option<&Arc<Audit>>,
     ) -> Result<u64, Error> {
         let (tally, lost) = Tally::open(path);
-        if let (Some(audit), 1..) = (audit, lost) {
-            let message = format_args!("the last agent ended with {lost} audit lines unwritten");
-            audit.log.warn(message).write();
-            self.backlog().inherit_loss(audit, lost);
+        if let Some(audit) = audit {
+            if lost > 0 {
+                let message =
+                    format_args!("the last agent ended with {lost} audit lines unwritten");
+                audit.log.warn(message).write();
+            }
+            self.backlog().start(audit, lost);
             self.wake();
         }
         let (tally, work) = (
@@ -114,6 +120,7 @@ impl Journal {
         let Some((thread, ended)) = lock(&self.running).take() else {
             return 0;
         };
+        self.backlog().stop();
         let _ = self.jobs.send(Job::Stop);
         let left = || self.work.queued.load(Relaxed) as u64 + self.backlog().unwritten();
         let mut before = left();
@@ -127,10 +134,11 @@ impl Journal {
         if !is_stuck {
             let _ = thread.join();
         }
+        let unwritten = self.backlog().give_up();
         if let Some(tally) = self.tally.get() {
-            self.backlog().give_up();
             tally.save(self.backlog());
         }
+        unwritten.into_iter().for_each(Line::write);
         left()
     }
 

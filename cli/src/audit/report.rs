@@ -1,0 +1,171 @@
+//! An audit's result, as JSON and as text.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::findings::{Findings, Group};
+use super::keys::{Day, Figures};
+use super::runs::Open;
+use crate::table;
+
+/// The text lists no more open runs than these.
+const MAX_OPEN: usize = 20;
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub(super) enum Period {
+    #[default]
+    Day,
+    Month,
+    Year,
+    All,
+}
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    pub(super) ok: bool,
+    files: usize,
+    lines: u64,
+    rows: Vec<Row>,
+    failures: Vec<Group>,
+    notes: Vec<Group>,
+    open_runs: Vec<Open>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    site: String,
+    peer: String,
+    period: String,
+    #[serde(flatten)]
+    figures: Figures,
+}
+
+impl Report {
+    pub(super) fn new(
+        files: usize,
+        lines: u64,
+        days: Vec<Day>,
+        period: Period,
+        findings: Findings<'_>,
+        open_runs: Vec<Open>,
+    ) -> Self {
+        let mut sums = BTreeMap::<_, Figures>::new();
+        for day in days {
+            let time = day.midnight.to_string();
+            let period = match period {
+                Period::Day => &time[..10],
+                Period::Month => &time[..7],
+                Period::Year => &time[..4],
+                Period::All => "all",
+            };
+            let sum = sums.entry((day.site, day.peer, period.to_owned()));
+            sum.or_default().add(&day.figures);
+        }
+        let row = |((site, peer, period), figures)| Row {
+            site,
+            peer,
+            period,
+            figures,
+        };
+        let (failures, notes): (Vec<_>, _) =
+            findings.into_groups().partition(|it| it.kind.is_failure());
+        Self {
+            ok: failures.is_empty(),
+            files,
+            lines,
+            rows: sums.into_iter().map(row).collect(),
+            failures,
+            notes,
+            open_runs,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let heads = [
+            "SITE",
+            "PEER",
+            "PERIOD",
+            "HANDSHAKES",
+            "BOTH ENDS",
+            "FRESH",
+            "EXPANDED",
+            "OLDEST",
+            "WASTED",
+        ];
+        let rows = self.rows.iter().map(Row::cells);
+        let rows = [heads.map(String::from)].into_iter().chain(rows);
+        writeln!(f, "{}", table::render(rows))?;
+
+        for (label, groups) in [("FAILED", &self.failures), ("note", &self.notes)] {
+            for group in groups {
+                for it in &group.first {
+                    let text = printable(&format!("{}:{}: {}", it.file, it.line, it.message));
+                    writeln!(f, "{label}: {text}")?;
+                }
+                if let more @ 1.. = group.count - group.first.len() as u64 {
+                    writeln!(f, "{label}: and {more} more like that")?;
+                }
+            }
+        }
+        for open in self.open_runs.iter().take(MAX_OPEN) {
+            let Open { run, seq, hash, .. } = open;
+            let state = match open.is_running {
+                true => "goes on",
+                false => "goes on or was killed, which its own host can tell,",
+            };
+            writeln!(
+                f,
+                "note: run {run} {state} after its line {seq}, with hash {hash}"
+            )?;
+        }
+        if let more @ 1.. = self.open_runs.len().saturating_sub(MAX_OPEN) {
+            writeln!(f, "note: and {more} more like that")?;
+        }
+
+        let (lines, files) = (self.lines, self.files);
+        let verdict = if self.ok { "Passed" } else { "FAILED" };
+        let failures: u64 = self.failures.iter().map(|it| it.count).sum();
+        writeln!(
+            f,
+            "{verdict}. Files: {files}, lines: {lines}, failures: {failures}."
+        )
+    }
+}
+
+impl Row {
+    fn cells(&self) -> [String; 9] {
+        let it = &self.figures;
+        let (expanded, oldest) = match it.expanded {
+            0 => ("0".into(), "-".into()),
+            count => (
+                format!("{count} from {} keys", it.expanded_keys),
+                format!("{:.1?}", Duration::from_millis(it.oldest_key_ms.into())),
+            ),
+        };
+        [
+            printable(&self.site),
+            printable(&self.peer),
+            self.period.clone(),
+            it.handshakes.to_string(),
+            it.both_ends.to_string(),
+            it.fresh.to_string(),
+            expanded,
+            oldest,
+            (it.expired + it.lost).to_string(),
+        ]
+    }
+}
+
+/// A log may come from another site, so its text must not steer the terminal or forge a line.
+fn printable(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\'' | '\\' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    text.chars().map(escape).collect()
+}
