@@ -351,3 +351,39 @@ fn a_peer_with_its_own_budget_is_held_to_it_alone() {
     let drawn = ["alice", "carol"].map(|name| lab.counts().link(name, "bob").drawn);
     assert_eq!(drawn, [1, 3]);
 }
+
+#[test]
+fn the_simulators_sites_are_introduced_and_still_serve_the_papers_groups() {
+    let dir = tempfile::tempdir().unwrap();
+    let sim = Process::spawn(qkdkem().args(["sim", "--dir"]).arg(dir.path()));
+    sim.wait_for("Ready");
+    let [alice, bob] = ["alice", "bob"].map(|name| dir.path().join(name));
+    let openssl = |site: &Path, line: &str| {
+        let mut command = std::process::Command::new("openssl");
+        command.current_dir(site).env("OPENSSL_CONF", "openssl.cnf");
+        command.args(line.split(' '));
+        command
+    };
+    let serve = "s_server -www -accept 127.0.0.1:0 -cert server.pem -key server.key";
+    let server = Server::start(&mut openssl(&bob, serve));
+    assert_eq!(crate::drain::flood(server.port, 5), 0);
+    for group in [TRIPLE, PAPER] {
+        let connect = format!(
+            "s_client -groups {group} -connect 127.0.0.1:{}",
+            server.port
+        );
+        run(&mut openssl(&alice, &connect)).succeeded();
+    }
+    let counts = at(dir.path(), "sim counts --json --dir .").text;
+    let counts: serde_json::Value = serde_json::from_str(&counts).unwrap();
+    assert_eq!(counts["kmes"]["bob"]["drawn"], 2);
+
+    at(&alice, "doctor --peer-config ../bob/qkdkem.toml")
+        .says("\"alice\" admits the key of \"bob\"")
+        .says("danger_allow_paper_groups is on");
+    at(
+        &bob,
+        "init --config qkdkem.toml --dir paper --group qkd_mlkem768",
+    )
+    .succeeded();
+}

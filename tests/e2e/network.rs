@@ -293,4 +293,28 @@ fn a_network_is_built_rotated_pruned_and_audited_by_the_manual() {
             drawn.len() as u64
         );
     }
+
+    for machine in [&hub, &lyon, &nice, &brest] {
+        let logs = hub.dir.join("logs").join(machine.name);
+        fs::create_dir_all(&logs).unwrap();
+        fs::copy(machine.dir.join("audit.jsonl"), logs.join("audit.jsonl")).unwrap();
+    }
+    let report = hub.run("qkdkem audit logs/*");
+    let rows = report
+        .text
+        .lines()
+        .filter(|it| it.starts_with("hub ") && it.contains(" lyon "));
+    let rows = Vec::from_iter(rows.map(|it| Vec::from_iter(it.split_whitespace())));
+    // A run across midnight has two rows. The first fetch and the probe came before the traffic.
+    let sum = |column: usize| {
+        rows.iter()
+            .map(|it| it[column].parse::<u64>().unwrap())
+            .sum::<u64>()
+    };
+    assert_eq!(
+        [sum(3), sum(4)],
+        [fetched.load(SeqCst) + 2; 2],
+        "{}",
+        report.text
+    );
 }

@@ -86,8 +86,6 @@ cd "$work"
 await grep -q Ready sim.log
 alice=$work/net/alice/qkdkem.toml
 sed -i 's/^\[kme\]/&\ntimeout = "30s"/' "$alice"
-"$prefix/bin/qkdkem" admission-key net/alice/admission.pem &>/dev/null
-printf '[admission]\nkey = "admission.pem"\n' >>"$alice"
 "$prefix/bin/qkdkem" peer card --config "$alice" >alice.card 2>/dev/null
 kme=$(sed -n 's/^url = "\(.*\)"/\1/p' net/bob/qkdkem.toml)
 mkdir www

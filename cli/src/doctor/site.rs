@@ -213,6 +213,14 @@ fn check_policy(settings: &Settings, report: &mut Report) {
             ),
         );
     }
+    if settings.admits_paper_groups {
+        let cause = "admission.danger_allow_paper_groups is on, so anyone can spend keys at a server \
+                     that allows one of those groups";
+        report.warn(
+            "danger",
+            Problem::new(cause, "remove it anywhere but in a lab"),
+        );
+    }
     for line in settings.exposed_secrets() {
         report.warn("permissions", Problem::from_line(&line));
     }

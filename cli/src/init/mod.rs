@@ -211,11 +211,11 @@ fn check_admission(args: &Args, settings: &Settings) -> anyhow::Result<()> {
     let named = args.only_peer.first();
     let peer = named.map_or(settings.peers.first(), |it| settings.peers.find(it));
     let must_sign = settings.requires_admission || peer.is_some_and(|it| !it.admission.is_empty());
-    let cannot_sign = args.group.layout == Layout::Paper;
+    let cannot_sign = args.group.layout == Layout::Paper && !settings.admits_paper_groups;
     ensure!(
         !(must_sign && cannot_sign) || args.program.is_client(),
         "these settings admit only signed hellos, and one in {} cannot be signed; use a triple \
-         hybrid",
+         hybrid, or set danger_allow_paper_groups = true under [admission]",
         args.group.name,
     );
     Ok(())

@@ -1,8 +1,10 @@
 //! `qkdkem sim`: run a simulated network, or read and change one that is running.
 
+mod admission;
 mod control;
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -118,22 +120,25 @@ fn serve(dir: &Path, start: &Start) -> Result<()> {
     // Blocked before the simulator's thread starts, so that it inherits the mask.
     let stop = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     stop.thread_block()?;
-    let write_cnf = |dir: &Path| write_openssl_cnf_in(dir, module.as_deref(), &start.groups);
+    let equip = |sites: BTreeMap<&str, &Path>| {
+        for dir in sites.values() {
+            write_openssl_cnf_in(dir, module.as_deref(), &start.groups)?;
+        }
+        admission::introduce(&sites)
+    };
     match file {
         NetworkFile::Network(spec) => {
             let simulator = Simulator::start(start.spec(*spec), dir)?;
-            for site in simulator.sites() {
-                write_cnf(site.dir())?;
-            }
+            let sites = simulator.sites().iter();
+            equip(sites.map(|it| (it.sae_id(), it.dir())).collect())?;
             describe(&simulator);
             stop.wait()?;
         }
         NetworkFile::Systems(specs) => {
             let specs = specs.into_iter().map(|spec| start.spec(spec));
             let systems = Systems::start(specs.collect(), dir)?;
-            for dir in systems.hosts().values() {
-                write_cnf(dir)?;
-            }
+            let hosts = systems.hosts().iter();
+            equip(hosts.map(|(name, dir)| (&**name, &**dir)).collect())?;
             describe_systems(&systems);
             stop.wait()?;
         }

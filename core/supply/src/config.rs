@@ -144,7 +144,7 @@ impl Config {
                 .map(SigningKey::pair)
                 .transpose()?,
             requires_admission: settings.requires_admission,
-            admits_paper_groups: false,
+            admits_paper_groups: settings.admits_paper_groups,
             peers: peers.collect(),
             first_peer: settings.peers.first().map_or("", |it| &it.sae_id).into(),
             kmes,

@@ -14,6 +14,8 @@ use crate::Settings;
 pub struct Rules {
     /// Whether a peer without keys is refused.
     pub required: bool,
+    /// Whether hellos in the paper's groups pass unsigned.
+    pub allows_paper_groups: bool,
     /// The public half of the key that signs its own hellos.
     pub key: Option<String>,
     /// Each peer's keys.
@@ -29,6 +31,7 @@ impl Rules {
         });
         Self {
             required: settings.requires_admission,
+            allows_paper_groups: settings.admits_paper_groups,
             key: key.map(|key| key.to_string()),
             peers: peers.collect(),
         }

@@ -95,6 +95,7 @@ tables! {
     Admission {
         key: Option<Text>,
         required: Option<bool>,
+        danger_allow_paper_groups: Option<bool>,
     }
 
     Log {

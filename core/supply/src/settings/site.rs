@@ -47,6 +47,8 @@ pub struct Settings {
     pub admission_key: Option<PathBuf>,
     /// Whether a peer without admission keys is refused.
     pub requires_admission: bool,
+    /// Whether hellos in the paper's groups, which cannot be signed, pass all the same.
+    pub admits_paper_groups: bool,
     /// Where messages go.
     pub log: LogSettings,
     pub(super) reference: Option<Roles>,
@@ -154,6 +156,7 @@ impl Settings {
             agent: None,
             admission_key: None,
             requires_admission: false,
+            admits_paper_groups: false,
             log: LogSettings::default(),
             reference: None,
             code_points: Vec::new(),

@@ -53,6 +53,7 @@ impl File<'_> {
         if let Some(table) = &top.admission {
             settings.admission_key = optional(&table.key, |key| self.file(key))?;
             settings.requires_admission = table.required == Some(true);
+            settings.admits_paper_groups = table.danger_allow_paper_groups == Some(true);
         }
         settings.log = optional(&top.log, |log| self.log(log))?.unwrap_or_default();
         self.kmes(&top, &mut settings)?;
