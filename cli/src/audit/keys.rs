@@ -20,7 +20,8 @@ pub(super) struct Keys {
     sites: Sites,
     /// For each file, the site of its lines that name none.
     unnamed: Vec<Site>,
-    records: Vec<Record>,
+    /// By their keys' last byte. One list would take twice its size each time that it grows.
+    records: [Vec<Record>; 256],
 }
 
 /// A position in [`Sites`].
@@ -92,7 +93,7 @@ impl Keys {
         Self {
             unnamed: unnamed.collect(),
             sites,
-            records: Vec::new(),
+            records: [const { Vec::new() }; 256],
         }
     }
 
@@ -132,8 +133,9 @@ impl Keys {
         // KMEs differ in the case that they write an ID in.
         let hash = || sha256(line.id.to_ascii_lowercase().as_bytes());
         let hash = || Uuid::from_slice(&hash()[..16]).expect("it has 16 bytes");
-        self.records.push(Record {
-            key: uuid.unwrap_or_else(hash).as_u128(),
+        let key = uuid.unwrap_or_else(hash).as_u128();
+        self.records[usize::from(key as u8)].push(Record {
+            key,
             time,
             place,
             site,
@@ -153,12 +155,15 @@ impl Keys {
         {
             bail!("no line of these logs names {peer:?}; check --peer");
         }
-        self.records.sort_unstable_by_key(|it| it.key);
+        for records in &mut self.records {
+            records.sort_unstable_by_key(|it| it.key);
+        }
         self.name_sites();
 
         let mut days = HashMap::<_, Figures>::new();
         let sites = &self.sites;
-        for key in self.records.chunk_by_mut(Record::has_same_id) {
+        let lists = self.records.iter_mut();
+        for key in lists.flat_map(|it| it.chunk_by_mut(Record::has_same_id)) {
             key.sort_unstable_by_key(|it| (it.link(), it.fate != Fate::Used, it.number, it.time));
             // An ID that is no UUID may well mean another key on another link.
             for lines in key.chunk_by(|a, b| a.link() == b.link()) {
@@ -187,7 +192,8 @@ impl Keys {
     /// Version 0.2 wrote no site into its lines. But the other end of any key names it as its peer.
     fn name_sites(&mut self) {
         let sites = &mut self.sites;
-        for key in self.records.chunk_by(Record::has_same_id) {
+        let lists = self.records.iter();
+        for key in lists.flat_map(|it| it.chunk_by(Record::has_same_id)) {
             let other = key.iter().find(|it| it.is_drawn != key[0].is_drawn);
             let Some(other) = other.filter(|it| it.site != key[0].site) else {
                 continue;
@@ -204,7 +210,7 @@ impl Keys {
                 sites.cover(alias, span);
             }
         }
-        for record in &mut self.records {
+        for record in self.records.iter_mut().flatten() {
             record.site = sites.list[record.site as usize]
                 .alias
                 .unwrap_or(record.site);

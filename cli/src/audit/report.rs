@@ -128,7 +128,11 @@ impl fmt::Display for Report {
         }
 
         let (lines, files) = (self.lines, self.files);
-        let verdict = if self.ok { "Passed" } else { "FAILED" };
+        let verdict = match (self.ok, lines) {
+            (false, _) => "FAILED",
+            (true, 0) => "The logs are empty",
+            (true, _) => "Passed",
+        };
         let failures: u64 = self.failures.iter().map(|it| it.count).sum();
         writeln!(
             f,

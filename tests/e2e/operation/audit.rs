@@ -266,6 +266,7 @@ fn released_logs_are_matched_by_their_keys_and_summed_for_each_period() {
     );
     let text = |flags: &[&str]| run(qkdkem().arg("audit").args(flags).args(logs));
     text(&[]).succeeded().says("carol\\u{1b}[2J").says("Passed");
+    run(qkdkem().arg("audit").arg(scratch.log("empty", &[]))).says("The logs are empty");
     text(&["--peer", "dave"]).failed().says("check --peer");
     text(&["--since", "1/2/26"])
         .failed()

@@ -1,7 +1,7 @@
 //! The audit log, while its disk fills or stalls, its file is taken away, or its writer is killed.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -351,6 +351,21 @@ fn workers_that_may_not_open_the_file_anew_lose_no_line() {
         keys.iter()
             .all(|id| rescued.iter().any(|it| it.contains(id)))
     });
+}
+
+#[test]
+fn a_log_that_root_creates_belongs_to_the_owner_of_its_directory() {
+    if !have(is_root(), "root, to create a file for another user") {
+        return;
+    }
+    let lab = Lab::default();
+    let bob = host(&lab).with_agent("");
+    chown(bob.site.dir(), Some(NOBODY), None).unwrap();
+    run(qkdkem()
+        .args(["agent", "--check", "--config"])
+        .arg(bob.settings()))
+    .succeeded();
+    assert_eq!(fs::metadata(bob.file("jsonl")).unwrap().uid(), NOBODY);
 }
 
 #[test]

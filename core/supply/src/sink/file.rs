@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::RwLock;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::stat::{FileStat, fstat, lstat, stat};
 use nix::sys::uio::pread;
+use nix::unistd::geteuid;
 
 use crate::descriptor::Descriptor;
 
@@ -113,6 +114,15 @@ fn open(path: &Path, flags: i32) -> io::Result<File> {
     let mut options = File::options();
     options.append(true).create(true).mode(0o640);
     options.custom_flags(libc::O_NONBLOCK | flags);
+    // If root is first after a rotation, it must not lock out the agent whose directory this is.
+    let directory = path.parent().and_then(|it| fs::metadata(it).ok());
+    if let Some(owner) = directory.map(|it| it.uid()).filter(|it| *it != 0)
+        && geteuid().is_root()
+        && let Ok(new) = options.clone().create_new(true).open(path)
+    {
+        // Without the right to do so, root still has its log.
+        let _ = fchown(&new, Some(owner), None);
+    }
     let is_special = fs::metadata(path).is_ok_and(|it| !it.is_file());
     match options.read(!is_special).open(path) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => options.read(false).open(path),
