@@ -29,7 +29,7 @@ enum Command {
         /// The peer's SAE ID
         id: String,
     },
-    /// Show each peer's KME, budget and admission keys, and which it last signed with
+    /// Show each peer's KME, budget and admission keys, and which key signed last
     List,
 }
 
