@@ -86,7 +86,7 @@ soak: build
 	scripts/setup.sh test
 	$(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test soak -- --nocapture
 	LOAD_FULL=1 $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test load -- --nocapture
-	SIMULATION_SCALE=$${SIMULATION_SCALE:-25} $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test simulation nothing_breaks
+	SIMULATION_SCALE=$${SIMULATION_SCALE:-100} $(CARGO) test --locked --release --workspace --features "$(FEATURES)" --test simulation nothing_breaks
 	python3 scripts/put_faults_back.py
 
 # PREFIX, DESTDIR, LIBDIR and MODULESDIR are described in docs/deploy.md.

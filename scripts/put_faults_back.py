@@ -1,6 +1,7 @@
 """Shows that the engine's simulation can fail: puts one fault at a time into a copy of the engine.
 
-With --check it only makes sure that each fault's place in the code still exists.
+The copy is built once, with every fault behind a switch. With --check it only makes sure that each
+fault's place in the code still exists.
 """
 
 import os
@@ -8,197 +9,213 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+SOURCE = "core/engine/src"
 
-# The modules of the simulation, with the quick ones first.
-PARTS = [
-    "outages",
-    "losses",
-    "strangers",
-    "only_peers",
-    "jumps",
-    "lookahead",
-    "streams",
-    "limits",
-    "expansion",
-    "rare",
-    "random",
-]
+SWITCH = """
+fn has_fault(name: &str) -> bool {
+    static FAULT: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+    *FAULT.get_or_init(|| std::env::var("FAULT").unwrap_or_default()) == name
+}
+"""
 
-# A file under core/engine/src, text that it has exactly once, and what replaces that.
+# A file under SOURCE, an expression that it has exactly once, and the expression that replaces that.
 Edit = tuple[str, str, str]
 
-FAULTS: dict[str, list[Edit]] = {
-    "collects are neither merged nor capped": [
-        ("link/lookups.rs", "let limit = device.batch.collect;", "let limit = 1;"),
-        ("kme/pace.rs", "under_way < self.window &&", ""),
-    ],
-    "a 429 gets no back-off": [
-        ("kme/health.rs", "link.is_briefly_refused(RATE_LIMIT_PATIENCE, now)", "false"),
-    ],
-    "each handshake makes calls of its own": [
-        ("kme/pace.rs", "spare.min(self.overdue_after(timeout))", "Duration::ZERO"),
-    ],
-    "one link that hangs counts against the whole KME": [
-        ("kme/health.rs", "false => Evidence::Inconclusive,", "false => Evidence::Conclusive,"),
-    ],
-    "a proxy's 502 counts as an answer": [
-        ("kme/health.rs", "Cause::Empty | Cause::NotFound", "Cause::BadGateway | Cause::Empty | Cause::NotFound"),
-    ],
-    "a server never learns of lost keys": [
-        ("handshake/answer.rs", "pool.issued.age_of(&extensions.missing)", "None"),
-    ],
-    "a client that draws never learns of lost keys": [
-        ("link/pool.rs", "self.is_in_doubt || self.doubts.take(1, now) == 1", "false"),
-    ],
-    "a new budget does not hold": [
-        ("link/pool.rs", "self.budget.set_rate(config.key_budget);", ""),
-    ],
-    "the host waits for any number of unknown IDs": [
-        ("link/lookups.rs", "!cx.unknown_ids.may_look_up(&self.reputation, cx.now)", "false"),
-    ],
-    "a false server spends the real one's budget": [
-        ("link/lookup.rs", "self.is_from_hello() || self.rank() == Rank::Spare", "true"),
-        ("link/lookups.rs", "lookup.is_from_hello() && self.budget.available", "self.budget.available"),
-    ],
-    "a false server costs the key that was offered": [
-        ("handshake/mod.rs", "check.discard(site);", ""),
-    ],
-    "a client gives up on a late key after 300 ms": [
-        ("link/lookup.rs", "goes_on.then_some", "false.then_some"),
-    ],
-    "more stores than offers all keep keys": [
+# Each fault, a part of the name of the test that must find it, and its edits.
+FAULTS: dict[str, tuple[str, list[Edit]]] = {
+    "collects are neither merged nor capped": ("a_limited_kme_serves", [
+        ("link/lookups.rs", "device.batch.collect", "1"),
+        ("device/pace.rs", "under_way < self.window", "true"),
+    ]),
+    "a 429 gets no back-off": ("a_limited_kme_serves", [
+        ("kme/health.rs", "link.refusals.are_brief(RATE_LIMIT_PATIENCE, is_for_keys, now)", "false"),
+    ]),
+    "each handshake makes calls of its own": ("steady_demand_is_served", [
+        ("device/pace.rs", "spare.min(self.overdue_after(timeout))", "Duration::ZERO"),
+    ]),
+    "one link that hangs counts against the whole KME": ("one_links_trouble", [
+        ("kme/health.rs", "failure.cause == Cause::BadGateway", "true"),
+    ]),
+    "a proxy's 502 is no outage": ("an_outage_of_the_collecting_kme", [
+        ("kme/health.rs", "is_overload && !in_outage", "failure.cause == Cause::BadGateway || is_overload && !in_outage"),
+    ]),
+    "a server never learns of lost keys": ("learns_of_a_lost_pool", [
+        ("handshake/answer.rs", "peer.link.issued.age_of(&trailer.missing)", "None"),
+    ]),
+    "a client that draws never learns of lost keys": ("learns_of_a_lost_pool", [
+        ("handshake/start.rs", "peer.link.issued.is_in_doubt && has_trailer", "false"),
+    ]),
+    "a new budget does not hold": ("a_new_budget_holds", [
+        ("budget.rs", "self.keys.set_rate(rate)", "()"),
+    ]),
+    "the host waits for any number of unknown IDs": ("invented_ids_under_many_names", [
+        ("link/lookups.rs", "self.waits.admit_lookup(now)", "true"),
+    ]),
+    "a false server spends the real one's budget": ("a_false_server_costs_the_real", [
+        ("link/lookup.rs", "self.purpose.standing() == Some(Standing::Anonymous)", "true"),
+    ]),
+    "a false server costs the key that was offered": ("a_false_server_costs_the_real", [
+        ("handshake/finish.rs", "self.discard(site)", "()"),
+    ]),
+    "a client gives up on a late key after 300 ms": ("a_client_uses_its_timeout", [
+        ("link/lookup.rs", "goes_on.then_some(now + pause)", "None"),
+    ]),
+    "more stores than offers all keep keys": ("many_workers_without_an_agent", [
         ("lookahead/client.rs", "may_ask && place < MAX_OFFERS", "true"),
-        ("link/workers.rs", "self.count > MANY", "false"),
-    ],
-    "the stock of every peer is read": [
-        ("engine.rs", "served.truncate(WATCHED_PEERS);", "served.truncate(1000);"),
-    ],
-    "a refused hello has its peer's stock read": [
-        ("engine.rs", "it.has_served", "true"),
-        ("handshake/answer.rs", "handshake.standing = admit(", "site.peer(trailer.sender)?; handshake.standing = admit("),
-    ],
-    "a status that failed is not asked for again": [
-        ("link/mod.rs", "pause.min(MAX_STATUS_PAUSE)", "MAX_STATUS_PAUSE * 1000"),
-    ],
-    "the KME's wait for an invented stream counts as an outage": [
-        ("kme/health.rs", "flight.job.may_be_one_sided()", "false"),
-    ],
-    "a panic is blamed on the KME": [
-        ("kme/health.rs", "Cause::Local => return false,", ""),
-    ],
-    "a handshake that the budget refuses waits first": [
-        ("link/pool.rs", "if !is_affordable { self.waiters.remove(place); } is_affordable", "true"),
-        ("peer.rs", "self.link.pool.affordable(under_way, now)", "usize::from(under_way.merges_draws) << 20"),
-        ("handshake/mod.rs", "error.is_over_budget()", "false"),
-    ],
-    "a key is used without a record": [
+        ("link/forecast.rs", "self.workers > MANY", "false"),
+    ]),
+    "the stock of every peer is read": ("many_peers_cause_few", [
+        ("site.rs", "served.truncate(WATCHED_PEERS)", "served.truncate(1000)"),
+    ]),
+    "a status that failed is not asked for again": ("a_status_that_failed", [
+        ("link/gauge.rs", "pause.min(MAX_PAUSE)", "MAX_PAUSE * 1000"),
+    ]),
+    "the KME's wait for an invented stream counts as an outage": ("a_join_that_the_kme_holds", [
+        ("kme/health.rs", "job.may_be_one_sided()", "false"),
+    ]),
+    "a handshake that the budget refuses waits first": ("that_the_budget_refuses", [
+        ("link/draws.rs", "self.covered(under_way).saturating_add(available)", "usize::MAX"),
+        ("peer/calls.rs", "link.draws.affordable(self.under_way, now)", "usize::from(self.under_way.merges_draws) << 20"),
+        ("step.rs", "error.is_over_budget()", "false"),
+    ]),
+    "a key is used without a record": ("a_few_handshakes_draw_one", [
         ("ledger.rs", "(self.key, used)", "std::mem::forget(self.entry); (self.key, used)"),
-    ],
-    "a waiter is not woken at its deadline": [
-        ("engine.rs", "self.deadlines.insert((handshake.deadline(), id));", ""),
-    ],
-    "a replayed hello gets the same input": [
-        ("expansion/session.rs", "number: current.uses + 1, nonce,", "number: 1, nonce: [0; 16],"),
-    ],
-    "an expanded key serves past its age": [
-        ("expansion/mod.rs", "self.age(now) <= self.limits.max_age &&", ""),
-    ],
-    "a claim can be replayed": [
-        ("expansion/session.rs", "|| !self.hellos.insert(hello.number)", ""),
-    ],
-    "strangers spend what renewals need": [
+    ]),
+    "a waiter is not woken at its deadline": ("nothing_breaks", [
+        ("engine.rs", "self.reviews.insert((due, id))", "true"),
+    ]),
+    "a replayed hello gets the same input": ("a_flood_under_the_peers_name", [
+        ("expansion/session.rs", "current.uses + 1", "1"),
+        ("expansion/server.rs", "(&handshake.digest, nonce)", "(&handshake.digest, [0; 16])"),
+    ]),
+    "an expanded key serves past its age": ("an_outage_is_bridged", [
+        ("expansion/service.rs", "self.age(now) <= self.limits.max_age", "true"),
+    ]),
+    "a claim can be replayed": ("recorded_hellos_prove_nothing", [
+        ("expansion/session.rs", "self.hellos.insert(hello.number)", "true"),
+    ]),
+    "strangers spend what proved clients need": ("a_flood_under_the_peers_name", [
         ("budget.rs", "(rate.burst as usize + 2) / 4", "0"),
-    ],
-    "a service takes the key of any listed peer": [
-        ("handshake/mod.rs", "self.terms.allow(&peer)", "true"),
-    ],
-    "a server renews with an overdue key": [
-        ("expansion/server.rs", "expire_old(&mut session.ahead, peer.device.config.max_held_age, now);", ""),
-    ],
-    "a client expands an overdue key": [
-        ("expansion/client.rs", "unused.remove().expire();", ""),
-    ],
-    "a reply from before a jump of the clocks is used": [
-        ("kme/mod.rs", "flight.reload == Some(Reload::StartedOver)", "false"),
-    ],
-    "an index of a kept stream is skipped": [
-        ("link/streams.rs", "Ok(_) => cursor.next += 1,", "Ok(_) => cursor.next += 2,"),
-    ],
+    ]),
+    "strangers take the keys that proved clients are to get": ("served_through_a_flood", [
+        ("peer/mod.rs", "self.link.announced.for_known().min(MAX_RESERVED)", "0"),
+    ]),
+    "a service takes the key of any listed peer": ("another_site_is_refused", [
+        ("step.rs", "self.terms.allow(&peer)", "true"),
+    ]),
+    "a server renews with an overdue key": ("no_overdue_key_enters", [
+        ("expansion/server.rs", "expire_old(&mut session.ahead, peer.device.config.max_held_age, now)", "()"),
+    ]),
+    "a client expands an overdue key": ("no_overdue_key_enters", [
+        ("expansion/client.rs", "unused.remove().expire()", "()"),
+    ]),
+    "a reply from before a jump of the clocks is used": ("a_key_that_was_on_its_way", [
+        ("kme/mod.rs", "!matches!(job, Job::Close(_))", "false"),
+    ]),
+    "a key from before a peer has moved is used": ("before_a_peer_has_moved", [
+        ("site.rs", "kme.reconfigure(cx, |peer| moved.contains(peer))", "kme.reconfigure(cx, |_| false)"),
+    ]),
+    "an index of a kept stream is skipped": ("warm_handshakes_do_not_wait", [
+        ("link/streams.rs", "key_id(id, cursor.next)", "key_id(id, cursor.next * 2)"),
+    ]),
+    "workers wait on a half-hung link": ("a_half_hung_link", [
+        ("waits.rs", "has_credit && !is_late", "true"),
+    ]),
+    "a name stays refused after its unknown IDs": ("unknown_ids_in_the_past", [
+        ("waits.rs", "self.suspects.take(1, now) == 1", "false"),
+    ]),
+    "optional keys empty the store": ("early_renewals_leave_keys", [
+        ("link/gauge.rs", "PLENTY.min(capacity / 2)", "0"),
+    ]),
+    "min_keys empty the store": ("a_pool_that_is_always_replaced", [
+        ("peer/calls.rs", "link.gauge.surplus(at.now)", "link.gauge.surplus(at.now).or(Some(0)).map(|_| usize::MAX)"),
+    ]),
+    "old refusals still count": ("refusals_from_long_ago", [
+        ("breaker.rs", "now - self.last < MAX_REFUSAL_GAP", "true"),
+    ]),
+    "the gap between calls grows with each stray refusal": ("a_call_now_and_then", [
+        ("device/pace.rs", "now - self.next_send > IDLE", "false"),
+    ]),
+    "a KME far down the list is not watched": ("every_kme_is_watched", [
+        ("site.rs", "seen.insert(&it.kme)", "false"),
+        ("kme/health.rs", "self.device.last_answer.is_none()", "false"),
+    ]),
 }  # fmt: skip
 
 
-def edited(edits: list[Edit]) -> dict[str, str]:
-    """The new text of each file that the edits touch. Line breaks in the code do not matter."""
-    texts: dict[str, str] = {}
-    for name, old, new in edits:
-        text = texts.get(name) or (ROOT / "core/engine/src" / name).read_text()
-        pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", old)))
-        texts[name], count = re.subn(pattern, new, text)
-        if count != 1:
-            sys.exit(
-                f"core/engine/src/{name} has {old!r} {count} times; update {Path(__file__).name}"
+def edited() -> dict[str, str]:
+    """The new text of each file that the faults touch. Line breaks in the code do not matter."""
+    texts = {"lib.rs": (ROOT / SOURCE / "lib.rs").read_text() + SWITCH}
+    for fault, (_, edits) in FAULTS.items():
+        for name, old, new in edits:
+            text = texts.get(name) or (ROOT / SOURCE / name).read_text()
+            pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", old)))
+            switch = (
+                f'(if crate::has_fault("{fault}") {{ {new} }} else {{ \\g<0> }})'
             )
+            texts[name], count = re.subn(pattern, switch, text)
+            if count != 1:
+                sys.exit(
+                    f"{SOURCE}/{name} has {old!r} {count} times; update {Path(__file__).name}"
+                )
     return texts
 
 
-def failing_tests(copy: Path, texts: dict[str, str]) -> list[str]:
-    """Runs the simulation on the copy, with these files changed, until a part of it fails."""
-    shutil.copytree(
-        ROOT / "core/engine",
-        copy / "core/engine",
-        copy_function=shutil.copy,
-        dirs_exist_ok=True,
-    )
+def build(copy: Path, texts: dict[str, str]) -> Path:
+    """Builds the simulation in the copy, with these files changed, and returns the program."""
+    skipped = shutil.ignore_patterns("target", ".git")
+    shutil.copytree(ROOT, copy, ignore=skipped, dirs_exist_ok=True)
     for name, text in texts.items():
-        (copy / "core/engine/src" / name).write_text(text)
-    environment = os.environ | {"CARGO_TARGET_DIR": str(copy / "target")}
-    for part in PARTS:
-        command = [
-            "cargo",
-            "test",
-            "-p",
-            "qkdkem-engine",
-            "--test",
-            "simulation",
-            f"{part}::",
-        ]
-        run = subprocess.run(
-            command,
-            cwd=copy,
-            env=environment,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if "test result:" not in run.stdout:
-            sys.exit(f"the simulation did not run:\n{run.stderr}")
-        if failing := re.findall(
-            r"^test (\S+) \.\.\. FAILED", run.stdout, re.MULTILINE
-        ):
-            return failing
-    return []
+        (copy / SOURCE / name).write_text(text)
+    run = subprocess.run(
+        ["cargo", "test", "-p", "qkdkem-engine", "--test", "simulation", "--no-run"],
+        cwd=copy,
+        env=os.environ | {"CARGO_TARGET_DIR": str(copy / "target")},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if not (program := re.search(r"Executable .* \((.*)\)", run.stderr)):
+        sys.exit(f"the simulation did not build:\n{run.stderr}")
+    return copy / program[1]
+
+
+def failing_tests(program: Path, fault: str, tests: list[str]) -> list[str]:
+    run = subprocess.run(
+        [program, *tests],
+        env=os.environ | {"FAULT": fault, "RUST_BACKTRACE": "0"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if "test result:" not in run.stdout:
+        sys.exit(f"the simulation did not run:\n{run.stderr}")
+    return re.findall(r"^test (\S+) \.\.\. FAILED", run.stdout, re.MULTILINE)
+
+
+def check(program: Path) -> None:
+    tests = [test for test, _ in FAULTS.values()]
+    if failing := failing_tests(program, "", tests):
+        sys.exit(f"the simulation fails without a fault: {', '.join(failing)}")
+    missed = 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        found = pool.map(lambda f, t: failing_tests(program, f, [t]), FAULTS, tests)
+        for fault, failing in zip(FAULTS, found, strict=True):
+            print(f"{fault}: {', '.join(failing) or 'NOT FOUND'}", flush=True)
+            missed += not failing
+    if missed:
+        sys.exit(f"the simulation missed {missed} of {len(FAULTS)} faults")
 
 
 def main() -> None:
-    faulty = {name: edited(edits) for name, edits in FAULTS.items()}
-    if sys.argv[1:] == ["--check"]:
-        return
-    copy = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "faults"
-    skipped = shutil.ignore_patterns("target", ".git")
-    shutil.copytree(ROOT, copy, ignore=skipped, dirs_exist_ok=True)
-    if failing := failing_tests(copy, {}):
-        sys.exit(f"the simulation fails without a fault: {', '.join(failing)}")
-    missed = []
-    for name, texts in faulty.items():
-        failing = failing_tests(copy, texts)
-        print(f"{name}: {', '.join(failing) or 'NOT FOUND'}", flush=True)
-        if not failing:
-            missed.append(name)
-    if missed:
-        sys.exit(f"the simulation missed {len(missed)} of {len(faulty)} faults")
+    texts = edited()
+    if sys.argv[1:] != ["--check"]:
+        copy = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "faults"
+        check(build(copy, texts))
 
 
 if __name__ == "__main__":

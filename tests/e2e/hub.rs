@@ -287,3 +287,27 @@ fn init_writes_a_hub_one_kme_at_a_time() {
     }
     assert_eq!(hub.keys(), [1, 0, 1]);
 }
+
+#[test]
+fn a_half_hung_kme_fails_no_handshake_of_the_others() {
+    let hub = Hub::start();
+    let host = hub.pooling_host("hub").groups(&format!("{TRIPLE}:X25519"));
+    let host = host.edit(|text| {
+        let (north, others) = text.split_at(text.find("[kmes.south]").unwrap());
+        north.to_owned() + &others.replace("\"30s\"", "\"2s\"")
+    });
+    let host = host.with_agent_for_nginx();
+    let (agent, nginx) = (Agent::start(&host), Nginx::start(&host, 2));
+    let south = hub.systems.system("south").site("2");
+    let loads = [("carol", TRIPLE), ("bob", TRIPLE), ("dave", "X25519")]
+        .map(|(name, group)| Paced::start(&hub.host(name).groups(group), nginx.port, 4, 32));
+    // The next call hangs, twice a second.
+    for _ in 0..16 {
+        south.inject_times(Fault::Hang, 1);
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
+    let [sick, healthy, classical] = loads.map(Paced::wait);
+    println!("{sick:?}; beside it {healthy:?}, and classical {classical:?}");
+    assert!(agent.metric("kme_errors_total", "kme_timeout") > 0);
+    assert_eq!((healthy.failed, classical.failed), (0, 0));
+}

@@ -21,25 +21,29 @@ fn fails_at_once_after_three_failures_and_returns(fault: Fault, api: Api) {
         assert!(!is_served(nginx.port, "alice", id));
     }
     // OpenSSL's error queue, which nginx prints, has every failure.
-    let refusals = || {
-        nginx
-            .text()
-            .matches("service resumes when it answers")
-            .count()
-    };
+    let logged = |text| nginx.text().matches(text).count();
+    let down = || logged("service resumes when it answers");
+    let refusals = || down() + logged("keep hanging, so no handshake waits");
     until("nginx has logged the refusals", || refusals() >= 27);
     let counts = kme.counts();
+    // Calls go on without the refused handshakes, two at a time, until three are overdue. With the
+    // one that has timed out, that makes five.
     assert!(
-        counts.requests.enc_keys + counts.requests.open_connect <= 3,
+        counts.requests.enc_keys + counts.requests.open_connect <= 5,
         "{counts:?}"
     );
     if api == Api::Etsi014 {
         assert!(
-            counts.connections <= 4 + started.elapsed().as_secs(),
+            counts.connections <= 6 + started.elapsed().as_secs(),
             "{counts:?}"
         );
     }
     run(&mut lab.host("alice").groups("X25519").curl(nginx.port)).succeeded();
+
+    until("it counts as down", || {
+        assert!(!is_served(nginx.port, "alice", id));
+        down() > 0
+    });
 
     // No handshake is needed to find that it is back.
     kme.clear(fault);
@@ -83,15 +87,15 @@ fn a_kme_that_gives_its_status_and_hangs_on_keys() {
         let (agent, server) = (Agent::start(&bob), OpenSsl::system().server(&bob, &[]));
         let kme = lab.site("bob");
         kme.inject(Fault::HangsOnKeys);
-        let waits = || agent.metric("key_exchanges_total", "kme_timeout");
+        let waits = || agent.metric("key_exchanges_waited_total", "");
         until("it has been probed for keys twice", || {
             assert!(!is_served(server.port, "alice", id));
             let requests = kme.counts().requests;
             requests.enc_keys + requests.dec_keys >= 6
         });
-        // Three to trip, and one after its status gave hope. On a busy machine, a wait may end
-        // just before its call does, and let the next one in.
-        assert!((4..=5).contains(&waits()), "{}", waits());
+        // At most three to trip, and one after its status gave hope. On a busy machine, a wait may
+        // end just before its call does, and let the next one in.
+        assert!((1..=5).contains(&waits()), "{}", waits());
 
         kme.clear(Fault::HangsOnKeys);
         until("the probe finds it back", || {

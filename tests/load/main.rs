@@ -5,6 +5,7 @@
 mod kept_streams;
 mod limited_kme;
 mod many_peers;
+mod recovery;
 mod reload;
 mod strangers;
 mod waste;

@@ -1,12 +1,12 @@
 //! Hellos with invented key IDs, under so many names that no one name's budget is spent.
 
 use std::thread::{self, sleep};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use qkdkem_tests::*;
 
 use crate::many_peers::{name, with_peers};
-use crate::{CALL, alone, distant_lab, scale};
+use crate::{alone, distant_lab, scale};
 
 const WORKERS: usize = 4;
 
@@ -35,17 +35,19 @@ fn invented_ids_take_little_of_the_workers_time() {
     // Any allowance for a burst is used up first.
     let seconds = scale(3, 10);
     send_invented_ids(nginx.port, 1, seconds);
-    let (started, before) = (Instant::now(), bob.site.counts().failed_lookups);
+    let refused = || nginx.text().matches("is not waited for").count() as u64;
+    let before = refused();
     let load = Paced::start(&classical, nginx.port, 20, 20 * seconds);
     send_invented_ids(nginx.port, 1000, seconds);
-    let (busy, lookups) = (load.wait(), bob.site.counts().failed_lookups - before);
-
-    let share = lookups as f64 * CALL.div_duration_f64(started.elapsed()) / WORKERS as f64;
+    let busy = load.wait();
     println!(
-        "invented IDs: {lookups} lookups took {:.0}% of the workers' time; a classical handshake took {:.1?}, {:.1} times as long",
-        100.0 * share,
+        "invented IDs: a classical handshake took {:.1?}, {:.1} times as long",
         busy.mean,
         busy.mean.div_duration_f64(quiet.mean)
     );
-    assert!(before > 0 && busy.failed == 0 && share <= 0.1);
+    // A worker waits for at most one a second.
+    until("nginx has logged the refusals", || {
+        refused() - before >= 12 * seconds
+    });
+    assert!(bob.site.counts().failed_lookups > 0 && busy.failed == 0);
 }

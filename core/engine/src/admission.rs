@@ -36,16 +36,15 @@ pub(crate) fn sign(
 pub(crate) fn check(
     keys: &[[u8; 32]],
     hello: Hello<'_>,
-    admission: Option<Admission>,
-    is_retransmitted: bool,
+    trailer: &Trailer<'_>,
     served: &ReplayFilter,
     date: u64,
 ) -> Result<[u8; 32], String> {
-    let Admission { time, signature } = admission.ok_or(
+    let Admission { time, signature } = trailer.admission.ok_or(
         "is not signed; it needs a triple hybrid such as qkd_x25519mlkem768, and an [admission] key",
     )?;
     let skew = time.abs_diff(date);
-    let limit = match is_retransmitted && time < date {
+    let limit = match trailer.is_retransmitted && time < date {
         true => MAX_SKEW + RETRANSMISSION_TIME,
         false => MAX_SKEW,
     };
@@ -97,15 +96,7 @@ mod tests {
                 suffix,
             };
             let trailer = Trailer::decode(suffix).unwrap();
-            let refusal = check(
-                &keys,
-                hello,
-                trailer.admission,
-                trailer.is_retransmitted,
-                &served,
-                1000,
-            )
-            .err();
+            let refusal = check(&keys, hello, &trailer, &served, 1000).err();
             refusal.unwrap_or("admitted".into())
         };
 

@@ -15,6 +15,9 @@ pub(crate) const FAILURES_TO_OPEN: u64 = 3;
 const SHARED_FAILURE_LIFETIME: Duration = Duration::from_secs(4);
 /// The shortest time between probes. A failure sends one at once, and the upkeep one every second.
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// Fewer refusals in a row than this never count as an outage, nor do those that are further apart.
+const MIN_REFUSALS: u32 = 4;
+const MAX_REFUSAL_GAP: Duration = Duration::from_secs(3);
 
 /// Whether keys can be had from a KME, or from its link to one peer.
 #[derive(Clone, Debug)]
@@ -25,16 +28,6 @@ pub enum Health {
     Up,
     /// Handshakes that need it fail at once, with this error.
     Down(Error),
-}
-
-impl Health {
-    pub(crate) fn new(check: Result<(), Error>, has_answered: bool) -> Self {
-        match check {
-            Err(error) => Self::Down(error),
-            Ok(()) if has_answered => Self::Up,
-            Ok(()) => Self::Unknown,
-        }
-    }
 }
 
 pub(crate) struct Breaker {
@@ -180,5 +173,37 @@ impl Breaker {
         if let State::Failing { probe, .. } = &mut self.state {
             *probe = Probe::Status;
         }
+    }
+}
+
+/// A run of calls that the KME has turned away. A short one is overload, and a long one an outage.
+#[derive(Default)]
+pub(crate) struct Refusals {
+    first: Time,
+    last: Time,
+    count: u32,
+    /// Whether one was a call for keys. If not, a status that is given ends the run.
+    are_for_keys: bool,
+}
+
+impl Refusals {
+    pub(crate) fn go_on(&self, now: Time) -> bool {
+        self.count > 0 && now - self.last < MAX_REFUSAL_GAP
+    }
+
+    pub(crate) fn answered(&mut self, is_for_keys: bool) {
+        if is_for_keys || !self.are_for_keys {
+            self.count = 0;
+        }
+    }
+
+    /// Notes one more, and says whether they have gone on for less than `patience`.
+    pub(crate) fn are_brief(&mut self, patience: Duration, is_for_keys: bool, now: Time) -> bool {
+        if !self.go_on(now) {
+            (self.first, self.count, self.are_for_keys) = (now, 0, false);
+        }
+        self.are_for_keys |= is_for_keys;
+        (self.last, self.count) = (now, self.count + 1);
+        self.count < MIN_REFUSALS || now - self.first < patience
     }
 }

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use crate::shared::{Block, Until, Word};
-use crate::{Rate, Time};
+use crate::{Rate, Standing, Time};
 
-/// The longest that one unknown ID can keep others from being looked up.
-const MAX_REFUSAL: Duration = Duration::from_secs(20);
+/// An empty bucket owes at most what it gains in this time.
+const MAX_DEBT: Duration = Duration::from_secs(1);
+/// For this long after a proved hello, a part of the key budget is kept for such hellos.
+const PROOF_MEMORY: Duration = Duration::from_secs(3600);
 
 /// A token bucket in one word, which holds the time at which it will be full again.
 pub(crate) struct Bucket {
@@ -37,11 +39,6 @@ impl Bucket {
         self.available(now).saturating_sub(reserve)
     }
 
-    /// The tokens kept for sessions of expansion: about a quarter of the bucket, and never all.
-    pub(crate) fn reserve(&self) -> usize {
-        self.rate.map_or(0, |rate| (rate.burst as usize + 2) / 4)
-    }
-
     /// Takes up to `wanted` tokens, and says how many.
     pub(crate) fn take(&self, wanted: usize, now: Time) -> usize {
         let granted = |full_at| self.tokens(full_at, now).min(wanted);
@@ -51,8 +48,10 @@ impl Bucket {
 
     /// Takes tokens for work already done, going into debt if need be.
     pub(crate) fn charge(&self, count: usize, now: Time) {
-        let cost = self.cost(count);
-        self.full_at.update(|full_at| full_at.max(now.0) + cost);
+        let burst = self.rate.map_or(0, |rate| rate.burst as usize);
+        let (cost, most) = (self.cost(count), (now + MAX_DEBT).0 + self.cost(burst));
+        self.full_at
+            .update(|full_at| most.min(full_at.max(now.0) + cost).max(full_at));
     }
 
     pub(crate) fn refund(&self, count: usize) {
@@ -74,103 +73,64 @@ impl Bucket {
     }
 }
 
-/// Bounds the time that a whole host waits for key IDs in hellos which prove to be unknown.
-///
-/// A waiting nginx worker serves nobody, and a stranger can use every listed name, so a budget for
-/// each peer is not enough. Names are judged by their [`Reputation`], so that a flood under some of
-/// them leaves the others alone.
-pub(crate) struct UnknownIds {
-    /// For names under which an unknown ID came lately.
-    suspects: TimeShare,
-    /// For names of which nothing is known.
-    newcomers: TimeShare,
-    /// For the pauses in which a late key might still arrive.
-    retries: TimeShare,
+/// The limit on drawing keys for one peer, and who may use which part of it.
+pub(crate) struct KeyBudget {
+    keys: Bucket,
+    renewals: Bucket,
+    proved_lately: Until,
 }
 
-impl UnknownIds {
-    pub(crate) fn new(block: &mut Block) -> Self {
-        let mut share = |one_in, millis| TimeShare {
-            repaid_at: block.word(),
-            one_in,
-            allowance: Duration::from_millis(millis),
-        };
+impl KeyBudget {
+    pub(crate) fn new(block: &mut Block, rate: Option<Rate>) -> Self {
         Self {
-            suspects: share(40, 50),
-            newcomers: share(40, 3000),
-            retries: share(100, 600),
+            keys: Bucket::new(block.word(), rate),
+            renewals: Bucket::new(Block::private().word(), rate.map(for_renewals)),
+            proved_lately: Until(block.word()),
         }
     }
 
-    pub(crate) fn may_look_up(&self, name: &Reputation, now: Time) -> bool {
-        if !name.suspect.is_set(now) {
-            return name.proven.is_set(now) || self.newcomers.has_time(now);
-        }
-        let allowed = self.suspects.has_time(now);
-        if !allowed {
-            // The flood is still going on, so the name stays suspect.
-            name.suspect.set(now + Reputation::SUSPECT);
-        }
-        allowed
+    pub(crate) fn set_rate(&mut self, rate: Option<Rate>) {
+        self.keys.set_rate(rate);
+        self.renewals.set_rate(rate.map(for_renewals));
     }
 
-    pub(crate) fn may_retry(&self, name: &Reputation, now: Time) -> bool {
-        name.proven.is_set(now) && !name.suspect.is_set(now) || self.retries.has_time(now)
+    /// Notes a proved hello. Until there has been one, nobody is there to keep keys for.
+    pub(crate) fn proved(&self, now: Time) {
+        self.proved_lately.set(now + PROOF_MEMORY);
     }
 
-    /// Charges a lookup that found nothing: its time in `calls`, and in `pauses` between them.
-    pub(crate) fn charge(&self, name: &Reputation, calls: Duration, pauses: Duration, now: Time) {
-        match name.suspect.is_set(now) {
-            true => self.suspects.spend(calls, now),
-            false => self.newcomers.spend(calls, now),
-        }
-        self.retries.spend(pauses, now);
-        name.suspect.set(now + Reputation::SUSPECT);
+    /// An anonymous hello must leave the last quarter of the bucket, which is never all of it.
+    pub(crate) fn available(&self, standing: Standing, now: Time) -> usize {
+        let rate =
+            (self.keys.rate).filter(|_| !standing.is_known() && self.proved_lately.is_set(now));
+        let reserve = rate.map_or(0, |rate| (rate.burst as usize + 2) / 4);
+        self.keys.available(now).saturating_sub(reserve)
+    }
+
+    /// What may be spent on keys that no handshake waits for.
+    pub(crate) fn spare(&self, now: Time) -> usize {
+        self.keys.spare(now)
+    }
+
+    /// Says whether an early renewal may draw a key now. Such renewals may use what is spare, and
+    /// otherwise half of the rate.
+    pub(crate) fn take_renewal(&self, now: Time) -> bool {
+        self.spare(now) > 0 || self.renewals.take(1, now) == 1
+    }
+
+    pub(crate) fn take(&self, wanted: usize, now: Time) -> usize {
+        self.keys.take(wanted, now)
+    }
+
+    pub(crate) fn refund(&self, count: usize) {
+        self.keys.refund(count);
     }
 }
 
-/// How the key IDs that came under one peer's name have turned out.
-pub(crate) struct Reputation {
-    suspect: Until,
-    proven: Until,
-}
-
-impl Reputation {
-    const SUSPECT: Duration = Duration::from_secs(60);
-    const PROVEN: Duration = Duration::from_secs(24 * 3600);
-
-    pub(crate) fn new(block: &mut Block) -> Self {
-        Self {
-            suspect: Until(block.word()),
-            proven: Until(block.word()),
-        }
-    }
-
-    pub(crate) fn key_found(&self, now: Time) {
-        self.proven.set(now + Self::PROVEN);
-    }
-}
-
-/// Limits an activity to 1/`one_in` of each worker's time, once it has used up `allowance`.
-struct TimeShare {
-    repaid_at: Word,
-    one_in: u32,
-    allowance: Duration,
-}
-
-impl TimeShare {
-    fn has_time(&self, now: Time) -> bool {
-        Time(self.repaid_at.get()) - now < self.allowance * self.one_in
-    }
-
-    /// Charges `time`. Once the allowance is used up, waits that overlap count only once, since
-    /// they held up different workers. A short flood thus cannot block lookups for minutes.
-    fn spend(&self, time: Duration, now: Time) {
-        let most = now + self.allowance * self.one_in;
-        self.repaid_at.update(|before| {
-            let from = Time(before).clamp(now, most);
-            (from + (time * self.one_in).min(MAX_REFUSAL)).0.max(before)
-        });
+fn for_renewals(rate: Rate) -> Rate {
+    Rate {
+        per_second: rate.per_second / 2.0,
+        burst: rate.burst.div_ceil(4),
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Call {
     pub deadline: Time,
 }
 
-/// The calls of a KME. One that [opens streams](crate::KmeConfig::opens_streams) gets the last
+/// The calls of a KME. One that has streams (see `KeyApi`) gets the last
 /// four in place of `Draw` and `Collect`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
@@ -34,7 +34,7 @@ pub enum Request {
     Open,
     /// Open this end of a stream whose ID both ends know. Either may be the first.
     Join(KeyId),
-    /// Get a key of a stream that both ends have opened. [`position_of`](crate::position_of) says which.
+    /// Get a key of a stream that both ends have opened. `position_of` says which.
     Read(KeyId),
     /// Close this end of a stream.
     Close(KeyId),

@@ -1,14 +1,14 @@
 //! The settings that decisions depend on.
 
 use std::collections::BTreeMap;
-use std::fmt;
+
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use aws_lc_rs::signature::Ed25519KeyPair;
 use qkdkem_hybrid::expansion::Limits;
 
-use crate::{Error, Name};
+use crate::{Error, Flow, Name};
 
 /// The settings in force.
 #[derive(Debug)]
@@ -84,11 +84,8 @@ impl Config {
 pub struct KmeConfig {
     /// The names that it goes by. After a reload it is the same KME if one of them remains.
     pub identities: Vec<String>,
-    /// Whether each key comes from a stream that both ends must open first. Such keys cannot be
-    /// fetched in batches, nor in advance unless streams are kept.
-    pub opens_streams: bool,
-    /// If streams are kept for many keys, how long the KME lets one live.
-    pub kept_stream_ttl: Option<Duration>,
+    /// How it gives keys.
+    pub api: KeyApi,
     /// The longest that a handshake waits for a key.
     pub timeout: Duration,
     /// How long a key may wait for the other end to collect it.
@@ -103,14 +100,27 @@ pub struct KmeConfig {
 }
 
 impl KmeConfig {
-    pub(crate) fn keeps_streams(&self) -> bool {
-        self.kept_stream_ttl.is_some()
+    /// Whether the keys from a KME with the `old` settings are still good under these.
+    pub(crate) fn is_same_kme(&self, old: &Self) -> bool {
+        self.api == old.api && self.identities.iter().any(|it| old.identities.contains(it))
     }
 
     /// The age of a key that a handshake took at the last moment, and used at its deadline.
     pub(crate) fn longest_age(&self) -> Duration {
         self.max_key_age.max(self.max_held_age) + self.timeout
     }
+}
+
+/// The ways in which a KME gives keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KeyApi {
+    /// One end draws keys, and the other collects them by their IDs, as in ETSI 014.
+    #[default]
+    ById,
+    /// Both ends open a stream for each key, so none can be fetched ahead.
+    StreamEach,
+    /// Both ends keep a stream for many keys. The KME lets one live for this long.
+    KeptStreams(Duration),
 }
 
 /// An SAE at another site.
@@ -128,38 +138,6 @@ pub struct PeerConfig {
     pub key_budget: Option<Rate>,
     /// Whether it is left out of expansion.
     pub is_exempt: bool,
-}
-
-/// Which TLS end draws the key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    /// The server draws and the client collects.
-    Server,
-    /// The client draws and the server collects.
-    Client,
-}
-
-impl Flow {
-    /// The flow's name in settings and metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Server => "server",
-            Self::Client => "client",
-        }
-    }
-
-    pub(crate) fn other(self) -> Self {
-        match self {
-            Self::Server => Self::Client,
-            Self::Client => Self::Server,
-        }
-    }
-}
-
-impl fmt::Display for Flow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
 }
 
 /// The size of a token bucket.

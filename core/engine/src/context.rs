@@ -6,11 +6,10 @@ use aws_lc_rs::digest;
 use qkdkem_hybrid::expansion::{Mark, SessionId};
 use qkdkem_hybrid::trailer::StoreName;
 
-use crate::budget::UnknownIds;
 use crate::ledger::{Held, Ledger, Stream};
 use crate::shared::{Block, Shared};
 use crate::{
-    Call, Config, Error, HandshakeId, Key, KeyId, Name, Terms, Time, expansion, lookahead, loss,
+    Call, Config, Error, HandshakeId, Key, KeyApi, KeyId, Name, Terms, Time, lookahead, loss,
 };
 
 /// The most peers to which one hello offers a stream.
@@ -21,9 +20,7 @@ pub(crate) struct Context<K> {
     pub(crate) now: Time,
     pub(crate) config: Config,
     pub(crate) ledger: Ledger,
-    pub(crate) unknown_ids: UnknownIds,
     pub(crate) lookahead: lookahead::Client<K>,
-    pub(crate) expansion: expansion::Client<K>,
     pub(crate) reports: loss::Reports,
     /// The waiters that are to be resumed, each with its result.
     pub(crate) resolved: VecDeque<(Waiter, Result<Supplied<K>, Error>)>,
@@ -85,9 +82,7 @@ impl<K: Key> Context<K> {
             config,
             store,
             values_made: 0,
-            expansion: expansion::Client::default(),
             ledger: Ledger::new(shared.keys.clone()),
-            unknown_ids: UnknownIds::new(&mut shared.host()),
             lookahead: lookahead::Client::default(),
             reports: loss::Reports::default(),
             resolved: VecDeque::new(),
@@ -132,18 +127,11 @@ impl<K: Key> Context<K> {
         allowed.take(MAX_SPARES).cloned().collect()
     }
 
-    /// Drops the keys that are held from these peers.
-    pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
-        self.lookahead.forget(&is_gone);
-        self.expansion.forget(&is_gone);
-    }
-
     /// Forgets all that it has from servers. A new `store` also keeps two copies of this engine from
     /// making the same nonces.
     pub(crate) fn start_over(&mut self, store: StoreName) {
         self.store = store;
         self.lookahead = lookahead::Client::default();
-        self.expansion = expansion::Client::default();
         self.reports = loss::Reports::default();
     }
 
@@ -152,7 +140,7 @@ impl<K: Key> Context<K> {
         let limit = if config.lookahead { config.max_keys } else { 0 };
         let max_age = |peer: &Name| config.kme_of(peer).max_held_age;
         self.lookahead.expire(max_age, limit, self.now);
-        self.expansion.expire(config, self.now);
+        self.reports.expire(self.now);
     }
 
     pub(crate) fn resolve(
@@ -177,7 +165,7 @@ fn with_streams(config: &Config) -> Vec<Name> {
     let mut peers: Vec<_> = config
         .peers
         .iter()
-        .filter(|(name, _)| config.kme_of(name).keeps_streams())
+        .filter(|(name, _)| matches!(config.kme_of(name).api, KeyApi::KeptStreams(_)))
         .collect();
     peers.sort_by_key(|(_, peer)| peer.position);
     peers.iter().map(|(name, _)| Name::clone(name)).collect()

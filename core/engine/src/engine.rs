@@ -7,21 +7,20 @@ use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
 use crate::context::Waiter;
-use crate::expansion::{self, Input};
-
-use crate::handshake::{self, Handshake, Progress, Reserved, Step};
+use crate::expansion::{Expansion, Input};
+use crate::handshake::{self, Progress, Reserved, Rest, Stepped};
 use crate::site::Site;
+use crate::step::Handshake;
 use crate::{
-    Call, Config, Done, Error, Exchange, HandshakeId, Health, Hello, Jump, Key, Name, Outcome,
-    Record, Service, Shared, Standing, Stock, Terms, Time,
+    Call, Config, Error, Exchange, HandshakeId, Health, Hello, Jump, Key, Name, Outcome, PeerState,
+    Record, Shared, Terms, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 /// How often the KME is asked for its stock, when that is watched.
 const STOCK_PERIOD: Duration = Duration::from_secs(15);
-/// Each reading covers this many peers from the top of the settings, and up to as many of the peers
-/// that have been served, which take turns.
-const WATCHED_PEERS: usize = 32;
+/// How often a wait is looked at again on a link that has hung lately.
+const REVIEW_PERIOD: Duration = Duration::from_millis(25);
 
 /// The key supply of one process.
 ///
@@ -31,14 +30,14 @@ const WATCHED_PEERS: usize = 32;
 pub struct Engine<K> {
     site: Site<K>,
     steps_begun: u64,
-    waiting: BTreeMap<HandshakeId, (Handshake, Step<K>)>,
-    deadlines: BTreeSet<(Time, HandshakeId)>,
+    /// The steps that wait, each with the time at which it is looked at next.
+    waiting: BTreeMap<HandshakeId, (Handshake, Rest<K>, Time)>,
+    reviews: BTreeSet<(Time, HandshakeId)>,
     /// What hellos have reserved, and how long each waited for that.
     reservations: BTreeMap<HandshakeId, (Reserved<K>, Duration)>,
     done: VecDeque<Output<K>>,
     next_upkeep: Time,
-    /// When to read the stock next, and the last peer that had its turn.
-    stock_watch: Option<(Time, Name)>,
+    next_stock_reading: Option<Time>,
     is_shut_down: bool,
 }
 
@@ -53,23 +52,16 @@ pub enum Output<K> {
     Record(Record),
 }
 
-/// The gauges of one peer.
-#[derive(Clone, Debug)]
-pub struct PeerState {
-    /// The peer.
-    pub name: Name,
-    /// Keys in the pool.
-    pub ready: usize,
-    /// Keys that were announced to its clients.
-    pub set_aside: usize,
-    /// Keys that its servers announced.
-    pub collected_ahead: usize,
-    /// The keys that are expanded.
-    pub expansion: Service,
-    /// What the KME last said of its store.
-    pub stock: Stock,
-    /// Whether handshakes that need the KME may try it.
-    pub is_up: bool,
+/// The result of a step.
+#[derive(Debug)]
+pub struct Done<K> {
+    /// The suffix of this end's share. A client's second step has none.
+    pub suffix: Vec<u8>,
+    /// The key, which a client's first step does not get.
+    pub key: Option<K>,
+    /// Whether a client's first step has reserved something. If so, its ID must be passed to
+    /// [`finish`](Engine::finish) or [`abandon`](Engine::abandon).
+    pub has_reservation: bool,
 }
 
 impl<K: Key> Engine<K> {
@@ -79,11 +71,11 @@ impl<K: Key> Engine<K> {
             site: Site::new(config, shared, store, now),
             steps_begun: 0,
             waiting: BTreeMap::new(),
-            deadlines: BTreeSet::new(),
+            reviews: BTreeSet::new(),
             reservations: BTreeMap::new(),
             done: VecDeque::new(),
             next_upkeep: now + UPKEEP_PERIOD,
-            stock_watch: None,
+            next_stock_reading: None,
             is_shut_down: false,
         }
     }
@@ -97,16 +89,27 @@ impl<K: Key> Engine<K> {
         date: u64,
         now: Time,
     ) -> HandshakeId {
-        let handshake = self.begin(group, digest, terms, Side::Client, now);
-        self.run(handshake, |site, it| handshake::start(site, it, date))
+        let suffix = &[];
+        let handshake = self.begin(
+            Hello {
+                group,
+                digest,
+                suffix,
+            },
+            terms,
+            Side::Client,
+            now,
+        );
+        self.run(handshake, |site, it| {
+            Ok(handshake::start(site, it, date)?.map(Rest::Start))
+        })
     }
 
     /// A server needs the suffix of its reply, and the key. `date` is in seconds since 1970.
     pub fn answer(&mut self, hello: Hello<'_>, terms: &Terms, date: u64, now: Time) -> HandshakeId {
-        let handshake = self.begin(hello.group, hello.digest, terms, Side::Server, now);
-
+        let handshake = self.begin(hello, terms, Side::Server, now);
         self.run(handshake, |site, it| {
-            handshake::answer(site, it, hello, date)
+            Ok(handshake::answer(site, it, hello, date)?.map(Rest::Answer))
         })
     }
 
@@ -121,13 +124,13 @@ impl<K: Key> Engine<K> {
     ) -> HandshakeId {
         let reservation = reservation.and_then(|id| self.reservations.remove(&id));
         let (reserved, waited) = reservation.unzip();
-        let mut handshake = self.begin(hello.group, hello.digest, terms, Side::Client, now);
+        let mut handshake = self.begin(hello, terms, Side::Client, now);
         handshake.waited_before = waited.unwrap_or_default();
         self.run(handshake, |site, it| {
-            let mut reserved = reserved.unwrap_or_else(|| Reserved::nothing(it));
+            let mut reserved = reserved.unwrap_or_else(|| Reserved::nothing(it.id));
             let progress = handshake::finish(site, it, hello, &mut reserved, reply);
             handshake::release(site, reserved);
-            progress
+            Ok(progress?.map(Rest::Finish))
         })
     }
 
@@ -137,7 +140,7 @@ impl<K: Key> Engine<K> {
         if let Some((reserved, _)) = self.reservations.remove(&id) {
             handshake::release(&mut self.site, reserved);
         }
-        if let Some((_, Step::Finish(check))) = self.stop_waiting(id) {
+        if let Some((_, Rest::Finish(check))) = self.stop_waiting(id) {
             check.discard(&mut self.site);
         }
         self.settle();
@@ -155,21 +158,22 @@ impl<K: Key> Engine<K> {
     /// Time has passed.
     pub fn tick(&mut self, now: Time) {
         let now = self.set_time(now);
-        let Site { cx, kmes } = &mut self.site;
-        for (_, id) in self
-            .deadlines
-            .iter()
-            .take_while(|(deadline, _)| *deadline <= now)
-        {
-            cx.fail(*id, Error::Timeout(self.waiting[id].0.timeout));
+        while let Some(&(_, id)) = self.reviews.first().filter(|(due, _)| *due <= now) {
+            self.reviews.pop_first();
+            if let Some((handshake, rest, _)) = self.waiting.remove(&id) {
+                self.park(handshake, rest);
+            }
         }
         if self.next_upkeep <= now {
             self.next_upkeep = now + UPKEEP_PERIOD;
-            cx.expire_held_keys();
-            cx.reports.expire(now);
+            self.site.expire();
             if !self.is_shut_down {
-                kmes.values_mut().for_each(|kme| kme.upkeep(cx));
-                self.read_stock();
+                let Site { cx, kmes, .. } = &mut self.site;
+                let is_watched = self.next_stock_reading.is_some();
+                kmes.values_mut().for_each(|kme| kme.upkeep(cx, is_watched));
+                if self.next_stock_reading.is_some_and(|due| due <= now) {
+                    self.watch_stock(now);
+                }
             }
         }
         self.settle();
@@ -178,16 +182,17 @@ impl<K: Key> Engine<K> {
     /// The settings have changed. Keys are kept for peers that remain at the same KME.
     pub fn reconfigure(&mut self, config: Config, now: Time) {
         self.set_time(now);
-        let remains = self.site.reconfigure(config);
-        for (id, (handshake, _)) in &self.waiting {
-            if let Some(peer) = handshake.peer.clone().filter(|peer| !remains(peer)) {
+        let moved = self.site.reconfigure(config);
+        for (id, (handshake, ..)) in &self.waiting {
+            if let Some(peer) = handshake.peer.clone().filter(|peer| moved.contains(peer)) {
                 self.site.cx.fail(*id, Error::Reconfigured(peer));
             }
         }
-        if self.stock_watch.is_some() {
+
+        self.settle();
+        if self.next_stock_reading.is_some() {
             self.watch_stock(now);
         }
-        self.settle();
     }
 
     /// The clocks have jumped, so a copy of this engine may have used whatever it holds. Fails all
@@ -199,8 +204,16 @@ impl<K: Key> Engine<K> {
         self.set_time(now);
         let error = Error::ClockJumped(jump);
         self.end_handshakes(&error);
-        let Site { cx, kmes } = &mut self.site;
-        kmes.values_mut().for_each(|kme| kme.start_over(cx, &error));
+        let Site {
+            cx,
+            kmes,
+            expansion,
+            ..
+        } = &mut self.site;
+        for kme in kmes.values_mut() {
+            kme.start_over(cx, |_| Some(error.clone()));
+        }
+        *expansion = Expansion::new();
         cx.start_over(store);
         cx.ledger
             .record(Record::BackgroundFailure("dropping all keys", error));
@@ -209,8 +222,8 @@ impl<K: Key> Engine<K> {
 
     /// From now on, asks the KMEs for their stock every 15 s.
     pub fn watch_stock(&mut self, now: Time) {
-        self.stock_watch = Some((self.set_time(now), Name::default()));
-        self.read_stock();
+        self.next_stock_reading = Some(self.set_time(now) + STOCK_PERIOD);
+        self.site.read_stock();
         self.settle();
     }
 
@@ -220,7 +233,7 @@ impl<K: Key> Engine<K> {
         self.set_time(now);
         self.is_shut_down = true;
         self.end_handshakes(&Error::ShutDown);
-        self.site.cx.forget(|_| true);
+        self.site.forget(|_| true);
         self.site.kmes.values_mut().for_each(|kme| kme.shut_down());
         self.settle();
     }
@@ -236,9 +249,9 @@ impl<K: Key> Engine<K> {
     /// When [`tick`](Self::tick) must be called next.
     pub fn wake_at(&self) -> Time {
         let kmes = self.site.kmes.values();
-        let deadline = self.deadlines.first().map(|(deadline, _)| *deadline);
+        let review = self.reviews.first().map(|(due, _)| *due);
         let times = kmes.filter_map(|kme| kme.wake_at(self.site.cx.now));
-        times.chain(deadline).fold(self.next_upkeep, Time::min)
+        times.chain(review).fold(self.next_upkeep, Time::min)
     }
 
     /// Whether a stream may still be open at a KME.
@@ -248,42 +261,25 @@ impl<K: Key> Engine<K> {
 
     /// Each KME. One counts as down if none of its peers can be served.
     pub fn kmes(&self) -> impl Iterator<Item = (&Name, Health)> {
-        let Site { cx, kmes } = &self.site;
-        let names = cx.config.kmes.keys();
-        names.map(move |name| (name, kmes[name].health(cx, &Terms::default())))
+        let Site { cx, kmes, .. } = &self.site;
+        let kmes = cx.config.kmes.keys().map(|name| (name, &kmes[name]));
+        kmes.map(|(name, kme)| (name, kme.health(kme.check(cx, &Terms::default()))))
     }
 
     /// Each listed peer, and the health of the way to its keys: our KME, and its link to that peer.
     pub fn links(&self) -> impl Iterator<Item = (&Name, Health)> {
-        let Site { cx, kmes } = &self.site;
-        let peers = cx.config.peers.iter();
-        peers.map(move |(name, peer)| (name, kmes[&peer.kme].health_of(name, cx.now)))
+        let Site { cx, kmes, .. } = &self.site;
+        let peers = cx
+            .config
+            .peers
+            .iter()
+            .map(|(name, it)| (name, &kmes[&it.kme]));
+        peers.map(|(name, kme)| (name, kme.health(kme.check_link(name, cx.now))))
     }
 
     /// The peers that have been in use, or whose stock is watched.
     pub fn peers(&self) -> impl Iterator<Item = PeerState> {
-        let Site { cx, kmes } = &self.site;
-        kmes.values().flat_map(move |kme| {
-            kme.links.values().map(move |link| PeerState {
-                name: link.name.clone(),
-                ready: link.pool.len() + link.pool.aged(),
-                expansion: {
-                    let mut service = Service::default();
-                    link.sessions.measure(&mut service, cx.now);
-                    cx.expansion.measure(&link.name, &mut service, cx.now);
-                    service
-                },
-                set_aside: link.announced.len(),
-                collected_ahead: cx.lookahead.held_for(&link.name) + link.streams.held(),
-                stock: link.status.stock.unwrap_or_default(),
-                is_up: kme
-                    .device
-                    .breaker
-                    .check(cx.now)
-                    .and(link.breaker.check(cx.now))
-                    .is_ok(),
-            })
-        })
+        self.site.peers()
     }
 
     /// How many handshakes, lookups, calls and streams it is keeping track of.
@@ -306,36 +302,16 @@ impl<K: Key> Engine<K> {
         self.site.cx.now
     }
 
-    fn begin(
-        &mut self,
-        group: &'static Group,
-        digest: ShareDigest,
-        terms: &Terms,
-        side: Side,
-        now: Time,
-    ) -> Handshake {
-        let now = self.set_time(now);
+    fn begin(&mut self, hello: Hello<'_>, terms: &Terms, side: Side, now: Time) -> Handshake {
         self.steps_begun += 1;
-        Handshake {
-            id: HandshakeId(self.steps_begun),
-            group,
-            side,
-            digest,
-            terms: terms.clone(),
-            flow: None,
-            peer: None,
-            standing: Standing::Anonymous,
-            signer: None,
-            began: now,
-            waited_before: Duration::ZERO,
-            timeout: Duration::ZERO,
-        }
+        let id = HandshakeId(self.steps_begun);
+        Handshake::new(id, hello, side, terms, self.set_time(now))
     }
 
     fn run(
         &mut self,
         mut handshake: Handshake,
-        step: impl FnOnce(&mut Site<K>, &mut Handshake) -> Result<Progress<K>, Error>,
+        step: impl FnOnce(&mut Site<K>, &mut Handshake) -> Stepped<K>,
     ) -> HandshakeId {
         let id = handshake.id;
         let peers = &self.site.cx.config.peers;
@@ -350,20 +326,21 @@ impl<K: Key> Engine<K> {
     }
 
     /// Parks a step that must wait, or ends it.
-    fn advance(&mut self, handshake: Handshake, progress: Result<Progress<K>, Error>) {
+    fn advance(&mut self, handshake: Handshake, progress: Stepped<K>) {
         let (id, now) = (handshake.id, self.site.cx.now);
-        let progress = progress.and_then(|it| it.unless_overdue(&self.site.cx));
+        let longest_age = |peer| self.site.cx.config.kme_of(peer).longest_age();
         let (suffix, key, has_reservation) = match progress {
-            Ok(Progress::Waiting(step)) => {
-                self.deadlines.insert((handshake.deadline(), id));
-                self.waiting.insert(id, (handshake, step));
-                return;
-            }
+            Ok(Progress::Waiting(rest)) => return self.park(handshake, rest),
+            Ok(Progress::Started(suffix, reserved)) if reserved.is_empty() => (suffix, None, false),
             Ok(Progress::Started(suffix, reserved)) => {
-                let reserved = reserved.map(|it| (id, (it, handshake.waited(now))));
-                let has_reservation = reserved.is_some();
-                self.reservations.extend(reserved);
-                (suffix, None, has_reservation)
+                self.reservations
+                    .insert(id, (reserved, handshake.waited(now)));
+                (suffix, None, true)
+            }
+            // A hello may hold its key for any length of time, and the timer may be late.
+            Ok(Progress::Keyed(_, key)) if key.age(now) > longest_age(key.peer()) => {
+                key.expire();
+                return self.advance(handshake, Err(Error::ReservationGone));
             }
             Ok(Progress::Keyed(suffix, key)) => {
                 let (key, source) = key.spend();
@@ -388,6 +365,26 @@ impl<K: Key> Engine<K> {
         self.done.push_back(Output::Done(id, Ok(done)));
     }
 
+    /// Has a step wait, unless its time is up or its link is not worth waiting for.
+    fn park(&mut self, handshake: Handshake, rest: Rest<K>) {
+        let (id, deadline, now) = (handshake.id, handshake.deadline(), self.site.cx.now);
+        let verdict = match handshake.peer.as_ref().filter(|_| now < deadline) {
+            Some(name) => {
+                (self.site.peer(name)).and_then(|it| it.check_wait(now - handshake.began))
+            }
+            None => Err(Error::Timeout(handshake.timeout)),
+        };
+        let due = match verdict {
+            Ok(true) => deadline.min(now + REVIEW_PERIOD),
+            _ => deadline,
+        };
+        match verdict {
+            Ok(_) => _ = self.reviews.insert((due, id)),
+            Err(error) => self.site.cx.fail(id, error),
+        }
+        self.waiting.insert(id, (handshake, rest, due));
+    }
+
     fn served(&mut self, exchange: Exchange) {
         if let Some(Ok(peer)) = exchange.peer.as_ref().map(|it| self.site.peer(it)) {
             peer.link.has_served = true;
@@ -410,65 +407,39 @@ impl<K: Key> Engine<K> {
             let site = &mut self.site;
             match waiter {
                 Waiter::Handshake(id) => {
-                    if let Some((mut handshake, step)) = self.stop_waiting(id) {
-                        let progress = step.resume(&mut self.site, &mut handshake, supplied);
+                    if let Some((mut handshake, rest)) = self.stop_waiting(id) {
+                        let progress = rest.resume(&mut self.site, &mut handshake, supplied);
                         self.advance(handshake, progress);
                     }
                 }
                 Waiter::Session(name, id) => {
-                    if let Some(mut peer) = site.peer(&name).ok().filter(|_| !self.is_shut_down) {
-                        expansion::server::supplied(
-                            &mut peer,
-                            id,
-                            supplied.and_then(|it| it.into_key(&name)),
-                        );
+                    let key = supplied.and_then(|it| it.into_key(&name));
+                    if !self.is_shut_down
+                        && let Ok((mut peer, expansion)) = site.peer_with_expansion(&name)
+                    {
+                        expansion.sessions_with(&name).supplied(&mut peer, id, key);
                     }
                 }
                 Waiter::Expanded(name, id) => {
                     let key = supplied.and_then(|it| it.into_key(&name));
-                    site.cx.expanded_key_collected((name, id), key);
+                    site.expansion
+                        .client
+                        .collected(&mut site.cx, (name, id), key);
                 }
             }
         }
     }
 
-    fn stop_waiting(&mut self, id: HandshakeId) -> Option<(Handshake, Step<K>)> {
-        let (handshake, step) = self.waiting.remove(&id)?;
-        self.deadlines.remove(&(handshake.deadline(), id));
-        if let Some(Ok(peer)) = handshake.peer.as_ref().map(|it| self.site.peer(it)) {
-            let session = peer.link.sessions.stop_waiting(id);
-            let waiter =
-                session.map_or(id.into(), |it| Waiter::Session(peer.link.name.clone(), it));
-            peer.link.pool.stop_waiting(&waiter);
+    fn stop_waiting(&mut self, id: HandshakeId) -> Option<(Handshake, Rest<K>)> {
+        let (handshake, rest, due) = self.waiting.remove(&id)?;
+        self.reviews.remove(&(due, id));
+        if let Some(name) = &handshake.peer
+            && let Ok((peer, expansion)) = self.site.peer_with_expansion(name)
+        {
+            let session = expansion.sessions_with(name).stop_waiting(id);
+            let waiter = session.map_or(id.into(), |it| Waiter::Session(name.clone(), it));
+            peer.link.draws.stop_waiting(&waiter);
         }
-        Some((handshake, step))
-    }
-
-    /// Has the stock read, if that is due, for a bounded number of peers however many there are.
-    fn read_stock(&mut self) {
-        let Site { cx, kmes } = &self.site;
-        let Some((due, last)) = self.stock_watch.as_mut().filter(|(due, _)| *due <= cx.now) else {
-            return;
-        };
-        let first = cx
-            .config
-            .peers
-            .iter()
-            .filter(|(_, it)| it.position < WATCHED_PEERS);
-        let links = kmes.values().flat_map(|kme| kme.links.values());
-        let mut served: Vec<_> = links
-            .filter(|it| it.has_served)
-            .map(|it| &it.name)
-            .collect();
-        served.sort_by_key(|name| (**name <= *last, *name));
-        served.truncate(WATCHED_PEERS);
-        *due = cx.now + STOCK_PERIOD;
-        *last = served.last().copied().cloned().unwrap_or_default();
-        let names: Vec<_> = first.map(|(name, _)| name).chain(served).cloned().collect();
-        for name in names {
-            if let Ok(peer) = self.site.peer(&name) {
-                peer.link.status.is_wanted = true;
-            }
-        }
+        Some((handshake, rest))
     }
 }

@@ -19,6 +19,11 @@ pub enum Error {
     )]
     Timeout(Duration),
     #[error(
+        "calls for the keys of {0:?} keep hanging, so no handshake waits for them just now; check \
+         the KME with `qkdkem doctor`"
+    )]
+    Stalled(Name),
+    #[error(
         "the KME gave the key {0:?} with the same bytes as an earlier one; repair the KME. QUBIP's \
          test server does this for every stream: in a lab, set kme.danger_allow_repeated_keys"
     )]
@@ -107,8 +112,9 @@ pub enum Error {
 
     // Caused by one of our limits.
     #[error(
-        "no more keys may be drawn for {0:?} just now; if this is real demand and the link can \
-         bear it, raise budget.keys_per_second"
+        "no more keys may be drawn for {0:?} just now; if strangers use its name, admission keeps them \
+         out and lets new clients in (see `qkdkem peer card`); if this is real demand and the link \
+         can bear it, raise budget.keys_per_second"
     )]
     KeyBudget(Name),
     #[error(
@@ -117,8 +123,8 @@ pub enum Error {
     )]
     LookupBudget(Name),
     #[error(
-        "this host has waited too long for key IDs that the KME does not know, so it looks up none \
-         for {0:?} just now; find who sends them, and set accept_flows = [\"server\"] or `admission`"
+        "the KME did not have the last keys that hellos named, so one as {0:?} is not waited for just \
+         now; if no KME has restarted, strangers send them: set up admission (see `qkdkem peer card`)"
     )]
     LookupsPaused(Name),
 

@@ -17,10 +17,12 @@ mod call;
 mod config;
 mod context;
 mod demand;
+mod device;
 mod engine;
 mod error;
 mod expansion;
 mod handshake;
+mod hello;
 mod kme;
 mod ledger;
 mod link;
@@ -31,22 +33,26 @@ mod record;
 mod replay;
 mod shared;
 mod site;
+mod step;
 mod terms;
 mod time;
+mod waits;
 
 pub use crate::breaker::Health;
 pub use crate::call::{
     Answer, BatchLimits, Call, Cause, Delivery, Failure, Outcome, Request, Stock,
 };
-pub use crate::config::{Config, Flow, KmeConfig, PeerConfig, Rate};
-pub use crate::engine::{Engine, Output, PeerState};
+pub use crate::config::{Config, KeyApi, KmeConfig, PeerConfig, Rate};
+pub use crate::engine::{Done, Engine, Output};
 pub use crate::error::Error;
 pub use crate::expansion::Service;
-pub use crate::handshake::{Done, HandshakeId, Hello};
+pub use crate::hello::{Flow, HandshakeId, Hello, Standing};
 pub use crate::ledger::Key;
 pub use crate::link::position_of;
-pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record, Standing};
-pub use crate::shared::{Shared, Words};
+pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record};
+pub use crate::replay::Words;
+pub use crate::shared::Shared;
+pub use crate::site::PeerState;
 pub use crate::terms::Terms;
 pub use crate::time::{Jump, Time};
 

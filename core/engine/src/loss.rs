@@ -18,15 +18,42 @@ const MAX_ISSUED: usize = 512;
 /// How long a client tries to tell a server of a lost key. That takes two handshakes, which may be rare.
 const REPORT_LIFETIME: Duration = Duration::from_secs(2 * 3600);
 
+/// If the peer's KME loses a key younger than this, we do not take that for its expiry time.
+const MIN_KME_EXPIRY: Duration = Duration::from_secs(1);
+/// After the peer's KME has lost a key, the shorter age limit holds for at least this long.
+const CAUTION_AFTER_LOSS: Duration = Duration::from_secs(3600);
+
 /// At the end that draws: the keys that it handed out lately, and how long each had been pooled.
 #[derive(Default)]
 pub(crate) struct Issued {
     keys: VecDeque<(KeyId, Duration)>,
     /// The proofs that would confirm reports, with the ages of the keys that were reported.
     expected: VecDeque<(Proof, Duration)>,
+    /// A shorter age limit, set after the peer's KME lost a key, and until when it holds.
+    learned_age: (Duration, Time),
+    /// Whether a hello that named one of these keys got no reply, and none has had one since.
+    pub(crate) is_in_doubt: bool,
 }
 
 impl Issued {
+    /// How long to keep a key that the settings would keep for `age`.
+    pub(crate) fn safe_age(&self, age: Duration, now: Time) -> Duration {
+        match self.learned_age {
+            (learned, until) if now < until => age.min(learned),
+            _ => age,
+        }
+    }
+
+    /// The peer's KME has lost a key that was pooled for `age`, so it may expire keys that soon.
+    pub(crate) fn lost(&mut self, age: Duration, now: Time) {
+        self.keys.clear();
+        self.expected.clear();
+        if age >= MIN_KME_EXPIRY {
+            let until = now + CAUTION_AFTER_LOSS.max(age * 100);
+            self.learned_age = (self.safe_age(age / 2, now), until);
+        }
+    }
+
     pub(crate) fn add(&mut self, id: &KeyId, age: Duration) {
         push_bounded(&mut self.keys, (id.clone(), age), MAX_ISSUED);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use qkdkem_hybrid::{Group, Side};
 
-use crate::{Error, Failure, Flow, HandshakeId, KeyId, Name};
+use crate::{Error, Failure, Flow, HandshakeId, KeyId, Name, Standing};
 
 /// Something that has happened.
 #[derive(Clone, Debug)]
@@ -59,30 +59,6 @@ pub struct Exchange {
     pub step: HandshakeId,
     /// The key that it got.
     pub result: Result<KeyUse, Error>,
-}
-
-/// What the other end's hello has shown of its sender. At a client, that hello is the server's reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// A client signed it with one of the peer's admission keys.
-    Signed,
-    /// It shows that its sender holds a QKD key of the link: a client's by the MAC of an offer or a
-    /// claim, and a server's by the key tag.
-    Proved,
-    /// Anyone could have sent it. So it is in the paper's groups, which carry no proof, and with a
-    /// hello that only names a key, since IDs travel in clear and those of a stream can be guessed.
-    Anonymous,
-}
-
-impl Standing {
-    /// Its name in the audit log and in metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Signed => "signed",
-            Self::Proved => "proved",
-            Self::Anonymous => "anonymous",
-        }
-    }
 }
 
 /// The key of one handshake.

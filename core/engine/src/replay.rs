@@ -3,13 +3,15 @@
 //! It is a hash table of small rings. An entry stays until its ring has taken fourteen newer
 //! ones. There are no locks: of two that add the same entry at once, at least one sees the other.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use aws_lc_rs::digest;
 
-use crate::Words;
+/// Zeroed words, perhaps in a mapping that other processes share.
+pub type Words = Box<dyn Deref<Target = [AtomicU64]> + Send + Sync>;
 
 /// A ring's words: the count of its insertions, the greatest entry it has dropped, the entries.
 const RING_WORDS: usize = 16;

@@ -1,19 +1,15 @@
 //! The state that forked workers have in common. It is all atomics, so a worker that dies cannot
 //! leave it locked or half written.
 
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Time;
-use crate::replay::ReplayFilter;
-
-/// Zeroed words, perhaps in a mapping that other processes share.
-pub type Words = Box<dyn Deref<Target = [AtomicU64]> + Send + Sync>;
+use crate::replay::{ReplayFilter, Words};
 
 /// The words set aside for the host as a whole, for each KME and for each peer.
-const BLOCK: usize = 8;
+const BLOCK: usize = 10;
 
 /// Memory for the engines of one host, made once before it forks. Clones refer to the same.
 #[derive(Clone)]

@@ -1,49 +1,82 @@
 //! A host's KMEs, and the way from a peer's name to its link.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use qkdkem_hybrid::trailer::StoreName;
 
 use crate::context::Context;
 use crate::demand::Conditions;
+use crate::expansion::{Expansion, Service};
 use crate::kme::{Kme, any_ok};
 use crate::lookahead::Offers;
 use crate::peer::Peer;
 use crate::shared::Block;
-use crate::{Config, Error, HandshakeId, Key, Name, Shared, Terms, Time};
+use crate::{Config, Error, HandshakeId, Key, Name, Shared, Stock, Terms, Time};
+
+/// A reading of the stock covers this many peers from the top of the settings, and up to as many
+/// of the peers that have been served, which take turns.
+const WATCHED_PEERS: usize = 32;
 
 pub(crate) struct Site<K> {
     pub(crate) cx: Context<K>,
     pub(crate) kmes: BTreeMap<Name, Kme<K>>,
+    pub(crate) expansion: Expansion<K>,
+    /// The last of the served peers whose stock was read.
+    last_watched: Name,
+}
+
+/// The gauges of one peer.
+#[derive(Clone, Debug)]
+pub struct PeerState {
+    /// The peer.
+    pub name: Name,
+    /// Keys in the pool.
+    pub ready: usize,
+    /// Keys that were announced to its clients.
+    pub set_aside: usize,
+    /// Keys that its servers announced.
+    pub collected_ahead: usize,
+    /// The keys that are expanded.
+    pub expansion: Service,
+    /// What the KME last said of its store.
+    pub stock: Stock,
+    /// Whether handshakes that need the KME may try it.
+    pub is_up: bool,
 }
 
 impl<K: Key> Site<K> {
     pub(crate) fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
-        let kmes = config
-            .kmes
-            .iter()
-            .enumerate()
-            .map(|(position, (name, kme))| {
-                let kme = Kme::new(name.clone(), kme.clone(), &mut shared.kme(position));
-                (name.clone(), kme)
-            });
+        let mut kmes = BTreeMap::new();
+        for (position, (name, kme)) in config.kmes.iter().enumerate() {
+            let kme = Kme::new(name.clone(), kme.clone(), &mut shared.kme(position));
+            kmes.insert(name.clone(), kme);
+        }
         Self {
-            kmes: kmes.collect(),
+            kmes,
             cx: Context::new(config, shared, store, now),
+            expansion: Expansion::new(),
+            last_watched: Name::default(),
         }
     }
 
     pub(crate) fn peer(&mut self, sae_id: &str) -> Result<Peer<'_, K>, Error> {
+        Ok(self.peer_with_expansion(sae_id)?.0)
+    }
+
+    pub(crate) fn peer_with_expansion(
+        &mut self,
+        sae_id: &str,
+    ) -> Result<(Peer<'_, K>, &mut Expansion<K>), Error> {
         let (name, config) = self.cx.config.peer(sae_id)?;
         let (name, kme) = (name.clone(), self.kmes.get_mut(&config.kme));
         let kme = kme.ok_or_else(|| Error::UnknownPeer(name.clone()))?;
-        Ok(kme.peer(&mut self.cx, &name))
+        Ok((kme.peer(&mut self.cx, &name), &mut self.expansion))
     }
 
     /// Makes the calls that are due, and says whether that has left nothing else to follow up.
     pub(crate) fn schedule(&mut self) -> bool {
-        let Self { cx, kmes } = self;
+        let Self { cx, kmes, .. } = self;
         kmes.values_mut().for_each(|kme| kme.schedule(cx));
         let mut is_settled = cx.resolved.is_empty();
         while let Some(stream) = cx.ledger.next_unwanted_stream() {
@@ -64,7 +97,7 @@ impl<K: Key> Site<K> {
 
     /// Reserves the held keys that a hello offers.
     pub(crate) fn offer(&mut self, hello: HandshakeId, terms: &Terms) -> Offers<K> {
-        let Self { cx, kmes } = self;
+        let Self { cx, kmes, .. } = self;
         let conditions = |peer: &Name| collecting(&cx.config, kmes, peer, cx.now);
         cx.lookahead.offer(hello, terms, conditions)
     }
@@ -73,30 +106,75 @@ impl<K: Key> Site<K> {
         collecting(&self.cx.config, &self.kmes, peer, self.cx.now)
     }
 
-    /// Takes on new settings, and returns the peers that remain at the same KME.
-    pub(crate) fn reconfigure(&mut self, config: Config) -> impl Fn(&Name) -> bool + use<K> {
-        let cx = &mut self.cx;
+    /// Takes on new settings. Returns the peers that are gone, or have another KME or another name
+    /// there. Nothing that was held for those is kept.
+    pub(crate) fn reconfigure(&mut self, config: Config) -> BTreeSet<Name> {
+        let Self { cx, kmes, .. } = self;
         let old = cx.reconfigure(config);
-        let mut stay = old.peers;
-        stay.retain(|name, was| {
-            cx.config
-                .peers
-                .get(name)
-                .is_some_and(|it| it.kme == was.kme && it.kme_sae_id == was.kme_sae_id)
-        });
-        let mut unchanged = Vec::new();
-        for (name, kme) in &mut self.kmes {
-            if kme.reconfigure(cx, |peer| stay.contains_key(peer)) {
-                unchanged.push(name.clone());
-            }
-        }
+        let has_moved = |name: &&Name| {
+            let (was, is) = (&old.peers[*name], cx.config.peers.get(*name));
+            is.is_none_or(|is| (&is.kme, &is.kme_sae_id) != (&was.kme, &was.kme_sae_id))
+                || !cx.config.kme_of(name).is_same_kme(old.kme_of(name))
+        };
+        let moved: BTreeSet<_> = old.peers.keys().filter(has_moved).cloned().collect();
         for (name, config) in &cx.config.kmes {
             let new = || Kme::new(name.clone(), config.clone(), &mut Block::private());
-            self.kmes.entry(name.clone()).or_insert_with(new);
+            kmes.entry(name.clone()).or_insert_with(new);
         }
-        cx.forget(|peer| stay.get(peer).is_none_or(|it| !unchanged.contains(&it.kme)));
-        cx.expire_held_keys();
-        move |peer| stay.contains_key(peer)
+        for kme in kmes.values_mut() {
+            kme.reconfigure(cx, |peer| moved.contains(peer));
+        }
+        self.forget(|peer| moved.contains(peer));
+        self.expire();
+        moved
+    }
+
+    /// Drops the keys that servers have named, and the sessions, of these peers.
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
+        self.cx.lookahead.forget(&is_gone);
+        self.expansion.forget(&mut self.cx, &is_gone);
+    }
+
+    pub(crate) fn expire(&mut self) {
+        self.cx.expire_held_keys();
+        self.expansion.expire(&mut self.cx);
+    }
+
+    /// Has the stock read at every KME, and for a bounded number of peers however many there are.
+    pub(crate) fn read_stock(&mut self) {
+        let mut seen = BTreeSet::new();
+        let mut peers: Vec<_> = self.cx.config.peers.iter().collect();
+        peers.sort_by_key(|(_, it)| it.position);
+        peers.retain(|(_, it)| seen.insert(&it.kme) || it.position < WATCHED_PEERS);
+        let links = self.kmes.values().flat_map(|kme| kme.links.values());
+        let mut served: Vec<_> = links
+            .filter_map(|it| it.has_served.then_some(&it.name))
+            .collect();
+        served.sort_by_key(|name| (**name <= self.last_watched, *name));
+        served.truncate(WATCHED_PEERS);
+        self.last_watched = served.last().copied().cloned().unwrap_or_default();
+        let names: Vec<_> = peers.iter().map(|it| it.0).chain(served).cloned().collect();
+        for name in names {
+            if let Ok(peer) = self.peer(&name) {
+                peer.link.gauge.is_wanted = true;
+            }
+        }
+    }
+
+    pub(crate) fn peers(&self) -> impl Iterator<Item = PeerState> {
+        let cx = &self.cx;
+        self.kmes.values().flat_map(move |kme| {
+            kme.links.iter().map(move |(name, link)| PeerState {
+                name: name.clone(),
+                ready: link.pool.len(),
+                set_aside: link.announced.len(),
+                collected_ahead: cx.lookahead.held_for(name)
+                    + link.source.kept().map_or(0, |it| it.held()),
+                expansion: self.expansion.measure(name, cx.now),
+                stock: link.gauge.stock(),
+                is_up: kme.check_link(name, cx.now).is_ok(),
+            })
+        })
     }
 }
 
@@ -120,7 +198,7 @@ fn collecting<K: Key>(
     {
         (at.latency, at.batch_limit) = (device.pace.latency(), device.batch.collect);
         // Keys that are announced while they cannot be collected would be wasted.
-        if !device.breaker.in_outage() && !links.get(peer).is_some_and(|it| it.is_in_trouble()) {
+        if !device.breaker.in_outage() && !links.get(peer).is_some_and(|it| it.is_in_trouble(now)) {
             at.limit = config.max_keys;
         }
     }

@@ -180,8 +180,11 @@ impl Config {
             identities: addresses
                 .map(|it| format!("{} at {it}", kme.sae_id))
                 .collect(),
-            opens_streams: backend.opens_streams(),
-            kept_stream_ttl: kme.kept_stream_ttl(),
+            api: match kme.kept_stream_ttl() {
+                Some(ttl) => engine::KeyApi::KeptStreams(ttl),
+                None if backend.opens_streams() => engine::KeyApi::StreamEach,
+                None => engine::KeyApi::ById,
+            },
             timeout: kme.timeout,
             max_key_age: kme.max_key_age,
             max_held_age: self.settings.pool.max_held_age.unwrap_or(kme.max_held_age),

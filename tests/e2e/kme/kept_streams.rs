@@ -19,14 +19,15 @@ fn one_stream_serves_many_handshakes_and_is_closed_at_shutdown() {
             assert_eq!(pair.alice.used_keys(), pair.bob.used_keys());
             let ids = pair.bob.used_keys();
             assert!(ids.iter().all(|id| id[..36] == ids[0][..36]), "{ids:?}");
+            // How many keys are fetched ahead depends on the pace, but none of them is thrown away.
+            for agent in [&pair.alice_agent, &pair.bob_agent] {
+                assert_eq!(agent.metric("keys_lost_total", ""), 0, "{flow} {faults:?}");
+            }
             // The simulator refuses a second read of an index, so every read brought a key.
             pair.alice_agent.stop();
             pair.bob_agent.stop();
             let (drawn, collected) = lab.keys();
-            assert!(
-                (30..=drawn).contains(&collected) && drawn <= 50,
-                "{drawn} {collected}"
-            );
+            assert!((30..=drawn).contains(&collected), "{drawn} {collected}");
             assert!(
                 lab.sites()
                     .iter()

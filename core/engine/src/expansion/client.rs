@@ -13,13 +13,12 @@ use qkdkem_hybrid::expansion::{
 };
 use qkdkem_hybrid::trailer::{StoreName, TAG_LEN, Trailer};
 
-use super::{InService, Input, Service, derive};
+use super::service::{InService, Input, Service, derive};
 use crate::context::{Context, Supplied};
-use crate::handshake::Handshake;
 use crate::ledger::Held;
 use crate::link::{Named, Purpose};
 use crate::peer::Peer;
-
+use crate::step::Handshake;
 use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Record, Terms, Time};
 
 /// How long a key that no session needs is kept for replies that are still on their way.
@@ -46,6 +45,8 @@ struct Session<K> {
     current: KeyId,
     next: Option<KeyId>,
     failed: Mark,
+    /// The step whose reply named those. One that came earlier may have waited longer for its key.
+    latest: HandshakeId,
     last_used: Time,
 }
 
@@ -64,8 +65,8 @@ pub(crate) struct Granted {
     pub(crate) announced: Option<KeyId>,
 }
 
-impl<K> Default for Client<K> {
-    fn default() -> Self {
+impl<K: Key> Client<K> {
+    pub(super) fn new() -> Self {
         Self {
             name: None,
             hellos: 0,
@@ -75,31 +76,40 @@ impl<K> Default for Client<K> {
             in_service: BTreeMap::new(),
         }
     }
-}
 
-impl<K: Key> Context<K> {
     /// Adds our agreement to a hello, and a claim for each session whose server may answer.
-    pub(crate) fn agree(&mut self, hello: &mut Trailer<'_>, digest: &ShareDigest, terms: &Terms) {
-        let Some(limits) = self.config.expansion else {
+    pub(crate) fn agree(
+        &mut self,
+        cx: &mut Context<K>,
+        hello: &mut Trailer<'_>,
+        digest: &ShareDigest,
+        terms: &Terms,
+    ) {
+        let Some(limits) = cx.config.expansion else {
             return;
         };
-        let name = self.expansion.name.unwrap_or_else(|| self.random());
-        let client = &mut self.expansion;
-        (client.name, client.hellos) = (Some(name), client.hellos + 1);
+        let name = self.name.unwrap_or_else(|| cx.random());
+        (self.name, self.hellos) = (Some(name), self.hellos + 1);
         let agreement = hello.agreement.insert(Agreement {
             name,
-            number: client.hellos,
+            number: self.hellos,
             limits,
-            exempt: self.exempt.clone(),
+            exempt: cx.exempt.clone(),
         });
-        for session in client.sessions_on(terms) {
+        for session in self.sessions_on(terms) {
+            // An old key is given up. It is kept a little longer, for a reply that is on its way.
+            let max_age = cx.config.kme_of(&session.peer).max_held_age;
+            let (ready, failed) = match self.ready(session) {
+                Some(key) if key.age(cx.now) <= max_age => (Mark::of(key.id()), session.failed),
+                Some(key) if session.failed != Mark::of(&session.current) => {
+                    (Mark::default(), Mark::of(key.id()))
+                }
+                _ => (Mark::default(), session.failed),
+            };
             let mut claim = Claim {
                 session: session.id,
-                ready: client
-                    .ready(session)
-                    .map(|id| Mark::of(id))
-                    .unwrap_or_default(),
-                failed: session.failed,
+                ready,
+                failed,
                 mac: Default::default(),
             };
             claim.mac = session.secret.claim_mac(digest, &claim, agreement);
@@ -108,130 +118,133 @@ impl<K: Key> Context<K> {
     }
 
     /// Takes in the result of collecting a key for expansion, and resumes those who waited for it.
-    pub(crate) fn expanded_key_collected(&mut self, name: KeyName, key: Result<Held<K>, Error>) {
-        let client = &mut self.expansion;
+    pub(crate) fn collected(
+        &mut self,
+        cx: &mut Context<K>,
+        name: KeyName,
+        key: Result<Held<K>, Error>,
+    ) {
         let Some(Collecting {
             session, waiting, ..
-        }) = client.collecting.remove(&name)
+        }) = self.collecting.remove(&name)
         else {
             return;
         };
-        let key = key.map_err(|error| client.could_not_get(&name, session, error));
-        let result = key.map(|key| client.unused.extend([(name, key)]));
+        let key = key.map_err(|error| self.could_not_get(&name, session, error));
+        let result = key.map(|key| self.unused.extend([(name, key)]));
         if let (Err(error), true) = (&result, waiting.is_empty()) {
-            self.ledger
+            cx.ledger
                 .record(Record::BackgroundFailure("collecting ahead", error.clone()));
         }
         for handshake in waiting {
-            self.resolve(handshake, result.clone().map(|()| Supplied::Retry));
+            cx.resolve(handshake, result.clone().map(|()| Supplied::Retry));
         }
     }
-}
 
-/// Gives a handshake its input, or `None` if it must wait and then ask again.
-pub(crate) fn accept<K: Key>(
-    peer: &mut Peer<'_, K>,
-    handshake: &Handshake,
-    reply: &Granted,
-) -> Result<Option<Input<K>>, Error> {
-    let digest = &handshake.digest;
-    let (server, grant, now) = (peer.link.name.clone(), &reply.grant, peer.cx.now);
-    let ours = peer.cx.config.expansion_with(&server);
-    let limits = grant
-        .limits
-        .min(ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?);
-    let name = (server.clone(), reply.id.clone());
-    if let Entry::Occupied(unused) = peer.cx.expansion.unused.entry(name.clone())
-        && unused.get().age(now) > peer.device.config.longest_age()
-    {
-        unused.remove().expire();
-    }
-    let Some(held) = peer.cx.expansion.key(&name) else {
-        collect_once(
-            peer,
-            &name,
-            grant.session,
-            Some(handshake.id),
-            handshake.deadline(),
-        )?;
-        return Ok(None);
-    };
-    let key = derive(held, (&peer.cx.config.sae_id, &server), digest, grant)?;
-    if key.tag(digest) != reply.tag {
-        if peer.cx.expansion.unused.contains_key(&name) {
-            peer.cx.expansion.report(&name, grant.session);
+    /// Gives a handshake its input, or `None` if it must wait and then ask again.
+    pub(crate) fn accept(
+        &mut self,
+        peer: &mut Peer<'_, K>,
+        handshake: &Handshake,
+        reply: &Granted,
+    ) -> Result<Option<Input<K>>, Error> {
+        let digest = &handshake.digest;
+        let (server, grant, now) = (peer.link.name.clone(), &reply.grant, peer.cx.now);
+        let ours = peer.cx.config.expansion_with(&server);
+        let limits = grant
+            .limits
+            .min(ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?);
+        let name = (server.clone(), reply.id.clone());
+        if let Entry::Occupied(unused) = self.unused.entry(name.clone())
+            && unused.get().age(now) > peer.device.config.longest_age()
+        {
+            unused.remove().expire();
         }
-        return Err(Error::KeyMismatch {
-            peer: server,
-            id: name.1,
-        });
-    }
-    let client = &mut peer.cx.expansion;
-    client.meet(&name, reply, now)?;
-    let first_use = Time(
-        handshake
-            .began
-            .0
-            .saturating_sub(grant.age.as_micros() as u64),
-    );
-    let Some(serving) = client.serve(&name, (limits, first_use), now) else {
-        client.report(&name, grant.session);
-        return Err(Error::PastLimits {
-            peer: server,
-            id: name.1,
-        });
-    };
-    // A hello and reply that are replayed together must not get the same input twice.
-    if !serving.grants.insert(grant.number.into()) {
-        return Err(Error::RepeatedId {
-            peer: server,
-            id: name.1,
-        });
-    }
-    let input = serving.serve(key, grant, now);
-    if let Some(next) = reply.announced.clone().map(|id| (server, id))
-        && client.key(&next).is_none()
-    {
-        // A failure can be ignored: the server announces the key until we say that we have it.
-        let _ = collect_once(
-            peer,
-            &next,
-            grant.session,
-            None,
-            now + peer.device.config.timeout,
-        );
-    }
-    Ok(Some(input))
-}
-
-/// Has a key collected, once for all who want it.
-fn collect_once<K: Key>(
-    peer: &mut Peer<'_, K>,
-    name: &KeyName,
-    session: SessionId,
-    waiter: Option<HandshakeId>,
-    deadline: Time,
-) -> Result<(), Error> {
-    if !peer.cx.expansion.collecting.contains_key(name) {
-        let purpose = Purpose::Expanded {
-            is_awaited: waiter.is_some(),
+        let Some(held) = self.key(&name) else {
+            self.collect_once(
+                peer,
+                &name,
+                grant.session,
+                Some(handshake.id),
+                handshake.deadline(),
+            )?;
+            return Ok(None);
         };
-        let sent = peer.collect(Named::Spelled(name.1.clone()), purpose, deadline);
-        sent.map_err(|error| peer.cx.expansion.could_not_get(name, session, error))?;
+        let key = derive(held, (&peer.cx.config.sae_id, &server), digest, grant)?;
+        if key.tag(digest) != reply.tag {
+            if self.unused.contains_key(&name) {
+                self.report(&name, grant.session);
+            }
+            return Err(Error::KeyMismatch {
+                peer: server,
+                id: name.1,
+            });
+        }
+        self.meet(&name, reply, handshake.id, now)?;
+        let first_use = Time(
+            handshake
+                .began
+                .0
+                .saturating_sub(grant.age.as_micros() as u64),
+        );
+        let Some(serving) = self.serve(&name, (limits, first_use), now) else {
+            self.report(&name, grant.session);
+            return Err(Error::PastLimits {
+                peer: server,
+                id: name.1,
+            });
+        };
+        // A hello and reply that are replayed together must not get the same input twice.
+        if !serving.grants.insert(grant.number.into()) {
+            return Err(Error::RepeatedId {
+                peer: server,
+                id: name.1,
+            });
+        }
+        let input = serving.serve(key, grant, now);
+        if let Some(next) = reply.announced.clone().map(|id| (server, id))
+            && self.key(&next).is_none()
+        {
+            // A failure can be ignored: the server announces the key until we say that we have it.
+            let _ = self.collect_once(
+                peer,
+                &next,
+                grant.session,
+                None,
+                now + peer.device.config.timeout,
+            );
+        }
+        Ok(Some(input))
     }
-    let entry = peer.cx.expansion.collecting.entry(name.clone());
-    entry
-        .or_insert(Collecting {
-            session,
-            waiting: Vec::new(),
-            deadline,
-        })
-        .waiting
-        .extend(waiter);
-    Ok(())
-}
 
-impl<K: Key> Client<K> {
+    /// Has a key collected, once for all who want it.
+    fn collect_once(
+        &mut self,
+        peer: &mut Peer<'_, K>,
+        name: &KeyName,
+        session: SessionId,
+        waiter: Option<HandshakeId>,
+        deadline: Time,
+    ) -> Result<(), Error> {
+        if !self.collecting.contains_key(name) {
+            let purpose = Purpose::Expanded {
+                is_awaited: waiter.is_some(),
+            };
+            let sent = peer.collect(Named::Spelled(name.1.clone()), purpose, deadline);
+            sent.map_err(|error| self.could_not_get(name, session, error))?;
+        }
+        let entry = self.collecting.entry(name.clone());
+        entry
+            .or_insert(Collecting {
+                session,
+                waiting: Vec::new(),
+                deadline,
+            })
+            .waiting
+            .extend(waiter);
+        Ok(())
+    }
+
     /// Fails with `error`, the reason why the KME is down, unless some session still has a usable
     /// key.
     pub(crate) fn excuse(&self, error: Error, terms: &Terms, now: Time) -> Result<(), Error> {
@@ -266,9 +279,21 @@ impl<K: Key> Client<K> {
         });
         let old = self.unused.extract_if(.., |(peer, id), key| {
             let is_next = of(peer).iter().any(|it| it.next.as_ref() == Some(id));
-            key.age(now) > if is_next { max_held_age(peer) } else { LINGER }
+            key.age(now)
+                > if is_next {
+                    config.kme_of(peer).longest_age()
+                } else {
+                    LINGER
+                }
         });
-        old.for_each(|(_, key)| key.expire());
+        for ((peer, id), key) in old.collect::<Vec<_>>() {
+            // Its server may have begun to use it, in a reply that was lost.
+            let was_next = |it: &&mut Session<K>| it.peer == peer && it.next.as_ref() == Some(&id);
+            if let Some(session) = self.sessions.iter_mut().find(was_next) {
+                session.failed = Mark::of(&id);
+            }
+            key.expire();
+        }
         let max_age = config.expansion.map_or(Duration::ZERO, |it| it.max_age);
         self.sessions
             .retain(|it| now - it.last_used <= max_held_age(&it.peer).max(max_age));
@@ -304,17 +329,20 @@ impl<K: Key> Client<K> {
     }
 
     /// The announced key, if it is held and has not served yet.
-    fn ready<'a>(&self, session: &'a Session<K>) -> Option<&'a KeyId> {
-        let is_held = |id: &&KeyId| {
-            self.unused
-                .contains_key(&(session.peer.clone(), (*id).clone()))
-        };
-        session.next.as_ref().filter(is_held)
+    fn ready(&self, session: &Session<K>) -> Option<&Held<K>> {
+        self.unused
+            .get(&(session.peer.clone(), session.next.clone()?))
     }
 
     /// Updates a session from a verified reply. The first reply creates the session, whose secret
     /// is derived from the key that it names.
-    fn meet(&mut self, name: &KeyName, reply: &Granted, now: Time) -> Result<(), Error> {
+    fn meet(
+        &mut self,
+        name: &KeyName,
+        reply: &Granted,
+        step: HandshakeId,
+        now: Time,
+    ) -> Result<(), Error> {
         let (peer, id) = (name.0.clone(), reply.grant.session);
         let known = self
             .sessions
@@ -333,12 +361,13 @@ impl<K: Key> Client<K> {
                 current: name.1.clone(),
                 next: None,
                 failed: Mark::default(),
+                latest: step,
                 last_used: now,
             },
         };
         // A reply that arrives out of order names an older key, and must not move the session back.
-        if session.current == name.1 || self.unused.contains_key(name) {
-            session.current = name.1.clone();
+        if session.current == name.1 || self.unused.contains_key(name) && step >= session.latest {
+            (session.current, session.latest) = (name.1.clone(), session.latest.max(step));
             session.next = reply.announced.clone().or(session.next);
         }
         if session.failed == Mark::of(&name.1) {

@@ -1,111 +1,79 @@
 //! Expansion: a key that serves many handshakes, each with an input of its own derived from it.
 //! `docs/protocol.md` has the messages.
 
-pub(crate) mod client;
-pub(crate) mod server;
+mod client;
+mod server;
+mod service;
 mod session;
 mod window;
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use qkdkem_hybrid::ShareDigest;
-use qkdkem_hybrid::expansion::{Grant, Limits};
+use qkdkem_hybrid::expansion::Mark;
+use qkdkem_hybrid::{ShareDigest, Trailer};
 
-pub(crate) use self::client::Client;
-pub(crate) use self::server::Sessions;
-use self::window::Window;
-use crate::ledger::Held;
-use crate::{Error, Expanded, Key, KeyUse, Time};
+use self::client::Client;
+pub(crate) use self::client::Granted;
+use self::server::Sessions;
+pub(crate) use self::server::{Ask, Granting, Supply};
+pub(crate) use self::service::Input;
+pub use self::service::Service;
+use crate::context::Context;
+use crate::peer::Peer;
+use crate::{Key, Name, Time};
 
-/// A key that has begun to serve.
-struct InService<K> {
-    held: Held<K>,
-    /// The lowest limits that have applied to it.
-    limits: Limits,
-    first_use: Time,
-    last_use: Time,
-    uses: u32,
-    /// At a client, the numbers of the grants that it has served.
-    grants: Window,
+/// A host's sessions: as a client, and as a server for each peer.
+pub(crate) struct Expansion<K> {
+    pub(crate) client: Client<K>,
+    servers: BTreeMap<Name, Sessions<K>>,
 }
 
-/// One handshake's QKD input, and where it came from.
-pub(crate) struct Input<K> {
-    pub(crate) key: K,
-    pub(crate) source: KeyUse,
-}
-
-/// The gauges of the keys in service with one peer.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Service {
-    /// The keys that are held for expansion, in service or not.
-    pub keys: usize,
-    /// The age of the oldest that the next handshake could get.
-    pub age: Duration,
-    /// How far that key was past its renewal when it last served: 0 at `renew_after`, and 1 at
-    /// `max_age`.
-    pub overdue: f64,
-}
-
-impl<K: Key> InService<K> {
-    fn new(held: Held<K>, limits: Limits, first_use: Time) -> Self {
+impl<K: Key> Expansion<K> {
+    pub(crate) fn new() -> Self {
         Self {
-            held,
-            limits,
-            first_use,
-            last_use: first_use,
-            uses: 0,
-            grants: Window::default(),
+            client: Client::new(),
+            servers: BTreeMap::new(),
         }
     }
 
-    fn age(&self, now: Time) -> Duration {
-        now - self.first_use
+    pub(crate) fn sessions_with(&mut self, peer: &Name) -> &mut Sessions<K> {
+        self.servers
+            .entry(peer.clone())
+            .or_insert_with(Sessions::new)
     }
 
-    fn may_serve(&self, now: Time) -> bool {
-        self.age(now) <= self.limits.max_age && self.uses < self.limits.max_handshakes
+    /// Takes in a hello's consent and its claim, if both ends agree to expansion.
+    pub(crate) fn receive(
+        &mut self,
+        peer: &Peer<'_, K>,
+        hello: &Trailer<'_>,
+        digest: &ShareDigest,
+    ) -> Option<Ask> {
+        let (config, name) = (&peer.cx.config, &peer.link.name);
+        let agreement = config.expansion_with(name).and(hello.agreement.as_ref())?;
+        let is_exempt = agreement.exempt.contains(&Mark::of(&config.sae_id));
+        let sessions = self.sessions_with(name);
+        (!is_exempt).then(|| sessions.receive(agreement, &hello.claims, digest, peer.cx.now))
     }
 
-    /// Counts a handshake that gets `key` as its input.
-    fn serve(&mut self, key: K, grant: &Grant, now: Time) -> Input<K> {
-        (self.uses, self.last_use) = (self.uses + 1, now);
-        let expanded = Expanded {
-            is_first: self.uses == 1,
-            number: grant.number,
-            age: grant.age,
-        };
-        Input {
-            key,
-            source: self.held.mark_used(Some(expanded)),
+    /// Wipes the keys that have reached their end, and ends the sessions that lack our consent.
+    pub(crate) fn expire(&mut self, cx: &mut Context<K>) {
+        self.client.expire(&cx.config, cx.now);
+        self.servers.retain(|peer, it| it.expire(cx, peer));
+    }
+
+    pub(crate) fn forget(&mut self, cx: &mut Context<K>, is_gone: impl Fn(&Name) -> bool) {
+        self.client.forget(&is_gone);
+        let gone = self.servers.extract_if(.., |peer, _| is_gone(peer));
+        gone.for_each(|(_, mut sessions)| sessions.clear(cx));
+    }
+
+    pub(crate) fn measure(&self, peer: &Name, now: Time) -> Service {
+        let mut service = Service::default();
+        self.client.measure(peer, &mut service, now);
+        if let Some(sessions) = self.servers.get(peer) {
+            sessions.measure(&mut service, now);
         }
+        service
     }
-}
-
-impl Service {
-    fn add<K: Key>(&mut self, key: &InService<K>, now: Time) {
-        let Limits {
-            max_age,
-            renew_after,
-            ..
-        } = key.limits;
-        let late = key.age(key.last_use).saturating_sub(renew_after);
-        if !late.is_zero() {
-            self.overdue = self
-                .overdue
-                .max(late.div_duration_f64(late.max(max_age.saturating_sub(renew_after))));
-        }
-        self.age = self.age.max(key.age(now));
-    }
-}
-
-/// Derives one handshake's QKD input from `key`. Client and server get the same.
-fn derive<K: Key>(
-    key: &Held<K>,
-    (client, server): (&str, &str),
-    digest: &ShareDigest,
-    grant: &Grant,
-) -> Result<K, Error> {
-    let info = grant.input_info(client, server, key.id(), digest);
-    key.key.derive(&info).map_err(Error::Kme)
 }

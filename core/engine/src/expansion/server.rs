@@ -7,15 +7,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use qkdkem_hybrid::ShareDigest;
-use qkdkem_hybrid::expansion::{Limits, Mark, SessionId};
-use qkdkem_hybrid::trailer::{StoreName, Trailer};
+use qkdkem_hybrid::expansion::{Agreement, Claim, Limits, Mark, SessionId};
+use qkdkem_hybrid::trailer::StoreName;
 
-use super::Service;
+use super::service::Service;
 use super::session::{Served, Session};
 use crate::context::{Context, Supplied, Waiter};
-use crate::handshake::Handshake;
 use crate::ledger::{Held, expire_old};
-use crate::peer::Peer;
+use crate::peer::{Need, Peer};
+use crate::step::Handshake;
 use crate::{Cause, Error, HandshakeId, Key, Record, Time};
 
 /// The most sessions with one peer: those for which a hello has made a valid claim, and the rest.
@@ -37,7 +37,7 @@ pub(crate) struct Ask {
 
 /// Where new keys for a hello can come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Source {
+pub(crate) enum Supply {
     Pool,
     /// The client has reported that its KME lacks a pooled key.
     PastThePool,
@@ -45,121 +45,31 @@ pub(crate) enum Source {
     Nowhere,
 }
 
-pub(crate) enum Expansion<K> {
+pub(crate) enum Granting<K> {
     Served(Served<K>),
     /// The step must wait, and then ask again.
     Waiting,
-    /// It must get a fresh key.
+    /// It must get a fresh key, or its spare stream.
     Declined,
-}
-
-/// Gives a handshake its input.
-pub(crate) fn expand<K: Key>(
-    peer: &mut Peer<'_, K>,
-    handshake: &Handshake,
-    ask: Ask,
-    source: Source,
-) -> Result<Expansion<K>, Error> {
-    let Some((id, mut session)) = take_session(peer, ask) else {
-        return Ok(Expansion::Declined);
-    };
-    let (waiter, now) = (Waiter::Session(peer.link.name.clone(), id), peer.cx.now);
-    let ready = ask
-        .claim
-        .filter(|(claimed, _)| *claimed == id)
-        .map(|(_, ready)| ready);
-    expire_old(&mut session.ahead, peer.device.config.max_held_age, now);
-    session.renew(ready, peer.device.config.timeout, now);
-    let mut drawn = Ok(());
-    if session.needs_key() && session.waiting.is_none() {
-        drawn = draw(peer, &mut session, waiter.clone(), source, true)
-            .map(|key| _ = key.map(|it| session.begin(it, now)));
-        session.is_in_doubt &= drawn.is_ok();
-    }
-
-    let nonce = peer.cx.random();
-    let ends = (&*peer.link.name, &*peer.cx.config.sae_id);
-    let expansion = match session.serve((id, ready), ends, (&handshake.digest, nonce), now) {
-        Ok(Some(served)) => {
-            if let Some(is_urgent) = session.wants_key(now) {
-                match draw(peer, &mut session, waiter, source, is_urgent) {
-                    Ok(key) => session.ahead.extend(key),
-                    Err(error) => rest(peer, &mut session, error),
-                }
-            }
-            Ok(Expansion::Served(served))
-        }
-        Ok(None) => {
-            session
-                .waiting
-                .iter_mut()
-                .for_each(|it| it.push(handshake.id));
-            drawn
-                .map(|()| Expansion::Waiting)
-                .map_err(|error| session.explain(error))
-        }
-        Err(error) => Err(error),
-    };
-    peer.link.sessions.put_back(id, session);
-    expansion
-}
-
-/// A session's draw has ended.
-pub(crate) fn supplied<K: Key>(peer: &mut Peer<'_, K>, id: SessionId, key: Result<Held<K>, Error>) {
-    let Some(mut session) = peer.link.sessions.0.remove(&id) else {
-        return;
-    };
-    let waiting = session.waiting.take().unwrap_or_default();
-    let mut result = key.map(|key| session.ahead.push_back(key));
-    if session.current.is_some()
-        && let Err(error) = std::mem::replace(&mut result, Ok(()))
-    {
-        session.is_in_doubt = false;
-        rest(peer, &mut session, error);
-    }
-    for handshake in waiting {
-        let result = result.clone().map_err(|error| session.explain(error));
-        peer.cx.resolve(handshake, result.map(|()| Supplied::Retry));
-    }
-    peer.link.sessions.put_back(id, session);
-}
-
-/// The session that a hello has proved, or that it may share, or else a new one if there is room.
-fn take_session<K: Key>(peer: &mut Peer<'_, K>, ask: Ask) -> Option<(SessionId, Session<K>)> {
-    let limits = peer
-        .cx
-        .config
-        .expansion_with(&peer.link.name)?
-        .min(ask.limits);
-    let (sessions, now, kme) = (&mut peer.link.sessions, peer.cx.now, &peer.device.config);
-    let proven = ask
-        .claim
-        .map(|(id, _)| id)
-        .filter(|id| sessions.0.contains_key(id));
-    let is_open = |(_, it): &(_, &Session<K>)| it.is_open_to(ask.name, limits, kme.timeout, now);
-    let id = proven.or_else(|| Some(*sessions.0.iter().find(is_open)?.0));
-    if let Some((id, mut session)) = id.and_then(|id| sessions.0.remove_entry(&id)) {
-        session.limits = limits;
-        return Some((id, session));
-    }
-    let has_room = sessions.trim(false, MAX_UNPROVEN - 1);
-    has_room.then(|| (peer.cx.random(), Session::new(ask.name, limits, kme, now)))
 }
 
 /// A key for a session, or `None` if the session now waits for one.
 fn draw<K: Key>(
     peer: &mut Peer<'_, K>,
     session: &mut Session<K>,
-    waiter: Waiter,
-    source: Source,
-    is_urgent: bool,
+    id: SessionId,
+    supply: Supply,
+    need: Need,
 ) -> Result<Option<Held<K>>, Error> {
-    let wants_fresh = source == Source::PastThePool;
-    let key = match source {
-        Source::Nowhere => return Err(Error::StreamGone(peer.link.name.clone())),
-        _ if session.is_proven => peer.draw_for_session(waiter, wants_fresh, is_urgent)?,
-        _ => peer.draw(waiter, wants_fresh)?,
-    };
+    let name = peer.link.name.clone();
+    if supply == Supply::Nowhere {
+        return Err(Error::StreamGone(name));
+    }
+    let key = peer.draw(
+        Waiter::Session(name, id),
+        need,
+        supply == Supply::PastThePool,
+    )?;
     session.waiting = key.is_none().then(Vec::new);
     Ok(key)
 }
@@ -174,40 +84,145 @@ fn rest<K: Key>(peer: &Peer<'_, K>, session: &mut Session<K>, error: Error) {
     }
 }
 
-impl<K> Default for Sessions<K> {
-    fn default() -> Self {
+impl<K: Key> Sessions<K> {
+    pub(super) fn new() -> Self {
         Self(BTreeMap::new())
     }
-}
 
-impl<K: Key> Sessions<K> {
-    /// Takes in a hello's consent and its claim, if it agrees to expansion with this host.
-    pub(crate) fn receive(
+    /// Takes in a hello's consent, and the first of its claims that is right.
+    pub(super) fn receive(
         &mut self,
-        cx: &Context<K>,
-        hello: &Trailer<'_>,
+        agreement: &Agreement,
+        claims: &[Claim],
         digest: &ShareDigest,
-    ) -> Option<Ask> {
-        let agreement = hello.agreement.as_ref()?;
-        if agreement.exempt.contains(&Mark::of(&cx.config.sae_id)) {
-            return None;
-        }
+        now: Time,
+    ) -> Ask {
         let mut was_proven = true;
-        let claim = hello.claims.iter().find(|claim| {
+        let claim = claims.iter().find(|claim| {
             self.0.get_mut(&claim.session).is_some_and(|session| {
                 was_proven = session.is_proven;
-                session.honour(claim, agreement, digest, cx.now)
+                session.honour(claim, agreement, digest, now)
             })
         });
         if claim.is_some() && !was_proven {
             self.trim(true, MAX_PROVEN);
         }
-        let claim = claim.map(|it| (it.session, it.ready));
-        Some(Ask {
+        Ask {
             name: agreement.name,
             limits: agreement.limits,
-            claim,
-        })
+            claim: claim.map(|it| (it.session, it.ready)),
+        }
+    }
+
+    /// Gives a handshake its input.
+    pub(crate) fn expand(
+        &mut self,
+        peer: &mut Peer<'_, K>,
+        handshake: &Handshake,
+        ask: Ask,
+        supply: Supply,
+    ) -> Result<Granting<K>, Error> {
+        let Some((id, mut session)) = self.take_session(peer, ask) else {
+            return Ok(Granting::Declined);
+        };
+        let now = peer.cx.now;
+        let ready = ask
+            .claim
+            .filter(|(claimed, _)| *claimed == id)
+            .map(|(_, ready)| ready);
+        expire_old(&mut session.ahead, peer.device.config.max_held_age, now);
+        session.renew(ready, peer.device.config.timeout, now);
+        let mut drawn = Ok(());
+        if session.needs_key() && session.waiting.is_none() {
+            let need = match session.is_proven {
+                true => Need::Session,
+                false => Need::Handshake(handshake.standing),
+            };
+            drawn = draw(peer, &mut session, id, supply, need)
+                .map(|key| _ = key.map(|it| session.begin(it, now)));
+            session.is_in_doubt &= drawn.is_ok();
+        }
+
+        let nonce = peer.cx.random();
+        let ends = (&*peer.link.name, &*peer.cx.config.sae_id);
+        let expansion = match session.serve((id, ready), ends, (&handshake.digest, nonce), now) {
+            Ok(Some(served)) => {
+                if let Some(need) = session.wants_key(now) {
+                    match draw(peer, &mut session, id, supply, need) {
+                        Ok(key) => session.ahead.extend(key),
+                        Err(error) => rest(peer, &mut session, error),
+                    }
+                }
+                Ok(Granting::Served(served))
+            }
+            Ok(None) if supply == Supply::Nowhere && session.waiting.is_none() => {
+                Ok(Granting::Declined)
+            }
+            Ok(None) => {
+                session
+                    .waiting
+                    .iter_mut()
+                    .for_each(|it| it.push(handshake.id));
+                drawn
+                    .map(|()| Granting::Waiting)
+                    .map_err(|error| session.explain(error))
+            }
+            Err(error) => Err(error),
+        };
+        self.put_back(id, session);
+        expansion
+    }
+
+    /// A session's draw has ended.
+    pub(crate) fn supplied(
+        &mut self,
+        peer: &mut Peer<'_, K>,
+        id: SessionId,
+        key: Result<Held<K>, Error>,
+    ) {
+        let Some(mut session) = self.0.remove(&id) else {
+            return;
+        };
+        let waiting = session.waiting.take().unwrap_or_default();
+        let mut result = key.map(|key| session.ahead.push_back(key));
+        if session.current.is_some()
+            && let Err(error) = std::mem::replace(&mut result, Ok(()))
+        {
+            session.is_in_doubt = false;
+            rest(peer, &mut session, error);
+        }
+        for handshake in waiting {
+            let result = result.clone().map_err(|error| session.explain(error));
+            peer.cx.resolve(handshake, result.map(|()| Supplied::Retry));
+        }
+        self.put_back(id, session);
+    }
+
+    /// The session that a hello has proved, or that it may share, or else a new one if there is room.
+    fn take_session(
+        &mut self,
+        peer: &mut Peer<'_, K>,
+        ask: Ask,
+    ) -> Option<(SessionId, Session<K>)> {
+        let limits = peer
+            .cx
+            .config
+            .expansion_with(&peer.link.name)?
+            .min(ask.limits);
+        let (now, kme) = (peer.cx.now, &peer.device.config);
+        let proven = ask
+            .claim
+            .map(|(id, _)| id)
+            .filter(|id| self.0.contains_key(id));
+        let is_open =
+            |(_, it): &(_, &Session<K>)| it.is_open_to(ask.name, limits, kme.timeout, now);
+        let id = proven.or_else(|| Some(*self.0.iter().find(is_open)?.0));
+        if let Some((id, mut session)) = id.and_then(|id| self.0.remove_entry(&id)) {
+            session.limits = limits;
+            return Some((id, session));
+        }
+        let has_room = self.trim(false, MAX_UNPROVEN - 1);
+        has_room.then(|| (peer.cx.random(), Session::new(ask.name, limits, kme, now)))
     }
 
     /// Removes a handshake from the waiters. If that leaves a new session with none, ends the
@@ -224,18 +239,21 @@ impl<K: Key> Sessions<K> {
     }
 
     /// Wipes the keys that have reached their end, and forgets the sessions of clients that are gone.
-    pub(crate) fn expire(&mut self, cx: &Context<K>, peer: &str) {
-        let (ours, max_held_age) = (
-            cx.config.expansion_with(peer),
-            cx.config.kme_of(peer).max_held_age,
-        );
+    /// Says whether any session is left.
+    pub(super) fn expire(&mut self, cx: &mut Context<K>, peer: &str) -> bool {
+        let Some(ours) = cx.config.expansion_with(peer) else {
+            self.clear(cx);
+            return false;
+        };
+        let max_held_age = cx.config.kme_of(peer).max_held_age;
         self.0.retain(|_, session| {
-            session.limits = session.limits.min(ours.unwrap_or(session.limits));
+            session.limits = session.limits.min(ours);
             session.retire(cx.now);
             expire_old(&mut session.ahead, max_held_age, cx.now);
             let is_idle = cx.now - session.last_hello > max_held_age;
             !is_idle || session.current.is_some() || session.waiting.is_some()
         });
+        !self.0.is_empty()
     }
 
     /// Ends all sessions. Those who waited for one ask again.
@@ -246,10 +264,6 @@ impl<K: Key> Sessions<K> {
         waiting
             .flatten()
             .for_each(|handshake| cx.resolve(handshake, Ok(Supplied::Retry)));
-    }
-
-    pub(crate) fn has_proven(&self) -> bool {
-        self.0.values().any(|it| it.is_proven)
     }
 
     pub(crate) fn measure(&self, service: &mut Service, now: Time) {

@@ -11,9 +11,10 @@ use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, Limits, Mark, SessionId, secret_info};
 use qkdkem_hybrid::trailer::StoreName;
 
+use super::service::{InService, Input, derive};
 use super::window::Window;
-use super::{InService, Input, derive};
 use crate::ledger::Held;
+use crate::peer::Need;
 use crate::{Error, HandshakeId, Key, KeyId, KmeConfig, Time};
 
 /// A key is retired up to this long before its `max_age`, so that it is still valid when the reply
@@ -194,10 +195,10 @@ impl<K: Key> Session<K> {
         }))
     }
 
-    /// Whether to draw a key ahead now, and if so whether that is urgent. It wants one in time for the
+    /// Whether to draw a key ahead now, and how badly it is needed. It wants one in time for the
     /// renewal. Where hellos are rare it wants a second, so that the reply which moves to one key can
     /// announce the next.
-    pub(super) fn wants_key(&self, now: Time) -> Option<bool> {
+    pub(super) fn wants_key(&self, now: Time) -> Option<Need> {
         let current = self.current.as_ref()?;
         let (limits, age) = (current.limits, current.age(now));
         let is_due = age + (limits.renew_after / 2).min(self.max_pause) >= limits.renew_after
@@ -208,7 +209,11 @@ impl<K: Key> Session<K> {
             _ => usize::from(is_due),
         };
         let may_draw = self.is_proven && self.waiting.is_none() && self.next_draw <= now;
-        (may_draw && self.ahead.len() < wanted).then_some(age > limits.max_age / 2)
+        let need = match age > limits.max_age / 2 || current.uses >= limits.max_handshakes / 2 {
+            true => Need::Session,
+            false => Need::EarlyRenewal,
+        };
+        (may_draw && self.ahead.len() < wanted).then_some(need)
     }
 
     /// Why a handshake fails when no key could be drawn for it.

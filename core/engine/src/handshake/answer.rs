@@ -3,32 +3,31 @@
 use std::time::Duration;
 
 use qkdkem_hybrid::expansion::Mark;
-use qkdkem_hybrid::trailer::{Position, StoreName, TrailerError};
+use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Layout, Trailer};
 
-use super::{Handshake, Hello, Progress, Step, named_in_paper, paper_suffix};
-use crate::context::Supplied;
-use crate::expansion::server::{self as expansion, Ask, Expansion, Source};
+use super::progress::{Progress, named_in_paper, paper_suffix};
+use super::streams::Route;
+use crate::context::{Context, Supplied};
+use crate::expansion::{Ask, Expansion, Granting, Supply};
 use crate::ledger::{Held, Stream};
-use crate::link::{Named, Purpose, Role};
-use crate::peer::Peer;
+use crate::link::Named;
+use crate::peer::{Need, Peer};
 use crate::site::Site;
-use crate::{Error, Flow, Key, KeyId, Standing, admission};
+use crate::step::Handshake;
+use crate::{Error, Flow, Hello, Key, KeyId, Standing, admission};
+
+type Answered<K> = Result<Progress<K, Reply>, Error>;
 
 /// What a hello has asked of the reply.
-#[derive(Default)]
 pub(crate) struct Reply {
-    /// Whether the hello offers a spare stream, and whether a key can be drawn without using that.
-    has_spare: bool,
-    may_draw: bool,
-    /// Whether it comes from the proven client of the stream that we draw from.
-    owns_stream: bool,
+    route: Route,
     expansion: Option<Ask>,
     /// This store's name, if the reply is to give it.
     store: Option<StoreName>,
-    /// How many keys to announce, and the age of the key that the hello proved.
+    /// How many keys to announce, and the age of the key that the hello proved, or zero.
     wanted: usize,
-    redeemed: Option<Duration>,
+    redeemed: Duration,
     /// The age of a key that the hello reported as missing.
     reported: Option<Duration>,
 }
@@ -38,7 +37,7 @@ pub(crate) fn answer<K: Key>(
     handshake: &mut Handshake,
     hello: Hello<'_>,
     date: u64,
-) -> Result<Progress<K>, Error> {
+) -> Answered<K> {
     let first_peer = handshake.terms.first_peer(&site.cx.config);
     let (trailer, named) = match hello.group.layout {
         Layout::Paper => {
@@ -54,94 +53,74 @@ pub(crate) fn answer<K: Key>(
             (trailer, named)
         }
     };
-    let streams = trailer.streams.as_deref();
-    let has_drawn = named.is_some() || streams.and(trailer.recipient).is_some();
-    let flow = *handshake.flow.insert(if has_drawn {
+    let has_drawn = named.is_some() || trailer.streams.is_some() && trailer.recipient.is_some();
+    let flow = if has_drawn {
         Flow::Client
     } else {
         Flow::Server
-    });
-    handshake.standing = admit(site, handshake, hello, &trailer, flow, date)?;
-
-    let mut peer = site.peer(trailer.sender)?;
-    let has_spare = streams.is_some() && peer.device.config.keeps_streams();
-    let mut reply = Reply {
-        has_spare,
-        ..Reply::default()
     };
-    if flow == Flow::Client {
-        return reply.collect(peer, handshake, named);
+    handshake.flow = Some(flow);
+    handshake.signer = admit(&site.cx, handshake, hello, &trailer, flow, date)?;
+
+    let (mut peer, expansion) = site.peer_with_expansion(trailer.sender)?;
+    let mut reply = Reply {
+        route: Route::new(&mut peer, &trailer, flow),
+        expansion: None,
+        store: None,
+        wanted: 0,
+        redeemed: Duration::ZERO,
+        reported: None,
+    };
+    let mut offered = None;
+    if flow == Flow::Server {
+        if let Some(age) = peer.link.issued.confirmed_by(&trailer.loss_proofs) {
+            peer.link.keys_lost_at_peer(peer.cx, age);
+        }
+        reply.reported = peer.link.issued.age_of(&trailer.missing);
+        reply.expansion = expansion.receive(&peer, &trailer, &hello.digest);
+        if reply.expansion.is_none() && hello.group.layout == Layout::Trailer {
+            offered = reply.look_ahead(&mut peer, &trailer, handshake);
+        }
     }
 
-    let (pool, now) = (&mut peer.link.pool, peer.cx.now);
-    if let Some(age) = pool.issued.confirmed_by(&trailer.loss_proofs) {
-        pool.keys_lost_at_peer(peer.cx, &peer.link.name, age);
-    }
-    reply.reported = pool.issued.age_of(&trailer.missing);
-    reply.may_draw = !has_spare || peer.link.streams.use_for_draw(streams, pool.waiting(), now);
-    let lists_stream = peer
-        .link
-        .streams
-        .draws_from_any(streams.unwrap_or_default());
-    if peer.cx.config.expansion_with(&peer.link.name).is_some()
-        && let Some(ask) = peer.link.sessions.receive(peer.cx, &trailer, &hello.digest)
-    {
-        if ask.claim.is_some() {
-            handshake.proved();
-            peer.link.pool.keeps_reserve = true;
+    // The hello is judged here, once, and every limit goes by that.
+    let is_proved = offered.is_some() || reply.expansion.is_some_and(|it| it.claim.is_some());
+    handshake.standing = match handshake.signer {
+        Some(_) => Standing::Signed,
+        None if is_proved => {
+            peer.link.draws.budget.proved(peer.cx.now);
+            Standing::Proved
         }
-        (reply.expansion, reply.owns_stream) = (Some(ask), lists_stream && ask.claim.is_some());
-        return reply.expand(peer, handshake, ask);
-    }
+        None => Standing::Anonymous,
+    };
 
-    let mut key = None;
-    if hello.group.layout == Layout::Trailer && peer.cx.config.looks_ahead() {
-        let offer = trailer
-            .offers
-            .iter()
-            .find(|offer| offer.store == peer.cx.store);
-        key = offer.and_then(|offer| peer.redeem(offer, &hello.digest));
-        (reply.store, reply.redeemed) = (Some(peer.cx.store), key.as_ref().map(|it| it.age(now)));
-        reply.wanted = offer.map_or(trailer.want.into(), |offer| offer.want.into());
-        let looks_ahead = reply.wanted > 0 || key.is_some();
-        peer.link.pool.bursts.record(looks_ahead.into(), now);
-    }
-    match key {
-        Some(key) => {
-            handshake.proved();
-            reply.owns_stream = lists_stream;
-            reply.write(peer, handshake, key, None)
+    match (offered, reply.expansion) {
+        (Some(key), _) => reply.write(peer, handshake, key, None),
+        (None, Some(ask)) => reply.expand(peer, expansion, handshake, ask),
+        (None, None) if flow == Flow::Server => reply.draw(peer, handshake),
+        (None, None) => {
+            reply.route.collect(&mut peer, handshake, named)?;
+            Ok(Progress::Waiting(reply))
         }
-        None => reply.draw(peer, handshake),
     }
 }
 
-/// Makes all the checks that come before a key is touched, and says whether the hello is signed.
+/// Makes all the checks that come before a key is touched. Returns the key that signed the hello.
 fn admit<K>(
-    site: &Site<K>,
+    cx: &Context<K>,
     handshake: &mut Handshake,
     hello: Hello<'_>,
     trailer: &Trailer<'_>,
     flow: Flow,
     date: u64,
-) -> Result<Standing, Error> {
-    let config = &site.cx.config;
+) -> Result<Option<[u8; 32]>, Error> {
+    let config = &cx.config;
     let peer = handshake.set_peer(config, trailer.sender)?;
-    let (listed, kme) = (config.peer(&peer)?.1, config.kme_of(&peer));
-    let Trailer {
-        streams,
-        servers,
-        is_retransmitted,
-        ..
-    } = trailer;
-    if !servers.is_empty() && !servers.contains(&Mark::of(&config.sae_id)) {
+    if !trailer.servers.is_empty() && !trailer.servers.contains(&Mark::of(&config.sae_id)) {
         return Err(Error::OtherServer(peer));
     }
-    if kme.opens_streams && streams.is_some() && !kme.keeps_streams() {
-        return Err(Error::StreamsNotKept(peer));
-    }
-    let needs_client_flow = kme.opens_streams && streams.is_none();
-    if !config.accept_flows.contains(&flow) || needs_client_flow && flow == Flow::Server {
+    Route::check(config.kme_of(&peer).api, trailer, flow)?;
+    if !config.accept_flows.contains(&flow) {
         return Err(Error::FlowRefused { peer, flow });
     }
     if let Some(recipient) = trailer.recipient.filter(|id| **id != *config.sae_id) {
@@ -152,139 +131,99 @@ fn admit<K>(
             us,
         });
     }
-    if config.admits_paper_groups && hello.group.layout == Layout::Paper {
-        return Ok(Standing::Anonymous);
+    match &config.peer(&peer)?.1.admission[..] {
+        _ if config.admits_paper_groups && hello.group.layout == Layout::Paper => Ok(None),
+        [] if config.requires_admission => Err(Error::NoAdmissionKey(peer)),
+        [] => Ok(None),
+        keys => admission::check(keys, hello, trailer, &cx.shared.hellos, date)
+            .map(Some)
+            .map_err(|why| Error::NotAdmitted { peer, why }),
     }
-    if listed.admission.is_empty() {
-        return match config.requires_admission {
-            true => Err(Error::NoAdmissionKey(peer)),
-            false => Ok(Standing::Anonymous),
-        };
-    }
-    let served = &site.cx.shared.hellos;
-    let signer = admission::check(
-        &listed.admission,
-        hello,
-        trailer.admission,
-        *is_retransmitted,
-        served,
-        date,
-    )
-    .map_err(|why| Error::NotAdmitted { peer, why })?;
-    handshake.signer = Some(signer);
-    Ok(Standing::Signed)
 }
 
 impl Reply {
     /// Goes on with what the step has waited for.
-    pub(crate) fn resume<K: Key>(
+    pub(super) fn resume<K: Key>(
         self,
-        peer: Peer<'_, K>,
+        site: &mut Site<K>,
         handshake: &Handshake,
         supplied: Result<Supplied<K>, Error>,
-    ) -> Result<Progress<K>, Error> {
+    ) -> Answered<K> {
+        let name = handshake.peer.clone().unwrap_or_default();
+        let (peer, expansion) = site.peer_with_expansion(&name)?;
         match (supplied, self.expansion) {
-            (Ok(Supplied::Retry), Some(ask)) => self.expand(peer, handshake, ask),
+            (Ok(Supplied::Retry), Some(ask)) => self.expand(peer, expansion, handshake, ask),
             (Ok(Supplied::FirstKey(key, stream)), _) => {
                 self.write(peer, handshake, key, Some(stream))
             }
-            (Err(Error::StreamGone(_)), _) if self.has_spare => self.take_spare(peer, handshake),
-            (supplied, _) => {
-                let key = supplied?.into_key(&peer.link.name)?;
-                self.write(peer, handshake, key, None)
-            }
+            (Ok(supplied), _) => self.write(peer, handshake, supplied.into_key(&name)?, None),
+            (Err(error), _) if self.route.can_replace(&error) => self.take_spare(peer, handshake),
+            (Err(error), _) => Err(error),
         }
     }
 
-    /// The server flow: gets a new key.
-    fn draw<K: Key>(
-        self,
-        mut peer: Peer<'_, K>,
+    /// Reads what a hello says of lookahead, and returns the key that it has proved, if any.
+    fn look_ahead<K: Key>(
+        &mut self,
+        peer: &mut Peer<'_, K>,
+        hello: &Trailer<'_>,
         handshake: &Handshake,
-    ) -> Result<Progress<K>, Error> {
-        if !self.may_draw {
+    ) -> Option<Held<K>> {
+        let (store, now) = (peer.cx.store, peer.cx.now);
+        self.store = Some(peer.cx.config.looks_ahead().then_some(store)?);
+        let offer = hello.offers.iter().find(|offer| offer.store == store);
+        let key = offer.and_then(|offer| peer.redeem(offer, &handshake.digest));
+        self.wanted = offer.map_or(hello.want.into(), |offer| offer.want.into());
+        let looks_ahead = self.wanted > 0 || key.is_some();
+        peer.link.forecast.bursts.record(looks_ahead.into(), now);
+        key.inspect(|key| self.redeemed = key.age(now))
+    }
+
+    /// The server flow: gets a new key.
+    fn draw<K: Key>(self, mut peer: Peer<'_, K>, handshake: &Handshake) -> Answered<K> {
+        if !self.route.can_draw {
             return self.take_spare(peer, handshake);
         }
         // A pooled key saves the next handshake two KME calls if it is announced, and this
         // handshake only one. So a small pool is left for announcing.
-        let leaves_pool = self.wanted > 0 && peer.link.pool.is_for_announcing(peer.cx.now);
-        match peer.draw(handshake.id, leaves_pool || self.reported.is_some())? {
+        let wants_fresh =
+            self.wanted > 0 && peer.is_pool_for_announcing() || self.reported.is_some();
+        match peer.draw(
+            handshake.id,
+            Need::Handshake(handshake.standing),
+            wants_fresh,
+        )? {
             Some(key) => self.write(peer, handshake, key, None),
-            None => Ok(Progress::Waiting(Step::Answer(self))),
+            None => Ok(Progress::Waiting(self)),
         }
     }
 
-    /// The client flow: gets the key that the hello names.
-    fn collect<K: Key>(
-        self,
-        mut peer: Peer<'_, K>,
-        handshake: &Handshake,
-        named: Option<Named>,
-    ) -> Result<Progress<K>, Error> {
-        let (purpose, deadline) = (self.purpose(handshake, false), handshake.deadline());
-        match named {
-            Some(named) if !self.has_spare => peer.collect(named, purpose, deadline)?,
-            // Anyone can guess a stream's next index, so reading it counts against the key budget.
-            Some(Named::Spelled(id))
-                if peer
-                    .link
-                    .streams
-                    .price(&id)
-                    .is_some_and(|it| peer.pay(it).is_ok()) =>
-            {
-                peer.link.streams.collect(peer.cx, &id, purpose, deadline)?;
-            }
-            _ if self.has_spare => return self.take_spare(peer, handshake),
-            _ => return Err(Error::Trailer(TrailerError::Missing("key ID"))),
-        }
-        Ok(Progress::Waiting(Step::Answer(self)))
-    }
-
-    /// Gets the first key of the stream that the hello offers.
-    fn take_spare<K: Key>(
-        self,
-        mut peer: Peer<'_, K>,
-        handshake: &Handshake,
-    ) -> Result<Progress<K>, Error> {
-        if handshake.flow == Some(Flow::Server) {
-            peer.pay(1)?;
-        }
-        let named = Named::Uuid(handshake.spare_for(&peer.cx.config.sae_id));
-        peer.collect(named, self.purpose(handshake, true), handshake.deadline())?;
-        Ok(Progress::Waiting(Step::Answer(Self {
-            may_draw: false,
-            ..self
-        })))
-    }
-
-    fn purpose(&self, handshake: &Handshake, is_spare: bool) -> Purpose {
-        Purpose::Hello {
-            handshake: handshake.id,
-            is_signed: handshake.standing == Standing::Signed,
-            is_spare,
-        }
+    fn take_spare<K: Key>(mut self, mut peer: Peer<'_, K>, handshake: &Handshake) -> Answered<K> {
+        self.route.take_spare(&mut peer, handshake)?;
+        Ok(Progress::Waiting(self))
     }
 
     fn expand<K: Key>(
         self,
         mut peer: Peer<'_, K>,
+        expansion: &mut Expansion<K>,
         handshake: &Handshake,
         ask: Ask,
-    ) -> Result<Progress<K>, Error> {
-        let source = match self.reported {
-            _ if !self.may_draw => Source::Nowhere,
-            Some(_) => Source::PastThePool,
-            None => Source::Pool,
+    ) -> Answered<K> {
+        let supply = match self.reported {
+            _ if !self.route.can_draw => Supply::Nowhere,
+            Some(_) => Supply::PastThePool,
+            None => Supply::Pool,
         };
-        let served = match expansion::expand(&mut peer, handshake, ask, source) {
-            Ok(Expansion::Served(served)) => served,
-            Ok(Expansion::Waiting) => return Ok(Progress::Waiting(Step::Answer(self))),
-            Ok(Expansion::Declined) => return self.draw(peer, handshake),
-            Err(error) => return self.resume(peer, handshake, Err(error)),
+        let sessions = expansion.sessions_with(&peer.link.name);
+        let served = match sessions.expand(&mut peer, handshake, ask, supply)? {
+            Granting::Served(served) => served,
+            Granting::Waiting => return Ok(Progress::Waiting(self)),
+            Granting::Declined => return self.draw(peer, handshake),
         };
         let trailer = Trailer {
             grant: Some(served.grant),
-            streams: self.keep_stream(&mut peer, handshake, None),
+            streams: self.route.reply(&mut peer, handshake, None),
             ..Trailer::default()
         };
         let key = (&served.input.source.id, &served.input.key);
@@ -299,60 +238,30 @@ impl Reply {
         handshake: &Handshake,
         key: Held<K>,
         spare: Option<Stream>,
-    ) -> Result<Progress<K>, Error> {
+    ) -> Answered<K> {
         if handshake.group.layout == Layout::Paper {
             return Ok(Progress::Keyed(paper_suffix(key.id())?, key));
         }
-        let announced = match self.reported {
-            // No pooled key is announced until the client confirms or withdraws its report.
-            Some(age) => {
-                let proof = key.key.loss_proof(&handshake.digest);
-                peer.link.pool.issued.expect(proof, age);
-                Vec::new()
-            }
-            None if self.may_draw => peer.announce(self.wanted, self.redeemed),
-            None => Vec::new(),
-        };
+        let mut announced = Vec::new();
+        // No pooled key is announced until the client confirms or withdraws its report.
+        if let Some(age) = self.reported {
+            let proof = key.key.loss_proof(&handshake.digest);
+            peer.link.issued.expect(proof, age);
+        } else if self.route.can_draw {
+            announced = peer.announce(self.wanted, handshake.standing, self.redeemed);
+        }
         let mut trailer = Trailer {
-            streams: self.keep_stream(&mut peer, handshake, spare),
+            streams: self.route.reply(&mut peer, handshake, spare),
             ..Trailer::default()
         };
         if handshake.flow == Some(Flow::Client) {
-            let unknown = peer
-                .link
-                .lookups
-                .unknown_ids(peer.device.config.max_key_age, peer.cx.now);
-            trailer.missing.extend(unknown);
+            let (max_age, now) = (peer.device.config.max_key_age, peer.cx.now);
+            trailer
+                .missing
+                .extend(peer.link.lookups.unknown_ids(max_age, now));
         }
         let suffix = self.encode(&peer, handshake, (key.id(), &key.key), &announced, trailer)?;
         Ok(Progress::Keyed(suffix, key))
-    }
-
-    /// Keeps the hello's spare stream if the client needs one and there is room. Returns what the
-    /// reply says of streams.
-    fn keep_stream<K: Key>(
-        &self,
-        peer: &mut Peer<'_, K>,
-        handshake: &Handshake,
-        opened: Option<Stream>,
-    ) -> Option<Vec<Position>> {
-        let mut kept = peer.device.config.keeps_streams().then(Vec::new)?;
-        let (role, is_needed) = match handshake.flow {
-            Some(Flow::Server) => (Role::Drawing { is_shared: false }, !self.may_draw),
-            _ => (Role::Collecting, opened.is_some()),
-        };
-        let (id, now) = (handshake.spare_for(&peer.cx.config.sae_id), peer.cx.now);
-        if self.has_spare
-            && is_needed
-            && peer.link.make_room_for_stream(&role, self.owns_stream, now)
-        {
-            kept.push(Position {
-                stream: id.into_bytes(),
-                index: opened.is_some().into(),
-            });
-            peer.link.streams.add(id, role, opened, now, now);
-        }
-        Some(kept)
     }
 
     fn encode<K: Key>(

@@ -5,17 +5,19 @@ use qkdkem_hybrid::trailer::{Position, TAG_LEN, TrailerError};
 use qkdkem_hybrid::{Layout, Trailer};
 use uuid::Uuid;
 
-use super::start::Reserved;
-use super::{Handshake, Hello, NO_ID, Progress, Step, named_in_paper};
+use super::progress::{NO_ID, Progress, Reserved, named_in_paper};
+use super::streams;
 use crate::context::Supplied;
-use crate::expansion::client::{self as expansion, Granted};
+use crate::expansion::Granted;
 use crate::ledger::Held;
-use crate::link::{Named, Purpose, Role, Spare, key_id};
+use crate::link::{Named, Purpose, Spare, key_id};
 use crate::lookahead::{Offers, Store};
 use crate::loss::{Said, Server};
-use crate::peer::Peer;
 use crate::site::Site;
-use crate::{Error, Flow, Key, KeyId, Record};
+use crate::step::Handshake;
+use crate::{Error, Flow, Hello, Key, KeyId, Standing};
+
+type Finished<K> = Result<Progress<K, Check<K>>, Error>;
 
 /// What a reply in a triple hybrid says. Anyone may have sent it, so none of this is acted on
 /// until the key has been found and the tag verified.
@@ -44,7 +46,7 @@ pub(crate) fn finish<K: Key>(
     hello: Hello<'_>,
     reserved: &mut Reserved<K>,
     reply: &[u8],
-) -> Result<Progress<K>, Error> {
+) -> Finished<K> {
     // A key that the hello named is of no further use, whatever the reply is.
     let ours = reserved.named.take();
     let collect = |site: &mut Site<K>, handshake: &Handshake, named, store| {
@@ -76,7 +78,7 @@ pub(crate) fn finish<K: Key>(
             _ => return use_own_key(site, handshake, ours, Check(None)),
         };
         collect(site, handshake, named, None)?;
-        return Ok(Progress::Waiting(Step::Finish(Check(None))));
+        return Ok(Progress::Waiting(Check(None)));
     }
 
     let sent = Trailer::decode(hello.suffix)?;
@@ -113,7 +115,7 @@ pub(crate) fn finish<K: Key>(
         they_said: Said::from(&reply),
     });
     if flow == Flow::Client {
-        let is_spare = reserved.spare.is_some() && *key_id(handshake.spare_for(&peer), 0) == *id;
+        let is_spare = reserved.spare.is_some() && *streams::spare_key(handshake, &peer) == *id;
         match sent.recipient == Some(reply.sender) {
             true if is_spare => {}
             true if sent.key_id == Some(id) => {
@@ -135,7 +137,7 @@ pub(crate) fn finish<K: Key>(
     unverified.offer = reserved.offers.split_off(store.as_ref());
     match is_held {
         true => Check(Some(unverified)).verify(site, handshake, None),
-        false => Ok(Progress::Waiting(Step::Finish(Check(Some(unverified))))),
+        false => Ok(Progress::Waiting(Check(Some(unverified)))),
     }
 }
 
@@ -145,42 +147,62 @@ fn use_own_key<K: Key>(
     handshake: &mut Handshake,
     named: Option<Supplied<K>>,
     check: Check<K>,
-) -> Result<Progress<K>, Error> {
+) -> Finished<K> {
     match named {
         Some(Supplied::Key(key)) => check.verify(site, handshake, Some(key)),
         Some(Supplied::Stream(stream)) => {
             let mut peer = site.peer(&stream.name.peer.clone())?;
             peer.read(stream, handshake.id, handshake.deadline())?;
-            Ok(Progress::Waiting(Step::Finish(check)))
+            Ok(Progress::Waiting(check))
         }
         _ => Err(Error::ReservationGone),
     }
 }
 
 impl<K: Key> Check<K> {
+    /// Goes on with what the step has waited for.
+    pub(super) fn resume(
+        self,
+        site: &mut Site<K>,
+        handshake: &mut Handshake,
+        supplied: Result<Supplied<K>, Error>,
+    ) -> Finished<K> {
+        let peer = handshake.peer.clone().unwrap_or_default();
+        match supplied {
+            Ok(Supplied::Key(key)) => self.verify(site, handshake, Some(key)),
+            Ok(Supplied::Retry) => self.verify(site, handshake, None),
+            other => {
+                self.discard(site);
+                Err(other.err().unwrap_or(Error::Reconfigured(peer)))
+            }
+        }
+    }
+
     /// Ends the step with a key that was `fetched`, or else with one that is held.
-    pub(crate) fn verify(
+    fn verify(
         self,
         site: &mut Site<K>,
         handshake: &mut Handshake,
         fetched: Option<Held<K>>,
-    ) -> Result<Progress<K>, Error> {
+    ) -> Finished<K> {
         let Some(reply) = self.0 else {
-            return Ok(Progress::Keyed(
-                Vec::new(),
-                fetched.ok_or(Error::ReservationGone)?,
-            ));
+            let key = fetched.ok_or(Error::ReservationGone)?;
+            return Ok(Progress::Keyed(Vec::new(), key));
         };
         let (name, id) = (reply.server.0.clone(), reply.id.clone());
         let progress = match reply.grant {
-            Some(grant) => reply.verify_expanded(site.peer(&name)?, handshake, grant),
+            Some(grant) => reply.verify_expanded(site, handshake, grant),
             None => reply.verify_fresh(site, handshake, fetched),
         };
         match progress {
-            Ok(Progress::Keyed(..) | Progress::Expanded(..)) => handshake.proved(),
+            Ok(Progress::Keyed(..) | Progress::Expanded(..)) => {
+                handshake.standing = Standing::Proved
+            }
             Err(Error::KeyMismatch { .. }) => {
                 let peer = site.peer(&name)?;
-                peer.link.streams.distrust(peer.cx, &id);
+                if let Some(streams) = peer.link.source.kept_mut() {
+                    streams.distrust(peer.cx, &id);
+                }
             }
             _ => {}
         }
@@ -201,7 +223,7 @@ impl<K: Key> Unverified<K> {
         site: &mut Site<K>,
         handshake: &Handshake,
         fetched: Option<Held<K>>,
-    ) -> Result<Progress<K>, Error> {
+    ) -> Finished<K> {
         let (digest, store) = (&handshake.digest, self.store());
         let key = fetched.as_ref().or(self.offer.key_for(store.as_ref()));
         let key = key.ok_or(Error::ReservationGone)?;
@@ -218,12 +240,13 @@ impl<K: Key> Unverified<K> {
             .answered(&self.server, &self.we_said, || key.key.loss_proof(digest));
         let at = site.collecting(&self.server.0);
         let mut peer = site.peer(&self.server.0)?;
-        self.keep_stream(&mut peer, handshake);
+        if let Some(kept) = &self.streams {
+            streams::keep(&mut peer, handshake, kept);
+        }
         if handshake.flow == Some(Flow::Client) {
-            let pool = &mut peer.link.pool;
-            pool.is_in_doubt = false;
-            if let Some(age) = pool.issued.age_of(&self.they_said.missing) {
-                pool.keys_lost_at_peer(peer.cx, &peer.link.name, age);
+            peer.link.issued.is_in_doubt = false;
+            if let Some(age) = peer.link.issued.age_of(&self.they_said.missing) {
+                peer.link.keys_lost_at_peer(peer.cx, age);
             }
         }
         let offered = match store {
@@ -241,10 +264,10 @@ impl<K: Key> Unverified<K> {
 
     fn verify_expanded(
         self: Box<Self>,
-        mut peer: Peer<'_, K>,
+        site: &mut Site<K>,
         handshake: &Handshake,
         grant: Grant,
-    ) -> Result<Progress<K>, Error> {
+    ) -> Finished<K> {
         let (id, announced) = (self.id.clone(), self.announced.first().cloned());
         let granted = Granted {
             grant,
@@ -252,33 +275,14 @@ impl<K: Key> Unverified<K> {
             tag: self.tag,
             announced,
         };
-        let Some(input) = expansion::accept(&mut peer, handshake, &granted)? else {
-            return Ok(Progress::Waiting(Step::Finish(Check(Some(self)))));
+        let (mut peer, expansion) = site.peer_with_expansion(&self.server.0)?;
+        let Some(input) = expansion.client.accept(&mut peer, handshake, &granted)? else {
+            return Ok(Progress::Waiting(Check(Some(self))));
         };
-        self.keep_stream(&mut peer, handshake);
+        if let Some(kept) = &self.streams {
+            streams::keep(&mut peer, handshake, kept);
+        }
         Ok(Progress::Expanded(Vec::new(), input))
-    }
-
-    /// Keeps the hello's spare stream if the server does.
-    fn keep_stream(&self, peer: &mut Peer<'_, K>, handshake: &Handshake) {
-        let (Some(kept), link, now) = (&self.streams, &mut *peer.link, peer.cx.now) else {
-            return;
-        };
-        if !peer.device.config.keeps_streams() && !link.has_served {
-            peer.cx
-                .ledger
-                .record(Record::PeerKeepsStreams(link.name.clone()));
-        }
-        let spare = handshake.spare_for(&link.name);
-        if kept.iter().any(|it| it.stream == *spare.as_bytes()) {
-            let role = match handshake.flow {
-                Some(Flow::Client) => Role::Drawing { is_shared: true },
-                _ => Role::Collecting,
-            };
-            if link.make_room_for_stream(&role, true, now) {
-                link.streams.keep(spare, role, now);
-            }
-        }
     }
 
     fn store(&self) -> Option<Store> {

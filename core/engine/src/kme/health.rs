@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::flight::{Flight, Job};
+use super::flight::Flight;
 use super::{Kme, MAX_CALLS, SECOND};
 use crate::breaker::{Breaker, Evidence, Probe};
 use crate::context::Context;
-use crate::link::Link;
+use crate::link::{Job, Link};
 use crate::{Cause, Delivery, Error, Failure, Health, Key, Name, Record, Request, Terms, Time};
 
 /// The most links that are probed in one second.
@@ -26,7 +26,7 @@ impl<K: Key> Kme<K> {
     pub(super) fn learn_from(
         &mut self,
         cx: &mut Context<K>,
-        flight: &Flight,
+        (flight, job): (&Flight, &Job),
         request: &Request,
         failure: Option<&Failure>,
     ) -> bool {
@@ -35,40 +35,46 @@ impl<K: Key> Kme<K> {
             return false;
         };
         let Some(failure) = failure else {
-            match flight.job {
+            match job {
                 Job::Status => device.gives_status = true,
                 // A KME may hold the first end that opens a stream until the other comes.
+                _ if flight.may_be_held => {}
                 Job::Close(_) => {}
-                Job::Stream(..) if matches!(request, Request::Join(_)) => {}
                 _ => {
-                    let is_draw = flight.job.draws() > 0;
+                    link.lookups.waits.call_answered();
+                    let is_draw = job.draws() > 0;
                     device
                         .pace
                         .delivered(is_draw, flight.sent, device.config.timeout, now);
                 }
             }
-            self.answered(cx, flight);
+            self.answered(cx, flight, job);
             return false;
         };
-        let is_repeatable = failure.delivery != Delivery::PerhapsServed || flight.job.draws() == 0;
+        let is_repeatable = failure.delivery != Delivery::PerhapsServed || job.draws() == 0;
         let in_outage = link.breaker.in_outage() || device.breaker.in_outage();
+        let is_for_keys = flight.keys.0 > 0;
         let is_overload = match failure.cause {
             // The call used the old settings, so its failure says nothing about the new ones.
-            _ if flight.reload.is_some() => return is_repeatable,
+            _ if flight.has_old_settings => return is_repeatable,
             Cause::Local => return false,
             Cause::Empty | Cause::NotFound | Cause::Rejected
                 if failure.delivery != Delivery::NotSent =>
             {
-                self.answered(cx, flight);
+                self.answered(cx, flight, job);
                 return false;
             }
             // Its status route may be the only thing that is broken.
             Cause::Unavailable if *request == Request::Status && !device.gives_status => {
-                self.answered(cx, flight);
+                self.answered(cx, flight, job);
                 return false;
             }
-            Cause::RateLimited => link.is_briefly_refused(RATE_LIMIT_PATIENCE, now),
-            Cause::Unavailable => link.is_briefly_refused(UNAVAILABLE_PATIENCE, now),
+            Cause::RateLimited => link
+                .refusals
+                .are_brief(RATE_LIMIT_PATIENCE, is_for_keys, now),
+            Cause::Unavailable => link
+                .refusals
+                .are_brief(UNAVAILABLE_PATIENCE, is_for_keys, now),
             // Some KMEs close the connections that exceed their limit.
             Cause::Unreachable => flight.sent.others > 0,
             _ => false,
@@ -77,16 +83,16 @@ impl<K: Key> Kme<K> {
             device.pace.turned_away(flight.sent, now);
             return is_repeatable;
         }
-        self.failed(cx, flight, request, failure);
+        self.failed(cx, (flight, job), request, failure);
         // Even a draw is repeated after a stale connection. That may cost a key, but so would the
         // client's retry of a failed handshake.
         failure.cause == Cause::StaleConnection && !in_outage
     }
 
-    fn answered(&mut self, cx: &Context<K>, flight: &Flight) {
+    fn answered(&mut self, cx: &Context<K>, flight: &Flight, job: &Job) {
         let (now, device) = (cx.now, &mut self.device);
         device.pace.answered(flight.sent, now);
-        device.last_answer = now;
+        device.last_answer = Some(now);
         let was_down = device.breaker.check(now).is_err();
         if device.breaker.answered(true, now) {
             cx.ledger.record(Record::Up(self.device.name.clone(), None));
@@ -97,7 +103,7 @@ impl<K: Key> Kme<K> {
                 }
             }
         }
-        let is_for_keys = !matches!(flight.job, Job::Status | Job::Close(_));
+        let is_for_keys = !matches!(job, Job::Status | Job::Close(_));
         if let Some(link) = self.links.get_mut(&flight.peer)
             && link.answered(is_for_keys, now)
         {
@@ -109,14 +115,22 @@ impl<K: Key> Kme<K> {
     fn failed(
         &mut self,
         cx: &mut Context<K>,
-        flight: &Flight,
+        (flight, job): (&Flight, &Job),
         request: &Request,
         failure: &Failure,
     ) {
-        let (now, sent, kind) = (cx.now, flight.sent.at, request.as_probe());
+        let (now, sent) = (cx.now, flight.sent.at);
+        let kind = match request {
+            Request::Draw(_) => Probe::Draw,
+            Request::Collect(_) => Probe::Collect,
+            _ => Probe::Status,
+        };
         let Some(link) = self.links.get_mut(&flight.peer) else {
             return;
         };
+        if failure.cause == Cause::Timeout && flight.keys.0 > 0 && !flight.may_be_held {
+            (link.lookups.waits).call_hung(self.device.config.timeout, now);
+        }
         let never_left = failure.delivery == Delivery::NotSent;
         let was_witness = *request == Request::Status && !link.breaker.is_failing();
         let of_kme = match never_left || was_witness || failure.cause == Cause::BadGateway {
@@ -127,7 +141,7 @@ impl<K: Key> Kme<K> {
             _ if never_left || was_witness => None,
             // A stranger's ID can cause these. A KME may hold a join until the other end appears.
             (Request::Join(_), Cause::Timeout) | (Request::Collect(_), Cause::Unavailable)
-                if flight.job.may_be_one_sided() =>
+                if job.may_be_one_sided() =>
             {
                 Some(Evidence::Inconclusive)
             }
@@ -158,10 +172,10 @@ impl<K: Key> Kme<K> {
     }
 
     /// Runs once a second: old keys go, and what has failed is probed.
-    pub(crate) fn upkeep(&mut self, cx: &mut Context<K>) {
-        self.links.values_mut().for_each(|link| link.expire(cx));
-        self.top_up(cx);
-        if self.device.breaker.due_probe(cx.now).is_some() {
+    pub(crate) fn upkeep(&mut self, cx: &mut Context<K>, is_watched: bool) {
+        self.expire(cx);
+        let is_unknown = is_watched && self.device.last_answer.is_none() && self.flights.is_empty();
+        if is_unknown || self.device.breaker.due_probe(cx.now).is_some() {
             self.probe_device(cx);
         }
         if self.device.breaker.check(cx.now).is_err() {
@@ -182,8 +196,8 @@ impl<K: Key> Kme<K> {
         // Check on an idle KME, or a restart could go unnoticed and leave forgotten keys in the
         // pool.
         if self.flights.is_empty()
-            && cx.now - self.device.last_answer >= SECOND
-            && let Some((name, _)) = self.links.iter().find(|(_, link)| link.pool.len() > 0)
+            && cx.now - self.device.last_answer.unwrap_or_default() >= SECOND
+            && let Some((name, _)) = self.links.iter().find(|(_, link)| link.pool.ready() > 0)
         {
             self.send(cx, name.clone(), Request::Status, Job::Status);
         }
@@ -244,34 +258,24 @@ impl<K: Key> Kme<K> {
     /// Fails if no handshake on these terms can get a key from this KME now.
     pub(crate) fn check(&self, cx: &Context<K>, terms: &Terms) -> Result<(), Error> {
         self.device.breaker.check(cx.now)?;
-        let check = |name| {
-            self.links
-                .get(name)
-                .map_or(Ok(()), |it| it.breaker.check(cx.now))
-        };
-        any_ok(self.peers(cx).filter(|it| terms.allow(it)).map(check))
+        let peers = self.peers(cx).filter(|it| terms.allow(it));
+        any_ok(peers.map(|peer| self.check_link(peer, cx.now)))
     }
 
-    pub(crate) fn health(&self, cx: &Context<K>, terms: &Terms) -> Health {
-        Health::new(
-            self.check(cx, terms),
-            self.device.last_answer > Time::default(),
-        )
+    /// Fails if no handshake with this peer can get a key now.
+    pub(crate) fn check_link(&self, peer: &Name, now: Time) -> Result<(), Error> {
+        self.device.breaker.check(now)?;
+        let link = self.links.get(peer);
+        link.map_or(Ok(()), |it| it.breaker.check(now))
     }
 
-    pub(crate) fn health_of(&self, peer: &Name, now: Time) -> Health {
-        let link = self
-            .links
-            .get(peer)
-            .map_or(Ok(()), |it| it.breaker.check(now));
-        Health::new(
-            self.device.breaker.check(now).and(link),
-            self.device.last_answer > Time::default(),
-        )
-    }
-
-    pub(super) fn drop_pools(&mut self) {
-        self.links.values_mut().for_each(|link| link.pool.clear());
+    /// What the result of one of those checks means.
+    pub(crate) fn health(&self, check: Result<(), Error>) -> Health {
+        match check {
+            Err(error) => Health::Down(error),
+            Ok(()) if self.device.last_answer.is_some() => Health::Up,
+            Ok(()) => Health::Unknown,
+        }
     }
 }
 

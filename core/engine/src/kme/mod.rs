@@ -2,23 +2,20 @@
 
 mod flight;
 mod health;
-mod pace;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use self::flight::{Closing, Flight, Reload};
-pub(crate) use self::flight::{Job, UnderWay};
+use self::flight::{Flight, under_way};
 pub(crate) use self::health::any_ok;
-use self::pace::{Pace, Sent};
-use crate::breaker::Breaker;
 use crate::context::Context;
+use crate::device::{Device, Sent};
 use crate::ledger::StreamName;
-use crate::link::{Delivered, Ended, Link, Rank};
+use crate::link::{Delivered, Ended, Job, Link, Place, Rank};
 use crate::peer::Peer;
 use crate::shared::Block;
 use crate::{
-    Answer, BatchLimits, Call, Delivery, Error, Failure, Key, KmeConfig, Name, Origin, Outcome,
+    Answer, Call, Delivery, Error, Failure, Key, KeyApi, KeyId, KmeConfig, Name, Origin, Outcome,
     Record, Request, Time,
 };
 
@@ -29,6 +26,8 @@ const MAX_CALLS: usize = 64;
 const MAX_PROBE_TIME: Duration = Duration::from_secs(10);
 /// After this many tries to close a stream, a second apart, it is left to its time to live.
 const CLOSE_TRIES: u32 = 5;
+/// How long a KME may hold the join of a stream, while the other end is getting there.
+const JOIN_TIME: Duration = Duration::from_millis(750);
 const SECOND: Duration = Duration::from_secs(1);
 
 pub(crate) struct Kme<K> {
@@ -41,20 +40,12 @@ pub(crate) struct Kme<K> {
     calls_made: u64,
 }
 
-/// What is known of a KME as a whole.
-pub(crate) struct Device {
-    pub(crate) name: Name,
-    pub(crate) config: KmeConfig,
-    pub(crate) breaker: Breaker,
-    pub(crate) pace: Pace,
-    pub(crate) batch: BatchLimits,
-    /// Whether the last UUID that it found was in upper case.
-    pub(crate) upper_case_ids: Option<bool>,
-    /// Whether it has ever given a status.
-    gives_status: bool,
-    last_answer: Time,
-    /// The link on which a status last failed.
-    last_silent: Name,
+/// A stream that is to be closed.
+struct Closing {
+    peer: Name,
+    id: KeyId,
+    due: Time,
+    tries: u32,
 }
 
 impl<K: Key> Kme<K> {
@@ -75,7 +66,7 @@ impl<K: Key> Kme<K> {
         let link = self.links.entry(name.clone());
         Peer {
             link: link.or_insert_with(|| Link::new(cx, name)),
-            under_way: UnderWay::of(&self.flights, name, cx.now),
+            under_way: under_way(&self.flights, name, cx.now),
             device: &mut self.device,
             cx,
         }
@@ -90,15 +81,28 @@ impl<K: Key> Kme<K> {
             {
                 return;
             }
-            // A close is as urgent as a waiting handshake, or open streams would pile up under
-            // load.
+            // Handshakes go before a few closes, but open streams must not pile up under load.
+            let rank = if self.closing.len() > MAX_CALLS {
+                Rank::Waiting
+            } else {
+                Rank::Ahead
+            };
+            // They can wait for a KME that is behind, which they would only keep from catching up.
+            let mut closes = self
+                .flights
+                .iter()
+                .filter(|it| matches!(it.job, Some(Job::Close(_))));
+            let is_behind =
+                closes.any(|it| it.overdue_at <= cx.now || self.device.breaker.is_failing());
             let goes_first = |closing: &mut Closing| {
-                let place = (Rank::Waiting, closing.due);
-                closing.due <= cx.now && next.as_ref().is_none_or(|next| place <= next.0)
+                let place = (rank, closing.due);
+                !is_behind
+                    && closing.due <= cx.now
+                    && next.as_ref().is_none_or(|next| place <= next.0)
             };
             if let Some(closing) = self.closing.pop_front_if(goes_first) {
-                let StreamName { peer, id, .. } = closing.stream.clone();
-                self.send(cx, peer, Request::Close(id), Job::Close(closing));
+                let job = Job::Close(closing.tries);
+                self.send(cx, closing.peer, Request::Close(closing.id), job);
             } else if let Some((_, name)) = next {
                 if let Some((request, job)) = self.peer(cx, &name).take_work() {
                     self.send(cx, name, request, job);
@@ -109,29 +113,34 @@ impl<K: Key> Kme<K> {
         }
     }
 
-    /// Has the scheduler look at the pools that may want keys though no handshake has asked for one.
-    fn top_up(&mut self, cx: &mut Context<K>) {
+    /// Drops old keys, and has the scheduler look at the pools that may want new ones unasked.
+    fn expire(&mut self, cx: &mut Context<K>) {
+        let is_idle = |it: &Link<K>| {
+            let burst = it
+                .forecast
+                .bursts
+                .size(self.device.config.max_held_age, cx.now);
+            burst + it.pool.len() + it.announced.len() == 0 && it.source.kept().is_none()
+        };
+        let in_use = self.links.values().filter(|it| !is_idle(it));
         let names: Vec<_> = match cx.config.min_keys {
-            0 => self
-                .links
-                .iter()
-                .filter(|(_, it)| it.pool.bursts.size(self.device.config.max_held_age, cx.now) > 0)
-                .map(|(name, _)| name.clone())
-                .collect(),
+            0 => in_use.map(|it| it.name.clone()).collect(),
             _ => self.peers(cx).cloned().collect(),
         };
-        names.iter().for_each(|name| _ = self.peer(cx, name));
+        names.iter().for_each(|name| self.peer(cx, name).expire());
     }
 
-    fn most_urgent(&mut self, cx: &mut Context<K>) -> Option<((Rank, Time), Name)> {
-        let mut best: Option<((Rank, Time), Name)> = None;
+    fn most_urgent(&mut self, cx: &mut Context<K>) -> Option<(Place, Name)> {
+        let mut best: Option<(Place, Name)> = None;
         for name in std::mem::take(&mut self.busy) {
             let mut peer = self.peer(cx, &name);
             match peer.next_work().map(|(place, _)| place) {
                 Some(place) if best.as_ref().is_none_or(|best| place < best.0) => {
                     best = Some((place, name));
                 }
-                None if !peer.link.has_queue() => drop(self.busy.remove(&name)),
+                None if peer.link.backlog() == 0 && !peer.link.gauge.is_wanted => {
+                    self.busy.remove(&name);
+                }
                 _ => {}
             }
         }
@@ -149,18 +158,29 @@ impl<K: Key> Kme<K> {
             Job::Status => self.device.config.timeout.min(MAX_PROBE_TIME),
             _ => self.device.config.timeout,
         };
+        let (overdue_at, is_join) = (
+            now + pace.overdue_after(timeout),
+            matches!(request, Request::Join(_)),
+        );
         self.calls_made += 1;
         self.flights.push(Flight {
             id: self.calls_made,
             peer: peer.clone(),
-            job,
+            keys: job.keys(),
+            may_be_held: is_join && matches!(job, Job::Stream(..)),
+            job: Some(job),
             sent: Sent {
                 at: now,
                 others: self.timely_calls(now),
             },
             merges_until: now + pace.merge_for(timeout),
-            overdue_at: now + pace.overdue_after(timeout),
-            reload: None,
+            overdue_at,
+            hangs_at: if is_join {
+                overdue_at.max(now + JOIN_TIME)
+            } else {
+                overdue_at
+            },
+            has_old_settings: false,
         });
         self.device.pace.call_sent(now);
         // The call times out just before its handshake, so that the handshake reports the call's
@@ -179,27 +199,25 @@ impl<K: Key> Kme<K> {
         let Some(place) = self.flights.iter().position(|it| it.id == call.id) else {
             return;
         };
-        let flight = self.flights.remove(place);
-        if flight.reload == Some(Reload::StartedOver) && !matches!(flight.job, Job::Close(_)) {
-            return drop(self.enter_in_ledger(cx, call, &flight.job, outcome.result));
-        }
-        if flight.reload.is_none() && !self.device.config.opens_streams {
-            self.device.batch = outcome.batch;
+        let mut flight = self.flights.remove(place);
+        let Some(job) = flight.job.take() else {
+            return drop(self.enter_in_ledger(cx, call, flight.keys, outcome.result));
+        };
+        if !flight.has_old_settings {
+            self.device.set_batch(outcome.batch);
         }
         if outcome.restarted {
-            self.drop_pools();
+            self.links.values_mut().for_each(|link| link.pool.clear());
         }
-        let may_retry = self.learn_from(cx, &flight, &call.request, outcome.result.as_ref().err());
-        let result = self.enter_in_ledger(cx, call, &flight.job, outcome.result);
+        let failure = outcome.result.as_ref().err();
         let ended = Ended {
-            result,
-            may_retry,
+            may_retry: self.learn_from(cx, (&flight, &job), &call.request, failure),
+            result: self.enter_in_ledger(cx, call, flight.keys, outcome.result),
             sent: flight.sent.at,
-            has_same_settings: flight.reload.is_none(),
-            has_same_kme: flight.reload != Some(Reload::OtherKme),
+            has_same_settings: !flight.has_old_settings,
         };
-        match flight.job {
-            Job::Close(closing) => self.close_ended(cx, closing, ended.result.err()),
+        match job {
+            Job::Close(tries) => self.close_ended(cx, call, tries, ended.result.err()),
             job if self.links.contains_key(&call.peer) => {
                 self.peer(cx, &call.peer).call_ended(job, ended);
             }
@@ -213,22 +231,12 @@ impl<K: Key> Kme<K> {
         &self,
         cx: &Context<K>,
         call: &Call,
-        job: &Job,
+        (count, origin): (usize, Origin),
         result: Result<Answer<K>, Failure>,
     ) -> Result<Delivered<K>, Failure> {
         let stream = |id| {
             let (kme, peer) = (call.kme.clone(), call.peer.clone());
             cx.ledger.enter_stream(StreamName { kme, peer, id })
-        };
-        let (origin, count) = match job {
-            Job::Draw(count) => (Origin::Drawn, *count),
-            Job::DrawFrom(_) => (Origin::Drawn, 1),
-            Job::Stream(_, origin) => (*origin, 1),
-            Job::Lookups(batch) if batch.iter().any(|it| it.reads_own_stream()) => {
-                (Origin::Drawn, 1)
-            }
-            Job::Lookups(batch) => (Origin::Collected, batch.len()),
-            Job::Status | Job::Close(_) => (Origin::Collected, 0),
         };
         let answer = result.inspect_err(|failure| match &call.request {
             _ if failure.delivery != Delivery::PerhapsServed || count == 0 => {}
@@ -239,12 +247,11 @@ impl<K: Key> Kme<K> {
                 .record(Record::Unconfirmed(call.peer.clone(), count)),
         })?;
 
-        let enter = |key: (crate::KeyId, K)| {
-            let id = key.0.clone();
+        let (kme, now) = (&self.device.config, cx.now);
+        let enter = |key: (KeyId, K)| {
             (
-                id,
-                cx.ledger
-                    .enter(&call.peer, key, origin, &self.device.config, cx.now),
+                key.0.clone(),
+                cx.ledger.enter(&call.peer, key, origin, kme, now),
             )
         };
         Ok(match answer {
@@ -255,97 +262,95 @@ impl<K: Key> Kme<K> {
         })
     }
 
-    pub(crate) fn close(&mut self, stream: StreamName, now: Time) {
-        let place = self.closing.partition_point(|other| other.due <= now);
-        let (due, tries) = (now, 1);
-        self.closing.insert(place, Closing { stream, due, tries });
+    pub(crate) fn close(&mut self, StreamName { peer, id, .. }: StreamName, due: Time) {
+        let place = self.closing.partition_point(|other| other.due <= due);
+        let tries = 1;
+        self.closing.insert(
+            place,
+            Closing {
+                peer,
+                id,
+                due,
+                tries,
+            },
+        );
     }
 
-    fn close_ended(&mut self, cx: &Context<K>, closing: Closing, failure: Option<Failure>) {
-        match failure {
-            Some(_) if closing.tries < CLOSE_TRIES => self.closing.push_back(Closing {
-                due: cx.now + SECOND,
-                tries: closing.tries + 1,
-                ..closing
-            }),
-            Some(failure) => {
+    fn close_ended(&mut self, cx: &Context<K>, call: &Call, tries: u32, failure: Option<Failure>) {
+        match (failure, &call.request) {
+            (Some(_), Request::Close(id)) if tries < CLOSE_TRIES => {
+                self.closing.push_back(Closing {
+                    peer: call.peer.clone(),
+                    id: id.clone(),
+                    due: cx.now + SECOND,
+                    tries: tries + 1,
+                })
+            }
+            (Some(failure), _) => {
                 let record = Record::BackgroundFailure("closing a key stream", Error::Kme(failure));
                 cx.ledger.record(record);
             }
-            None => {}
+            (None, _) => {}
         }
     }
 
     /// Whether a stream may still be open.
     pub(crate) fn has_streams(&self) -> bool {
-        let concerns_stream = |flight: &Flight| !matches!(flight.job, Job::Status);
+        let concerns_stream = |flight: &Flight| !matches!(flight.job, Some(Job::Status));
         !self.closing.is_empty()
-            || self.device.config.opens_streams && self.flights.iter().any(concerns_stream)
+            || self.device.config.api != KeyApi::ById && self.flights.iter().any(concerns_stream)
     }
 
-    /// Applies `cx`'s new settings, and says whether they still name the same KME. If they no
-    /// longer list it, it only finishes its calls and closes its streams. A peer `stays` if it
-    /// keeps its KME and its name there.
-    pub(crate) fn reconfigure(
-        &mut self,
-        cx: &mut Context<K>,
-        stays: impl Fn(&Name) -> bool,
-    ) -> bool {
-        let device = &mut self.device;
-        let config = cx
-            .config
-            .kmes
-            .get(&device.name)
-            .cloned()
-            .unwrap_or_else(|| KmeConfig {
-                timeout: device.config.timeout,
-                ..KmeConfig::default()
-            });
-        let known = &device.config.identities;
-        let is_same = config.identities.iter().any(|it| known.contains(it));
+    /// Applies `cx`'s new settings. If they no longer list this KME, it only finishes its calls and
+    /// closes its streams. The links to peers that have `moved` start over.
+    pub(crate) fn reconfigure(&mut self, cx: &mut Context<K>, moved: impl Fn(&Name) -> bool) {
+        let (name, old) = (self.device.name.clone(), &self.device.config);
+        let config = cx.config.kmes.get(&name).cloned().unwrap_or(KmeConfig {
+            timeout: old.timeout,
+            ..KmeConfig::default()
+        });
         for flight in &mut self.flights {
-            let reload = match is_same && stays(&flight.peer) {
-                true => Reload::SameKme,
-                false => Reload::OtherKme,
-            };
-            flight.reload = flight.reload.max(Some(reload));
-            if config.identities != *known {
+            flight.has_old_settings = true;
+            if config.identities != old.identities {
                 (flight.overdue_at, flight.merges_until) = (cx.now, cx.now);
             }
         }
-        device.breaker.retry();
-        match is_same {
-            true => device.config = config,
-            false => *device = Device::new(device.name.clone(), config, &mut Block::private()),
+        self.device.breaker.retry();
+        match config.is_same_kme(old) {
+            true => self.device.config = config,
+            false => self.device = Device::new(name.clone(), config, &mut Block::private()),
         }
-        let peers = &cx.config.peers;
-        let remains = |name: &Name| peers.get(name).is_some_and(|it| it.kme == device.name);
+        self.start_over(cx, |peer| {
+            moved(peer).then(|| Error::Reconfigured(peer.clone()))
+        });
+        let remains = |peer: &Name| cx.config.peers.get(peer).is_some_and(|it| it.kme == name);
         self.busy.retain(remains);
-        for (_, mut link) in self
-            .links
-            .extract_if(.., |name, _| !remains(name))
-            .collect::<Vec<_>>()
-        {
-            link.lookups
-                .fail_all(cx, &Error::Reconfigured(link.name.clone()));
-            link.streams
-                .fail_all(cx, &Error::Reconfigured(link.name.clone()));
-        }
-        for link in self.links.values_mut() {
-            link.reconfigure(cx, is_same && stays(&link.name));
-        }
-        is_same
-    }
-
-    /// Drops all keys and streams, and what the calls under way will bring. Those who wait get `error`.
-    pub(crate) fn start_over(&mut self, cx: &mut Context<K>, error: &Error) {
-        for flight in &mut self.flights {
-            flight.reload = Some(Reload::StartedOver);
-            (flight.overdue_at, flight.merges_until) = (cx.now, cx.now);
-        }
+        self.links.retain(|peer, _| remains(peer));
         self.links
             .values_mut()
-            .for_each(|link| link.start_over(cx, error));
+            .for_each(|link| link.reconfigure(cx));
+        self.expire(cx);
+    }
+
+    /// Drops the keys and streams of each link for which there is a `reason`, and what its calls
+    /// under way will bring.
+    pub(crate) fn start_over(
+        &mut self,
+        cx: &mut Context<K>,
+        reason: impl Fn(&Name) -> Option<Error>,
+    ) {
+        for (name, link) in &mut self.links {
+            let Some(error) = reason(name) else { continue };
+            for flight in self.flights.iter_mut().filter(|it| it.peer == *name) {
+                (flight.overdue_at, flight.merges_until) = (cx.now, cx.now);
+                let job = flight.job.take_if(|job| !matches!(job, Job::Close(_)));
+                if let Some(Job::Lookups(batch)) = job {
+                    let give_up = |it| link.lookups.give_up(cx, it, error.clone());
+                    batch.into_iter().for_each(give_up);
+                }
+            }
+            link.start_over(cx, &error);
+        }
     }
 
     /// Drops all keys, and has all streams closed.
@@ -359,11 +364,9 @@ impl<K: Key> Kme<K> {
         if self.busy.is_empty() && self.closing.is_empty() {
             return None;
         }
-        let flights = self.flights.iter();
         let links = self.busy.iter().filter_map(|name| self.links.get(name));
-        let times = flights.flat_map(|flight| [flight.merges_until, flight.overdue_at]);
-        let times = times
-            .chain(links.flat_map(|link| link.lookups.due_times().chain(link.streams.due_times())));
+        let times = self.flights.iter().flat_map(Flight::times);
+        let times = times.chain(links.flat_map(Link::due_times));
         let times = times.chain(self.closing.front().map(|closing| closing.due));
         let times = times.chain([self.device.pace.next_send()]);
         times.filter(|time| *time > now).min()
@@ -373,26 +376,5 @@ impl<K: Key> Kme<K> {
     pub(crate) fn backlog(&self) -> usize {
         let queued: usize = self.links.values().map(Link::backlog).sum();
         queued + self.flights.len() + self.closing.len()
-    }
-}
-
-impl Device {
-    fn new(name: Name, config: KmeConfig, block: &mut Block) -> Self {
-        // The back end sends fewer if it must, and then reports the real limits.
-        let most = if config.opens_streams { 1 } else { 128 };
-        Self {
-            name,
-            config,
-            breaker: Breaker::new(block),
-            pace: Pace::default(),
-            batch: BatchLimits {
-                draw: most,
-                collect: most,
-            },
-            upper_case_ids: None,
-            gives_status: false,
-            last_answer: Time::default(),
-            last_silent: Name::default(),
-        }
     }
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 use qkdkem_hybrid::trailer::StoreName;
 use uuid::Uuid;
 
-use super::Rank;
+use super::work::Rank;
 use crate::context::{Context, Supplied, Waiter};
-use crate::kme::Device;
+use crate::device::Device;
 use crate::ledger::{Held, Stream};
 use crate::lookahead::Store;
-use crate::{Error, HandshakeId, Key, KeyId, Name, Record, Time};
+use crate::{Error, HandshakeId, Key, KeyId, Name, Record, Standing, Time};
 
 /// When a missing key is asked for again, counted from the lookup's start. A server then gives up,
 /// unless the ID is that of a spare stream.
@@ -27,14 +27,14 @@ pub(crate) struct Lookup {
     /// The same UUID in the other letter case, while that is worth trying.
     pub(super) other_case: Option<KeyId>,
     pub(super) purpose: Purpose,
+    /// Whether the ID is that of a stream, and that stream once this end has opened it.
+    pub(super) names_stream: bool,
     pub(super) stream: Option<Stream>,
     pub(super) began: Time,
     pub(super) deadline: Time,
     /// How many calls have not found it, and how many of those named no other ID.
     pub(super) misses: u32,
     pub(super) lone_misses: u32,
-    /// The total time spent in pauses between its tries.
-    pub(super) paused: Duration,
     /// The tokens that it has taken from the budget, which it gets back if the key is found.
     pub(super) paid: usize,
     pub(super) is_reported: bool,
@@ -51,13 +51,10 @@ pub(crate) enum Named {
 /// Who wants the key, which decides how much may be spent on finding it.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
-    /// A server, for a hello that anyone could have sent unless it is signed.
-    Hello {
-        handshake: HandshakeId,
-        is_signed: bool,
-        /// Whether the ID is that of a spare stream, which the client may open late.
-        is_spare: bool,
-    },
+    /// A server, for a hello.
+    Hello(HandshakeId, Standing),
+    /// A server, from the spare stream of a hello, which the client may open late.
+    Spare(HandshakeId, Standing),
     /// A client, for the reply to its own hello. In a triple hybrid it can report a missing key.
     Reply {
         handshake: HandshakeId,
@@ -73,6 +70,14 @@ pub(crate) enum Purpose {
 }
 
 impl Purpose {
+    /// At a server, the standing of the hello that has named the key.
+    pub(crate) fn standing(self) -> Option<Standing> {
+        match self {
+            Self::Hello(_, standing) | Self::Spare(_, standing) => Some(standing),
+            _ => None,
+        }
+    }
+
     pub(super) fn rank(self) -> Rank {
         match self {
             Self::Ahead(_) | Self::Expanded { is_awaited: false } => Rank::Ahead,
@@ -90,7 +95,8 @@ impl Purpose {
     ) {
         let peer = peer.clone();
         match self {
-            Self::Hello { handshake, .. }
+            Self::Hello(handshake, _)
+            | Self::Spare(handshake, _)
             | Self::Reply { handshake, .. }
             | Self::OwnStream(handshake) => cx.resolve(handshake, key.map(Supplied::Key)),
             Self::Expanded { .. } => cx.resolve(Waiter::Expanded(peer, id), key.map(Supplied::Key)),
@@ -107,34 +113,17 @@ impl Purpose {
 }
 
 impl Lookup {
-    pub(crate) fn new(
-        named: Named,
-        purpose: Purpose,
-        device: &Device,
-        times: (Time, Time),
-    ) -> Self {
-        let (id, other_case) = match named {
-            Named::Spelled(id) => (id, None),
-            Named::Uuid(uuid) => {
-                let (lower, upper): (KeyId, KeyId) =
-                    (uuid.to_string().into(), format!("{uuid:X}").into());
-                match device.upper_case_ids {
-                    _ if device.config.opens_streams || lower == upper => (lower, None),
-                    Some(true) => (upper, Some(lower)),
-                    _ => (lower, Some(upper)),
-                }
-            }
-        };
+    pub(crate) fn new(id: KeyId, purpose: Purpose, times: (Time, Time)) -> Self {
         Self {
             id,
-            other_case,
+            other_case: None,
             purpose,
+            names_stream: false,
             stream: None,
             began: times.0,
             deadline: times.1,
             misses: 0,
             lone_misses: 0,
-            paused: Duration::ZERO,
             paid: 0,
             is_reported: false,
         }
@@ -150,7 +139,7 @@ impl Lookup {
     }
 
     pub(crate) fn is_from_hello(&self) -> bool {
-        matches!(self.purpose, Purpose::Hello { .. })
+        self.purpose.standing().is_some()
     }
 
     pub(crate) fn reads_own_stream(&self) -> bool {
@@ -159,7 +148,7 @@ impl Lookup {
 
     pub(super) fn rank(&self) -> Rank {
         match self.purpose {
-            Purpose::Ahead(_) if self.misses > 0 && !self.is_reported => Rank::Spare,
+            Purpose::Ahead(_) if self.misses > 0 && !self.is_reported => Rank::Last,
             purpose => purpose.rank(),
         }
     }
@@ -168,11 +157,11 @@ impl Lookup {
     /// do not: there is at most one for each hello, and forged replies must not use up the budget
     /// that real ones need.
     pub(super) fn is_charged(&self) -> bool {
-        self.is_from_hello() || self.rank() == Rank::Spare
+        self.is_anonymous() || self.rank() == Rank::Last
     }
 
     pub(super) fn is_anonymous(&self) -> bool {
-        matches!(self.purpose, Purpose::Hello { is_signed, .. } if !is_signed)
+        self.purpose.standing() == Some(Standing::Anonymous)
     }
 
     /// When to ask again for an ID that was not found in a call that named no other.
@@ -188,13 +177,7 @@ impl Lookup {
         let mut early = RETRIES.iter().map(|delay| self.began + *delay);
         let pause = ((now - self.began) / 2).min(MAX_PAUSE);
         let due = early.find(|due| *due > now);
-        let goes_on = !matches!(
-            self.purpose,
-            Purpose::Hello {
-                is_spare: false,
-                ..
-            }
-        );
+        let goes_on = !matches!(self.purpose, Purpose::Hello(..));
         let due = due.or(goes_on.then_some(now + pause))?;
         // Leave time for the last try to end, so that the error is "not found" and not a timeout.
         let spare =

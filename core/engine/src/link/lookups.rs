@@ -8,15 +8,19 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::lookup::{Lookup, Purpose, RETRIES};
-use super::{Delivered, Ended, Rank};
-use crate::budget::{Bucket, Reputation};
+use super::work::{Delivered, Ended, Place, Rank};
+use crate::budget::Bucket;
 use crate::context::{Context, Supplied};
-use crate::kme::Device;
+use crate::device::Device;
 use crate::ledger::Held;
 use crate::loss::push_bounded;
 use crate::shared::Block;
+use crate::waits::Waits;
 use crate::{Cause, Config, Delivery, Error, Failure, Key, KeyId, Name, Request, Time};
 
+/// An unknown ID counts from this long after its hello at the latest, so that a long timeout does
+/// not prolong the refusals.
+const LATEST_CHARGE: Duration = Duration::from_secs(2);
 /// How many unknown IDs a server tells the peer of.
 const MAX_UNKNOWN: usize = 4;
 
@@ -29,7 +33,7 @@ pub(crate) struct Lookups {
     /// Batches that must not be merged with others, and when each is due.
     later: Vec<(Time, Vec<Lookup>)>,
     budget: Bucket,
-    reputation: Reputation,
+    pub(crate) waits: Waits,
     /// How long keys have lately taken to reach this KME, if they were late.
     lateness: Duration,
     /// The last IDs in hellos that the KME did not have, and when.
@@ -37,14 +41,14 @@ pub(crate) struct Lookups {
 }
 
 impl Lookups {
-    pub(super) fn new(block: &mut Block, config: &Config, peer: &Name) -> Self {
+    pub(super) fn new(block: &mut Block, config: &Config, peer: &Name, waits: Waits) -> Self {
         Self {
             peer: peer.clone(),
             waiting: VecDeque::new(),
             ahead: VecDeque::new(),
             later: Vec::new(),
             budget: Bucket::new(block.word(), Some(config.lookup_budget)),
-            reputation: Reputation::new(block),
+            waits,
             lateness: Duration::ZERO,
             unknown: VecDeque::new(),
         }
@@ -57,10 +61,6 @@ impl Lookups {
     pub(crate) fn len(&self) -> usize {
         let later: usize = self.later.iter().map(|(_, batch)| batch.len()).sum();
         self.waiting.len() + self.ahead.len() + later
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.ahead.is_empty() && self.later.is_empty()
     }
 
     pub(crate) fn due_times(&self) -> impl Iterator<Item = Time> {
@@ -76,18 +76,25 @@ impl Lookups {
         recent.map(|(id, _)| &**id)
     }
 
-    /// Fails if a budget has no room for this lookup.
-    pub(crate) fn check_budget<K>(&self, cx: &Context<K>, lookup: &Lookup) -> Result<(), Error> {
-        if lookup.is_from_hello() && self.budget.available(cx.now) == 0 {
+    /// Queues a lookup. It fails if its handshake is not to wait for it.
+    pub(crate) fn add(&mut self, mut lookup: Lookup) -> Result<(), Error> {
+        let now = lookup.began;
+        if lookup.is_anonymous() && self.budget.available(now) == 0 {
             return Err(Error::LookupBudget(self.peer.clone()));
         }
-        if lookup.is_anonymous() && !cx.unknown_ids.may_look_up(&self.reputation, cx.now) {
-            return Err(Error::LookupsPaused(self.peer.clone()));
+        if !lookup.is_anonymous() || self.waits.admit_lookup(now) {
+            self.push(lookup);
+            return Ok(());
         }
-        Ok(())
+        // Finding the key would end the refusals. A stream is of no use: its client now closes it.
+        if !lookup.names_stream && self.budget.spare(now) > 0 {
+            lookup.paid = self.budget.take(1, now);
+            self.push(lookup);
+        }
+        Err(Error::LookupsPaused(self.peer.clone()))
     }
 
-    pub(crate) fn push(&mut self, lookup: Lookup) {
+    fn push(&mut self, lookup: Lookup) {
         let due = lookup.began + self.lateness;
         match (lookup.rank(), self.later.last_mut()) {
             (Rank::Waiting, _) => self.waiting.push_back(lookup),
@@ -104,7 +111,7 @@ impl Lookups {
         limit: usize,
         merges: bool,
         now: Time,
-    ) -> Option<((Rank, Time), Option<usize>)> {
+    ) -> Option<(Place, Option<usize>)> {
         let is_ready = !merges || self.waiting.len() + self.ahead.len() >= limit;
         let first = self
             .waiting
@@ -143,7 +150,7 @@ impl Lookups {
         let id = batch[0].id.clone();
         let request = match batch[0].stream {
             Some(_) => Request::Read(id),
-            None if device.config.opens_streams => Request::Join(id),
+            None if batch[0].names_stream => Request::Join(id),
             None => Request::Collect(batch.iter().map(|it| it.id.clone()).collect()),
         };
         (request, batch)
@@ -157,11 +164,7 @@ impl Lookups {
         self.fail_if(cx, &error, is_late);
     }
 
-    pub(crate) fn fail_all<K: Key>(&mut self, cx: &mut Context<K>, error: &Error) {
-        self.fail_if(cx, error, |_| true);
-    }
-
-    fn fail_if<K: Key>(
+    pub(crate) fn fail_if<K: Key>(
         &mut self,
         cx: &mut Context<K>,
         error: &Error,
@@ -232,8 +235,9 @@ impl Lookups {
             && failure.delivery == Delivery::Answered;
         // A KME may hold the join of an invented stream until we stop waiting.
         let is_held = failure.cause == Cause::Timeout
-            && device.config.opens_streams
-            && batch.iter().all(|it| it.stream.is_none());
+            && batch
+                .iter()
+                .all(|it| it.names_stream && it.stream.is_none());
         let is_missing = failure.cause == Cause::NotFound;
         let error = Error::Kme(failure);
         if is_refusal || is_held {
@@ -263,13 +267,8 @@ impl Lookups {
                 self.give_up(cx, lookup, error.clone());
                 continue;
             }
-            let may_pause =
-                !lookup.is_anonymous() || cx.unknown_ids.may_retry(&self.reputation, cx.now);
             match lookup.next_try(device, cx.now) {
-                Some(due) if may_pause || due == cx.now => {
-                    lookup.paused += due - cx.now;
-                    self.try_later(due, vec![lookup]);
-                }
+                Some(due) => self.try_later(due, vec![lookup]),
                 _ => {
                     if lookup.is_reported {
                         cx.reports.lookup_ended(&lookup.id, true);
@@ -307,25 +306,23 @@ impl Lookups {
 
     fn found<K: Key>(&mut self, cx: &mut Context<K>, lookup: Lookup, key: Result<Held<K>, Error>) {
         self.budget.refund(lookup.paid);
-        if lookup.is_from_hello() && key.is_ok() {
-            self.reputation.key_found(cx.now);
+        if lookup.is_anonymous() && key.is_ok() {
+            self.waits.id_found();
         }
         self.end(cx, lookup, key);
     }
 
-    fn give_up<K: Key>(&mut self, cx: &mut Context<K>, lookup: Lookup, error: Error) {
-        if lookup.is_from_hello() && lookup.misses > 0 {
+    pub(crate) fn give_up<K: Key>(&mut self, cx: &mut Context<K>, lookup: Lookup, error: Error) {
+        let is_missing = matches!(&error, Error::Kme(it) if it.cause == Cause::NotFound);
+        if lookup.is_from_hello() && is_missing {
+            push_bounded(&mut self.unknown, (lookup.id.clone(), cx.now), MAX_UNKNOWN);
+        }
+        if lookup.is_anonymous() && lookup.misses > 0 {
             // Some KMEs open a stream under any ID, which then has to be closed too.
             let stream_calls = if lookup.stream.is_some() { 2 } else { 0 };
             self.budget.charge(stream_calls, cx.now);
-            if matches!(&error, Error::Kme(failure) if failure.cause == Cause::NotFound) {
-                push_bounded(&mut self.unknown, (lookup.id.clone(), cx.now), MAX_UNKNOWN);
-            }
-        }
-        if lookup.is_anonymous() && lookup.misses > 0 {
-            let calls = (cx.now - lookup.began).saturating_sub(lookup.paused);
-            cx.unknown_ids
-                .charge(&self.reputation, calls, lookup.paused, cx.now);
+            self.waits
+                .id_unknown(cx.now.min(lookup.began + LATEST_CHARGE));
         }
         self.end(cx, lookup, Err(error));
     }
@@ -335,15 +332,9 @@ impl Lookups {
             cx.reports.lookup_ended(&lookup.id, false);
         }
         match (lookup.purpose, lookup.stream, key) {
-            (
-                Purpose::Hello {
-                    handshake,
-                    is_spare: true,
-                    ..
-                },
-                Some(stream),
-                Ok(key),
-            ) => cx.resolve(handshake, Ok(Supplied::FirstKey(key, stream))),
+            (Purpose::Spare(handshake, _), Some(stream), Ok(key)) => {
+                cx.resolve(handshake, Ok(Supplied::FirstKey(key, stream)))
+            }
             (purpose, _, key) => purpose.deliver(cx, &self.peer, lookup.id, key),
         }
     }

@@ -11,10 +11,11 @@ use std::time::Duration;
 use qkdkem_hybrid::trailer::Position;
 use uuid::Uuid;
 
-use super::{Delivered, Ended, Purpose, Rank};
+use super::lookup::Purpose;
+use super::work::{Delivered, Ended, Place, Rank};
 use crate::context::Context;
 use crate::ledger::{Held, Stream, expire_old};
-use crate::{Cause, Delivery, Error, Key, KeyId, KmeConfig, Name, Origin, Request, Time};
+use crate::{Cause, Delivery, Error, Key, KeyId, Name, Origin, Request, Time};
 
 /// The most streams that the peer draws from.
 const MAX_COLLECTING: usize = 8;
@@ -90,10 +91,10 @@ pub fn position_of(id: &str) -> Option<Position> {
 }
 
 impl<K: Key> Streams<K> {
-    pub(super) fn new(peer: &Name, kme: &KmeConfig) -> Self {
+    pub(super) fn new(peer: &Name, ttl: Duration) -> Self {
         Self {
             peer: peer.clone(),
-            lifetime: kme.kept_stream_ttl.unwrap_or_default() / 2,
+            lifetime: ttl / 2,
             cursors: BTreeMap::new(),
         }
     }
@@ -148,17 +149,13 @@ impl<K: Key> Streams<K> {
     }
 
     /// Where this end has got to in the streams that the peer draws from, and when it used each.
-    pub(crate) fn positions(&self) -> impl Iterator<Item = (Time, Position)> {
-        let cursors = self.cursors.iter();
-        let collecting = cursors.filter(|(_, it)| matches!(it.role, Role::Collecting));
-        collecting.map(|(id, it)| {
-            (
-                it.last_used,
-                Position {
-                    stream: id.into_bytes(),
-                    index: it.next,
-                },
-            )
+    /// Those that might end before a reply has come are left out.
+    pub(crate) fn positions(&self, now: Time) -> impl Iterator<Item = (Time, Position)> {
+        self.cursors.iter().filter_map(move |(id, it)| {
+            let (stream, index) = (id.into_bytes(), it.next);
+            let is_listed =
+                matches!(it.role, Role::Collecting) && now - it.made < self.lifetime * 5 / 4;
+            is_listed.then_some((it.last_used, Position { stream, index }))
         })
     }
 
@@ -267,7 +264,7 @@ impl<K: Key> Streams<K> {
     }
 
     /// The most urgent call that could be made now, beside a draw.
-    pub(crate) fn next(&mut self, now: Time) -> Option<((Rank, Time), Uuid)> {
+    pub(crate) fn next(&mut self, now: Time) -> Option<(Place, Uuid)> {
         self.cursors.retain(|_, it| match &it.role {
             Role::Spare(hello) => hello.strong_count() > 0 || !it.wanted.is_empty(),
             _ => true,
@@ -290,19 +287,25 @@ impl<K: Key> Streams<K> {
         found.map(|(id, _)| *id)
     }
 
-    /// Marks a stream's next call as under way. Returns it, and whether its key is drawn or
-    /// collected.
-    pub(crate) fn take(&mut self, id: Uuid) -> Option<(Request, Origin)> {
-        let cursor = self.cursors.get_mut(&id)?;
-        cursor.due = None;
-        let request = match cursor.stream {
+    /// A stream's next call.
+    pub(crate) fn request(&self, id: Uuid) -> Option<Request> {
+        let cursor = self.cursors.get(&id)?;
+        Some(match cursor.stream {
             Some(_) => Request::Read(key_id(id, cursor.next)),
             None => Request::Join(key_id(id, 0)),
-        };
-        Some(match cursor.role {
-            Role::Collecting => (request, Origin::Collected),
-            _ => (request, Origin::Drawn),
         })
+    }
+
+    /// Whether a stream's keys count as drawn or collected.
+    pub(crate) fn origin(&self, id: Uuid) -> Origin {
+        match self.cursors.get(&id).map(|it| &it.role) {
+            Some(Role::Collecting) => Origin::Collected,
+            _ => Origin::Drawn,
+        }
+    }
+
+    pub(crate) fn call_sent(&mut self, id: Uuid) {
+        self.cursors.entry(id).and_modify(|it| it.due = None);
     }
 
     /// Moves on after a draw. Those who waited for a stream that has failed are not failed with it,
@@ -374,21 +377,13 @@ impl<K: Key> Streams<K> {
     }
 
     /// Ends the streams that are near their time to live, and drops old keys.
-    pub(super) fn expire(&mut self, cx: &mut Context<K>) {
-        let (max_age, now) = (cx.config.kme_of(&self.peer).max_held_age, cx.now);
+    pub(crate) fn expire(&mut self, cx: &mut Context<K>) {
+        let (max_age, now) = (cx.config.kme_of(&self.peer).longest_age(), cx.now);
         self.cursors
             .values_mut()
             .for_each(|it| expire_old(&mut it.passed, max_age, now));
         let (error, lifetime) = (Error::StreamGone(self.peer.clone()), self.lifetime);
         self.end_if(cx, &error, |_, it| now - it.made >= lifetime * 3 / 2);
-    }
-
-    pub(super) fn reconfigure(&mut self, cx: &mut Context<K>, has_same_kme: bool) {
-        let ttl = cx.config.kme_of(&self.peer).kept_stream_ttl;
-        let lifetime = ttl.unwrap_or_default() / 2;
-        if std::mem::replace(&mut self.lifetime, lifetime) != lifetime || !has_same_kme {
-            self.end_all(cx, &Error::Reconfigured(self.peer.clone()));
-        }
     }
 
     pub(super) fn end_all(&mut self, cx: &mut Context<K>, error: &Error) {

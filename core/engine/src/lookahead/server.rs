@@ -8,62 +8,62 @@ use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, Offer};
 
 use crate::ledger::Held;
-use crate::{Key, KeyId, Time};
+use crate::{Key, KeyId, Standing, Time};
 
 pub(crate) struct Server<K> {
-    /// The keys announced to hellos that proved a key, and to those that anyone could have sent.
-    proven: BTreeMap<KeyId, Held<K>>,
-    unproven: BTreeMap<KeyId, Held<K>>,
-}
-
-impl<K> Default for Server<K> {
-    fn default() -> Self {
-        Self {
-            proven: BTreeMap::new(),
-            unproven: BTreeMap::new(),
-        }
-    }
+    /// The keys announced to signed or proved hellos, and to those that anyone could have sent.
+    known: BTreeMap<KeyId, Held<K>>,
+    anonymous: BTreeMap<KeyId, Held<K>>,
 }
 
 impl<K: Key> Server<K> {
-    pub(crate) fn len(&self) -> usize {
-        self.proven.len() + self.unproven.len()
-    }
-
-    /// How many keys a hello may be given, out of the peer's `limit`. Those that proved a key share
-    /// half of it, and those that anyone could have sent a third.
-    pub(crate) fn allowance(&self, limit: usize, is_proven: bool) -> usize {
-        match is_proven {
-            true => MAX_ANNOUNCED.min(limit.div_ceil(2).saturating_sub(self.proven.len())),
-            false => usize::from(self.unproven.len() < limit.div_ceil(3)),
+    pub(crate) fn new() -> Self {
+        Self {
+            known: BTreeMap::new(),
+            anonymous: BTreeMap::new(),
         }
-        .min(limit.saturating_sub(self.len()))
     }
 
-    /// Drops the oldest key of this kind if it is older than `age`, and says whether it was. Its client
-    /// may have gone, and must not keep others out for as long as keys are held.
-    pub(crate) fn drop_older(&mut self, age: Duration, is_proven: bool, now: Time) -> bool {
-        let keys = if is_proven {
-            &mut self.proven
-        } else {
-            &mut self.unproven
+    pub(crate) fn len(&self) -> usize {
+        self.known.len() + self.anonymous.len()
+    }
+
+    pub(crate) fn for_known(&self) -> usize {
+        self.known.len()
+    }
+
+    /// Says how many of the `wanted` keys a hello may be given. Of the peer's `limit`, known hellos
+    /// share half, and anonymous ones a third. Keys older than `abandoned` make way, since their
+    /// client may have gone.
+    pub(crate) fn make_room(
+        &mut self,
+        wanted: usize,
+        standing: Standing,
+        limit: usize,
+        (abandoned, now): (Duration, Time),
+    ) -> usize {
+        let (wanted, share, others) = match standing.is_known() {
+            true => (
+                wanted.min(MAX_ANNOUNCED),
+                limit.div_ceil(2),
+                self.anonymous.len(),
+            ),
+            false => (1, limit.div_ceil(3), self.known.len()),
         };
-        let oldest = keys
-            .values()
-            .max_by_key(|key| key.age(now))
-            .filter(|key| key.age(now) > age);
-        let id = oldest.map(|key| key.id().clone());
-        id.and_then(|id| keys.remove(&id))
-            .map(Held::expire)
-            .is_some()
+        let (keys, share) = (self.of(standing), share.min(limit.saturating_sub(others)));
+        while keys.len() + wanted > share
+            && let Some(oldest) = keys.values().max_by_key(|key| key.age(now))
+            && oldest.age(now) > abandoned
+            && let Some(key) = keys.remove(&oldest.id().clone())
+        {
+            key.expire();
+        }
+        wanted.min(share.saturating_sub(keys.len()))
     }
 
     /// If a faulty KME has used the ID before, the older key is lost.
-    pub(crate) fn set_aside(&mut self, key: Held<K>, is_proven: bool) {
-        match is_proven {
-            true => self.proven.insert(key.id().clone(), key),
-            false => self.unproven.insert(key.id().clone(), key),
-        };
+    pub(crate) fn set_aside(&mut self, key: Held<K>, standing: Standing) {
+        self.of(standing).insert(key.id().clone(), key);
     }
 
     /// The offered key, if it is still here and the client has proved that it holds it too. A wrong
@@ -86,11 +86,18 @@ impl<K: Key> Server<K> {
     /// Drops keys until at most `limit` are left.
     pub(crate) fn truncate(&mut self, limit: usize) {
         for _ in limit..self.len() {
-            self.unproven.pop_last().or_else(|| self.proven.pop_last());
+            self.anonymous.pop_last().or_else(|| self.known.pop_last());
+        }
+    }
+
+    fn of(&mut self, standing: Standing) -> &mut BTreeMap<KeyId, Held<K>> {
+        match standing.is_known() {
+            true => &mut self.known,
+            false => &mut self.anonymous,
         }
     }
 
     fn both(&mut self) -> [&mut BTreeMap<KeyId, Held<K>>; 2] {
-        [&mut self.proven, &mut self.unproven]
+        [&mut self.known, &mut self.anonymous]
     }
 }

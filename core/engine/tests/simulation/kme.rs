@@ -29,6 +29,7 @@ pub(crate) struct Kme {
 pub(crate) struct Counts {
     pub(crate) calls: usize,
     pub(crate) statuses: usize,
+    while_half_hung: usize,
     pub(crate) drawn: usize,
     pub(crate) collected: usize,
     pub(crate) turned_away: usize,
@@ -51,6 +52,8 @@ pub(crate) enum Fault {
     Hangs,
     HangsOnKeys,
     HangsFor(Name),
+    /// One in so many calls for the keys of this peer hangs.
+    HangsEvery(Name, usize),
     UnavailableFor(Name),
     BadGateway,
     Empty,
@@ -107,6 +110,12 @@ impl Kme {
             Some(Fault::Hangs) => return hang(),
             Some(Fault::HangsOnKeys) if !is_status => return hang(),
             Some(Fault::HangsFor(peer)) if *peer == call.peer => return hang(),
+            Some(Fault::HangsEvery(peer, count)) if *peer == call.peer && !is_status => {
+                self.counts.while_half_hung += 1;
+                if self.counts.while_half_hung.is_multiple_of(*count) {
+                    return hang();
+                }
+            }
             _ => {}
         }
 
@@ -149,6 +158,8 @@ pub(crate) struct Network {
     /// Whether an end can open a stream under an ID of its own choice.
     pub(crate) takes_any_stream_id: bool,
     streams: BTreeMap<Uuid, Stream>,
+    /// The keys and the streams that a KME has lost through a fault.
+    lost: BTreeSet<Uuid>,
     /// How many keys have been made.
     pub(crate) made: u64,
 }
@@ -178,15 +189,38 @@ impl Network {
             waiting: BTreeMap::new(),
             takes_any_stream_id: false,
             streams: BTreeMap::new(),
+            lost: BTreeSet::new(),
             made: 0,
         }
     }
 
     /// The KME at `site` forgets the keys that it could hand out.
     pub(crate) fn forget(&mut self, site: &str) {
-        self.waiting.retain(|_, key| *key.to != *site);
-        self.streams
-            .retain(|_, stream| !stream.ends.contains_key(site));
+        let keys = self.waiting.extract_if(.., |_, key| *key.to == *site);
+        self.lost.extend(keys.map(|(id, _)| stream_of(&id).0));
+        let streams = self
+            .streams
+            .extract_if(.., |_, it| it.ends.contains_key(site));
+        self.lost.extend(streams.map(|(id, _)| id));
+    }
+
+    /// The KME at `site` forgets for good the keys that were drawn more than `age` ago.
+    pub(crate) fn forget_older(&mut self, site: &str, age: Duration, now: Time) {
+        let keys = self
+            .waiting
+            .extract_if(.., |_, key| *key.to == *site && now - key.since >= age);
+        self.lost.extend(keys.map(|(id, _)| stream_of(&id).0));
+    }
+
+    /// The reply with these keys never arrives.
+    pub(crate) fn lose_collected(&mut self, call: &Call, result: &Result<Answer<u64>, Failure>) {
+        if let (Request::Collect(_), Ok(Answer::Keys(keys))) = (&call.request, result) {
+            self.lost.extend(keys.iter().map(|(id, _)| stream_of(id).0));
+        }
+    }
+
+    pub(crate) fn has_lost(&self, id: &str) -> bool {
+        self.lost.contains(&stream_of(id).0)
     }
 
     pub(crate) fn open_ends(&self) -> usize {

@@ -1,7 +1,7 @@
 //! The engine's main test: several engines and model KMEs on a made-up clock.
 //!
-//! A seed decides everything, and a failure prints it. `SIMULATION_SEED` runs that one alone, and
-//! `SIMULATION_SCALE` multiplies the number of seeds.
+//! A seed decides everything, and a failure prints it. `SIMULATION_SEED` runs that one alone and
+//! prints its calls, and `SIMULATION_SCALE` multiplies the number of seeds.
 
 mod checks;
 mod expansion;
@@ -14,39 +14,49 @@ mod only_peers;
 mod outages;
 mod random;
 mod rare;
+mod recovery;
 mod settings;
 mod strangers;
 mod streams;
 mod traffic;
 mod world;
 
-use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::time::Duration;
+use std::{env, thread};
 
 use crate::world::World;
 
-/// Runs a scenario with `count` seeds, each in a new world.
+/// A scenario stops after this many of its seeds have failed.
+const MAX_FAILED: usize = 10;
+
+/// Runs a scenario with `count` seeds, each in a new world. Scaled up, it uses all cores.
 #[track_caller]
-fn for_seeds(count: u64, scenario: impl Fn(&mut World)) {
+fn for_seeds(count: u64, scenario: impl Fn(&mut World) + Sync) {
     let number = |name| env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
-    let seeds = match number("SIMULATION_SEED") {
-        Some(seed) => seed..seed + 1,
-        None => 0..count * number("SIMULATION_SCALE").unwrap_or(1),
-    };
-    for seed in seeds {
-        let mut world = World::new(seed);
-        let run = AssertUnwindSafe(|| {
-            scenario(&mut world);
-            world.wind_down();
-        });
-        if catch_unwind(run).is_err() {
-            panic!(
-                "failed at {:?}; repeat it with SIMULATION_SEED={seed}",
-                world.elapsed()
-            );
+    let scale = number("SIMULATION_SCALE");
+    let seeds = number("SIMULATION_SEED").map_or(0..count * scale.unwrap_or(1), |it| it..it + 1);
+    let (seeds, failed) = (Mutex::new(seeds), Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next();
+    let work = || {
+        while let Some(seed) = next().filter(|_| failed.lock().unwrap().len() < MAX_FAILED) {
+            let mut world = World::new(seed);
+            let run = AssertUnwindSafe(|| {
+                scenario(&mut world);
+                world.wind_down();
+            });
+            if catch_unwind(run).is_err() {
+                let note = format!("SIMULATION_SEED={seed} fails at {:?}", world.elapsed());
+                eprintln!("{note}");
+                failed.lock().unwrap().push(note);
+            }
         }
-    }
+    };
+    let threads = scale.map_or(1, |_| thread::available_parallelism().unwrap().get());
+    thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
+    let failed = failed.into_inner().unwrap();
+    assert!(failed.is_empty(), "{}", failed.join("\n"));
 }
 
 const fn ms(count: u64) -> Duration {

@@ -1,5 +1,7 @@
 //! Random sites, traffic and trouble. The world checks the engines after every step.
 
+use std::time::Duration;
+
 use qkdkem_engine::{Cause, Flow};
 use qkdkem_hybrid::expansion::Limits;
 
@@ -23,22 +25,26 @@ const CAROL: usize = 2;
 fn nothing_breaks_and_service_returns() {
     for_seeds(2000, |world| {
         build(world);
-        for _ in 0..world.rng.usize(1..12) {
-            let start = ms(world.rng.u64(..20_000));
-            world.after(start, traffic);
-            let start = ms(world.rng.u64(..20_000));
-            world.after(start, trouble);
+        let mut last = secs(0);
+        for _ in 0..world.rng.usize(1..10) {
+            for begin in [traffic, trouble] {
+                let (start, time) = (ms(world.rng.u64(..12_000)), ms(world.rng.u64(..8000)));
+                world.after(start, move |world| begin(world, time));
+                last = last.max(start + time);
+            }
         }
-        world.run_for(secs(30));
+        world.run_for(last);
         for site in &mut world.sites {
+            (world.network).forget_older(&site.name, site.kme.lifetime, world.now);
             (site.kme.fault, site.kme.lateness, site.kme.lifetime) = (None, ms(0), secs(600));
+            if world.is_traced {
+                println!(
+                    "{last:?} {} {:?} {:?} {:?}",
+                    site.name, site.settings, site.kme.latency, site.kme.limit
+                );
+            }
         }
-        // A pool that the other KME has lost may last until its keys are too old.
-        world.run_for(secs(60));
-        for ends in [(ALICE, BOB), (CAROL, BOB), (BOB, ALICE)] {
-            world.results(ends.0);
-            world.expect_service(ends, triple(), secs(0));
-        }
+        world.expect_recovery(&[(ALICE, BOB), (CAROL, BOB), (BOB, ALICE)]);
     });
 }
 
@@ -80,6 +86,7 @@ fn build(world: &mut World) {
         if rng.u8(..3) == 0 {
             settings = settings.with_workers(rng.usize(1..5));
         }
+        settings.blocking_workers = (rng.u8(..4) == 0).then(|| rng.usize(2..5));
         let cause = rng
             .choice([Cause::RateLimited, Cause::Unavailable])
             .unwrap();
@@ -107,31 +114,33 @@ fn vary(world: &mut World, settings: &mut Settings) {
     } else {
         Flow::Server
     };
-    settings.timeout = secs(rng.u64(2..5));
-    settings.max_key_age = secs(rng.choice([2, 10, 60]).unwrap());
-    settings.max_held_age = settings.max_key_age.max(secs(rng.choice([0, 60]).unwrap()));
-    settings.max_keys = rng.choice([0, 5, 2048, 2048]).unwrap();
-    // A reserve that expires quickly would use up a poor link.
-    let has_reserve = settings.max_keys > 0 && settings.max_key_age > secs(10) && rng.bool();
-    settings.min_keys = if has_reserve { 3 } else { 0 };
+    settings.timeout = secs(rng.choice([2, 2, 3, 4]).unwrap());
+    settings.max_key_age = ms(rng.choice([1, 200, 2000, 10_000, 60_000]).unwrap());
+    settings.max_held_age = ms(rng.choice([1, 200, 2000, 10_000, 60_000]).unwrap());
+    settings.max_keys = rng.choice([0, 1, 5, 2048, 65_536]).unwrap();
+    settings.min_keys = rng.choice([0, 0, 3, 30]).unwrap().min(settings.max_keys);
+    // The settings file refuses keys that would expire before they are replaced.
+    if settings.max_key_age < secs(1) {
+        settings.min_keys = 0;
+    }
     settings.lookahead = rng.u8(..5) > 0;
     settings.budget = rng
         .choice([None, Some(rate(4.0, 20)), Some(rate(50.0, 10))])
         .unwrap();
 }
 
-fn traffic(world: &mut World) {
+fn traffic(world: &mut World, time: Duration) {
     let rng = &mut world.rng;
     let ends = rng
         .choice([(ALICE, BOB), (CAROL, BOB), (BOB, ALICE), (BOB, CAROL)])
         .unwrap();
     let group = if rng.u8(..4) == 0 { paper() } else { triple() };
     let (per_second, millis) = rng
-        .choice([(1.0, 8000), (10.0, 8000), (60.0, 2000), (2000.0, 50)])
+        .choice([(1.0, 8000), (10.0, 8000), (60.0, 1000), (2000.0, 25)])
         .unwrap();
     let (client, server) = (SITES[ends.0].0, SITES[ends.1].0);
     let kind = rng.u8(..14);
-    world.repeat(per_second, ms(millis), move |world| match kind {
+    world.repeat(per_second, ms(millis).min(time), move |world| match kind {
         0 => world.stranger(ends.1, client, true),
         1 => world.stranger(ends.1, client, false),
         2 => world.false_server(ends.0, server, group),
@@ -145,7 +154,7 @@ fn traffic(world: &mut World) {
     });
 }
 
-fn trouble(world: &mut World) {
+fn trouble(world: &mut World, time: Duration) {
     let site = world.rng.usize(..SITES.len());
     let (name, peer) = (SITES[site].0, SITES[site].1[0]);
     let faults = [
@@ -154,6 +163,7 @@ fn trouble(world: &mut World) {
         Fault::HangsOnKeys,
         Fault::HangsFor(peer.into()),
         Fault::UnavailableFor(peer.into()),
+        Fault::HangsEvery(peer.into(), world.rng.usize(2..6)),
         Fault::BadGateway,
         Fault::Empty,
         Fault::LosesReplies,
@@ -174,15 +184,17 @@ fn trouble(world: &mut World) {
         }
         6 if site == BOB && world.sites[BOB].settings.is_agent => {
             world.reload(BOB, |it| it.peers.truncate(1));
-            let back = ms(world.rng.u64(..3000));
-            world.after(back, |world| {
+            world.after(time, |world| {
                 world.reload(BOB, |it| it.peers = Settings::new(SITES[BOB].1).peers)
             });
         }
+        7 => {
+            let fault = world.rng.choice(faults).unwrap();
+            world.flap(site, fault, time);
+        }
         _ => {
             world.sites[site].kme.fault = world.rng.choice(faults);
-            let end = ms(world.rng.u64(..8000));
-            world.after(end, move |world| world.sites[site].kme.fault = None);
+            world.after(time, move |world| world.sites[site].kme.fault = None);
         }
     }
 }

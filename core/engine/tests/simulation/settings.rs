@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
-use qkdkem_engine::{Config, Flow, KmeConfig, Name, PeerConfig, Rate, Terms};
+use qkdkem_engine::{Config, Flow, KeyApi, KmeConfig, Name, PeerConfig, Rate, Terms};
 use qkdkem_hybrid::expansion::Limits;
 
 use crate::secs;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) peers: Vec<Name>,
     /// Those of the service that makes its handshakes.
@@ -31,6 +31,11 @@ pub(crate) struct Settings {
     pub(crate) signs: bool,
     pub(crate) admits: bool,
     pub(crate) address: u32,
+    /// What the KME has after each peer's name, and whether the last peer is at another KME.
+    pub(crate) alias: &'static str,
+    pub(crate) has_kme_for_last_peer: bool,
+    /// If its server has so many workers, each serves nobody else while a step waits.
+    pub(crate) blocking_workers: Option<usize>,
     /// How many processes run an engine, and whether the one is an agent.
     pub(crate) workers: usize,
     pub(crate) is_agent: bool,
@@ -57,6 +62,9 @@ impl Settings {
             signs: false,
             admits: false,
             address: 0,
+            alias: "",
+            has_kme_for_last_peer: false,
+            blocking_workers: None,
             workers: 1,
             is_agent: true,
         }
@@ -76,10 +84,11 @@ impl Settings {
             .admits
             .then(|| pair().public_key().as_ref().try_into().unwrap());
         let peers = self.peers.iter().enumerate().map(|(position, name)| {
+            let is_apart = self.has_kme_for_last_peer && position + 1 == self.peers.len();
             let peer = PeerConfig {
                 position,
-                kme: "kme".into(),
-                kme_sae_id: name.clone(),
+                kme: if is_apart { "other" } else { "kme" }.into(),
+                kme_sae_id: format!("{name}{}", self.alias).into(),
                 admission: admission.into_iter().collect(),
                 key_budget: None,
                 is_exempt: self.exempts,
@@ -88,14 +97,20 @@ impl Settings {
         });
         let kme = KmeConfig {
             identities: vec![self.address.to_string()],
-            opens_streams: self.opens_streams,
-            kept_stream_ttl: self.keeps_streams.then_some(self.ttl),
+            api: match (self.opens_streams, self.keeps_streams) {
+                (false, _) => KeyApi::ById,
+                (true, false) => KeyApi::StreamEach,
+                (true, true) => KeyApi::KeptStreams(self.ttl),
+            },
             timeout: self.timeout,
             max_key_age: self.max_key_age,
             max_held_age: self.max_held_age,
             allows_repeats: false,
             is_both_ends: false,
         };
+        let other = self
+            .has_kme_for_last_peer
+            .then(|| ("other".into(), kme.clone()));
         let mut accept_flows = vec![Flow::Client];
         accept_flows.extend((!self.opens_streams || self.keeps_streams).then_some(Flow::Server));
         Config {
@@ -111,7 +126,7 @@ impl Settings {
             admission_key: self.signs.then(pair),
             requires_admission: false,
             admits_paper_groups: false,
-            kmes: [("kme".into(), kme)].into(),
+            kmes: other.into_iter().chain([("kme".into(), kme)]).collect(),
             peers: peers.collect(),
             first_peer: self.peers[0].clone(),
         }

@@ -43,6 +43,19 @@ fn warm_handshakes_do_not_wait_and_waste_few_keys() {
 }
 
 #[test]
+fn thirty_handshakes_leave_at_most_six_keys_over() {
+    for flow in FLOWS {
+        for_seeds(10, |world| {
+            let ends = add_pair(world, flow, |_| {});
+            world.sites.iter_mut().for_each(|it| it.kme.latency = ms(1));
+            world.steady(ends, ms(500), secs(15));
+            assert_eq!(world.results(ends.0).succeeded, 30);
+            assert!(world.network.made <= 36, "{}", world.network.made);
+        });
+    }
+}
+
+#[test]
 fn in_the_client_flow_a_handshake_costs_one_call_at_each_end() {
     for_seeds(20, |world| {
         let ends = add_pair(world, Flow::Client, |_| {});
@@ -96,13 +109,10 @@ fn those_who_guess_an_index_spend_few_keys() {
                 world.guess_index(ends, index);
                 world.run_for(secs(4));
                 let results = world.bursts(ends, 1, secs(2), 3);
-                // In the client flow it can cost the stream, and the spare is then looked up like any ID.
-                let is_paused =
-                    |it: &Error| flow == Flow::Client && matches!(it, Error::LookupsPaused(_));
-                assert!(results.failures.iter().all(is_paused), "{results:?}");
+                assert!(results.failures.is_empty(), "{results:?}");
             }
             assert!(world.network.made < 60 + 10 * 24);
-            world.expect_service(ends, triple(), secs(25));
+            world.expect_service(ends, triple(), secs(0));
         });
     }
 }

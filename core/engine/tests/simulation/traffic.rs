@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use qkdkem_engine::{Error, Flow, HandshakeId, Hello, Terms};
+use qkdkem_engine::{Error, Flow, HandshakeId, Hello, Terms, Time};
 use qkdkem_hybrid::expansion::{Agreement, Limits};
 
 use qkdkem_hybrid::{Group, Layout, ShareDigest, Side, Trailer};
@@ -14,6 +14,8 @@ use crate::world::{StepResult, World};
 use crate::{ms, secs};
 
 const DATE: u64 = 1_800_000_000;
+/// A client hangs up if no worker has taken its connection by then.
+const PATIENCE: Duration = secs(3);
 
 pub(crate) fn triple() -> &'static Group {
     Group::named("qkd_x25519mlkem768").unwrap()
@@ -27,12 +29,27 @@ pub(crate) fn paper() -> &'static Group {
 pub(crate) struct Results {
     pub(crate) succeeded: usize,
     pub(crate) failures: Vec<Error>,
+    /// When the last handshake began that has failed, and the same without those that named a key
+    /// which a KME has lost.
+    pub(crate) last_failed: Time,
+    last_unexcused: Time,
+}
+
+impl Results {
+    fn fail(&mut self, error: Error, began: Time, named_lost_key: bool) {
+        self.failures.push(error);
+        self.last_failed = self.last_failed.max(began);
+        if !named_lost_key {
+            self.last_unexcused = self.last_unexcused.max(began);
+        }
+    }
 }
 
 /// A client's hello, on its way.
 #[derive(Clone)]
 pub(crate) struct Sent {
     site: usize,
+    began: Time,
     process: usize,
     reservation: Option<HandshakeId>,
     group: &'static Group,
@@ -80,6 +97,14 @@ impl World {
         self.results(ends.0)
     }
 
+    /// Begins a handshake after each `gap`, for a while.
+    pub(crate) fn steady(&mut self, ends: (usize, usize), gap: Duration, time: Duration) {
+        for _ in 0..time.as_millis() / gap.as_millis() {
+            self.connect(ends, triple());
+            self.run_for(gap);
+        }
+    }
+
     /// Runs `count` bursts of handshakes, each followed by `pause`, and returns how they went.
     pub(crate) fn bursts(
         &mut self,
@@ -122,11 +147,12 @@ impl World {
             Layout::Paper => ShareDigest([0; 32]),
             Layout::Trailer => self.digest(),
         };
-        let (process, terms) = (self.any_process(site), self.terms(site));
+        let (process, terms, began) = (self.any_process(site), self.terms(site), self.now);
         let then = move |world: &mut Self, result: StepResult| match result {
             Ok((id, done)) => {
                 let sent = Sent {
                     site,
+                    began,
                     process,
                     reservation: done.has_reservation.then_some(id),
                     group,
@@ -135,7 +161,7 @@ impl World {
                 };
                 world.after(ms(1), |world| network(world, sent));
             }
-            Err(error) => world.sites[site].results.failures.push(error),
+            Err(error) => world.sites[site].results.fail(error, began, false),
         };
         self.step(
             process,
@@ -154,7 +180,10 @@ impl World {
                     world.reply(sent, &reply.suffix, reply.key.map(|it| it.bytes))
                 }
                 Err(error) => {
-                    world.sites[sent.site].results.failures.push(error);
+                    let is_lost = world.names_lost_key(&sent.suffix);
+                    world.sites[sent.site]
+                        .results
+                        .fail(error, sent.began, is_lost);
                     world.lose(sent);
                 }
             });
@@ -177,22 +206,51 @@ impl World {
         hello: Hello<'_>,
         then: impl FnOnce(&mut Self, StepResult) + 'static,
     ) {
-        let (process, terms) = (self.any_process(server), self.terms(server));
-        let asked = Trailer::decode(hello.suffix)
-            .ok()
-            .and_then(|it| it.agreement);
-        let limits = self.limits(server, asked.map(|it| it.limits));
-        self.step(
-            process,
-            None,
-            |it, now| it.answer(hello, &terms, DATE, now),
-            move |world, result| {
-                if let Ok((_, done)) = &result {
-                    world.spend(done.key.as_ref().unwrap(), Side::Server, limits);
-                }
-                then(world, result);
-            },
-        );
+        let (group, digest, suffix) = (hello.group, hello.digest, hello.suffix.to_vec());
+        let came = self.now;
+        let then = move |world: &mut Self, result| {
+            world.free_worker(server);
+            then(world, result);
+        };
+        self.with_worker(server, move |world| {
+            if world.now - came >= PATIENCE {
+                return then(world, Err(Error::Timeout(PATIENCE)));
+            }
+            let (process, terms) = (world.any_process(server), world.terms(server));
+            let asked = Trailer::decode(&suffix).ok().and_then(|it| it.agreement);
+            let limits = world.limits(server, asked.map(|it| it.limits));
+            let suffix = &suffix;
+            let hello = Hello {
+                group,
+                digest,
+                suffix,
+            };
+            world.step(
+                process,
+                None,
+                |it, now| it.answer(hello, &terms, DATE, now),
+                move |world, result| {
+                    if let Ok((_, done)) = &result {
+                        world.spend(done.key.as_ref().unwrap(), Side::Server, limits);
+                    }
+                    then(world, result);
+                },
+            );
+        });
+    }
+
+    /// A handshake that needs a worker and no key.
+    pub(crate) fn classical(&mut self, server: usize) {
+        let came = self.now;
+        self.with_worker(server, move |world| {
+            world.sites[server].classical_delays.push(world.now - came);
+            world.free_worker(server);
+        });
+    }
+
+    fn names_lost_key(&self, suffix: &[u8]) -> bool {
+        let named = Trailer::decode(suffix).ok().and_then(|it| it.key_id);
+        named.is_some_and(|id| self.network.has_lost(id))
     }
 
     /// `servers_key` is `None` if the reply is a false server's.
@@ -200,15 +258,18 @@ impl World {
         let (site, reservation, terms) = (sent.site, sent.reservation, self.terms(sent.site));
         let granted = Trailer::decode(reply).ok().and_then(|it| it.grant);
         let limits = self.limits(site, granted.map(|it| it.limits));
+        let (began, suffix) = (sent.began, reply.to_vec());
         let then = move |world: &mut Self, result: StepResult| {
             let result = result.map(|(_, done)| done.key.unwrap());
             if let Ok(key) = &result {
                 world.spend(key, Side::Client, limits);
                 assert_eq!(Some(key.bytes), servers_key, "the ends have different keys");
             }
-            let results = &mut world.sites[site].results;
-            results.succeeded += usize::from(result.is_ok());
-            results.failures.extend(servers_key.and(result.err()));
+            world.sites[site].results.succeeded += usize::from(result.is_ok());
+            if let (Some(_), Err(error)) = (servers_key, result) {
+                let is_lost = world.names_lost_key(&suffix);
+                world.sites[site].results.fail(error, began, is_lost);
+            }
         };
         self.step(
             sent.process,
@@ -379,6 +440,39 @@ impl World {
             results.succeeded > 0 && results.failures.is_empty(),
             "{results:?}"
         );
+    }
+
+    /// All faults have just ended. Of the handshakes that begin 5 s from now or later, only one
+    /// that names a key which a KME has lost may fail.
+    #[track_caller]
+    pub(crate) fn expect_recovery(&mut self, pairs: &[(usize, usize)]) {
+        let back = self.now + secs(5);
+        // The first handshakes may come at once, or only when service should be back.
+        let quiet = self.rng.choice([0, 5]).unwrap();
+        self.run_for(secs(quiet));
+        // A stream can take four calls for one key, and a KME may serve only ten in a second.
+        let round = secs(1 + u64::from(self.sites[0].settings.opens_streams));
+        while self.now < back + secs(8) {
+            for &ends in pairs {
+                self.connect(ends, triple());
+                self.run_for(round / pairs.len() as u32);
+            }
+        }
+        let longest = self.sites.iter().map(|site| site.settings.timeout).max();
+        self.run_for(longest.unwrap() * 2);
+        for (client, _) in pairs {
+            let Results {
+                last_unexcused,
+                failures,
+                ..
+            } = &self.sites[*client].results;
+            let last = failures.last();
+            assert!(
+                *last_unexcused < back,
+                "{client} {:?} late: {last:?}",
+                *last_unexcused - back
+            );
+        }
     }
 
     fn terms(&self, site: usize) -> Terms {

@@ -1,14 +1,14 @@
 //! The clock, the sites, and a driver for each engine.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use fastrand::Rng;
 use qkdkem_engine::{
-    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, Jump,
-    KeyId, Name, Outcome, Output, Request, Shared, Time, Words,
+    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, Health,
+    Jump, KeyId, Name, Outcome, Output, Request, Shared, Time, Words,
 };
 
 use crate::checks::{Budget, Ledger, Spent, Tally, TestKey, Used};
@@ -35,6 +35,8 @@ pub(crate) struct World {
     processes: Vec<Option<Process>>,
     events: BTreeMap<(Time, u64), Event>,
     steps: u64,
+    /// Whether calls and failures are printed, as they are when one seed is run alone.
+    pub(crate) is_traced: bool,
 }
 
 pub(crate) struct Site {
@@ -45,6 +47,11 @@ pub(crate) struct Site {
     /// The handshakes that it has begun as a client.
     pub(crate) results: Results,
     pub(crate) processes: Vec<usize>,
+    /// How many of its blocking workers are busy, and the connections that wait for one.
+    busy_workers: usize,
+    connections: VecDeque<Event>,
+    /// How long classical handshakes have waited for a worker.
+    pub(crate) classical_delays: Vec<Duration>,
     budget: Budget,
     /// How often its settings have changed, and the largest pool that they have allowed.
     reloads: usize,
@@ -72,6 +79,7 @@ impl World {
             processes: Vec::new(),
             events: BTreeMap::new(),
             steps: 0,
+            is_traced: std::env::var_os("SIMULATION_SEED").is_some(),
         }
     }
 
@@ -84,6 +92,9 @@ impl World {
             tally: Tally::default(),
             results: Results::default(),
             processes: Vec::new(),
+            busy_workers: 0,
+            connections: VecDeque::new(),
+            classical_delays: Vec::new(),
             budget: Budget::default(),
             reloads: 0,
         });
@@ -142,14 +153,21 @@ impl World {
             let words: Vec<_> = (0..len).map(|_| AtomicU64::new(0)).collect();
             Ok::<Words, Infallible>(Box::new(words))
         };
-        let Ok(shared) = Shared::new(1, site.settings.peers.len(), 256, [0; 16], allocate);
+        let kmes = 1 + usize::from(site.settings.has_kme_for_last_peer);
+        let Ok(shared) = Shared::new(kmes, site.settings.peers.len(), 256, [0; 16], allocate);
         for _ in 0..site.settings.workers {
             let (site, id) = (&mut self.sites[index], self.processes.len());
+            // Workers do not start together, so their timers do not run in step.
+            let phase = if site.settings.is_agent {
+                0
+            } else {
+                id as u64 * 381_966 % 1_000_000
+            };
             let (config, store) = (site.settings.config(&site.name), (id as u64).to_be_bytes());
             site.processes.push(id);
             self.processes.push(Some(Process {
                 site: index,
-                engine: Engine::new(config, shared.clone(), store, self.now),
+                engine: Engine::new(config, shared.clone(), store, Time(self.now.0 - phase)),
                 ledger: Ledger::default(),
                 waiting: BTreeMap::new(),
                 reserved: BTreeSet::new(),
@@ -184,6 +202,40 @@ impl World {
             let store = self.rng.u64(..).to_be_bytes();
             self.drive(id, |it, now| it.clock_jumped(Jump::Suspended, store, now));
         }
+    }
+
+    /// Has a fault come and go at random for a while.
+    pub(crate) fn flap(&mut self, site: usize, fault: Fault, time: Duration) {
+        let on = ms(self.rng.u64(50..2500)).min(time);
+        let period = on + ms(self.rng.u64(50..2500));
+        self.sites[site].kme.fault = Some(fault.clone());
+        self.after(on, move |world| world.sites[site].kme.fault = None);
+        if let Some(left) = time.checked_sub(period) {
+            self.after(period, move |world| world.flap(site, fault, left));
+        }
+    }
+
+    /// Runs `serve` once one of a server's workers is free. It must [free](Self::free_worker) that again.
+    pub(crate) fn with_worker(&mut self, index: usize, serve: impl FnOnce(&mut Self) + 'static) {
+        let site = &mut self.sites[index];
+        if site.settings.blocking_workers == Some(site.busy_workers) {
+            return site.connections.push_back(Box::new(serve));
+        }
+        site.busy_workers += 1;
+        serve(self);
+    }
+
+    pub(crate) fn free_worker(&mut self, index: usize) {
+        match self.sites[index].connections.pop_front() {
+            Some(serve) => self.at(self.now, serve),
+            None => self.sites[index].busy_workers -= 1,
+        }
+    }
+
+    /// The health of each of an agent's KMEs.
+    pub(crate) fn health(&self, site: usize) -> Vec<Health> {
+        let process = self.processes[self.sites[site].processes[0]].as_ref();
+        process.unwrap().engine.kmes().map(|it| it.1).collect()
     }
 
     /// Lets time pass while no timer runs, and tells no engine.
@@ -299,6 +351,13 @@ impl World {
                     let (deadline, then) =
                         process.waiting.remove(&step).expect("one result a step");
                     assert!(self.now <= deadline, "a step was answered late");
+                    if let (true, Err(error)) = (self.is_traced, &result) {
+                        println!(
+                            "{:.3?} {} {id} fails: {error}",
+                            self.elapsed(),
+                            self.sites[process.site].name
+                        );
+                    }
                     let result = result.map(|done| {
                         process
                             .reserved
@@ -330,7 +389,14 @@ impl World {
             "a step is overdue"
         );
         // This looks at every peer.
-        if site.settings.peers.len() < 100 || self.steps.is_multiple_of(1000) {
+        if self
+            .steps
+            .is_multiple_of(if site.settings.peers.len() < 100 {
+                1
+            } else {
+                1000
+            })
+        {
             let steps = process.waiting.len() + process.reserved.len();
             process
                 .ledger
@@ -364,7 +430,12 @@ impl World {
         };
         site.budget.spend(&call.peer, asked as f64, self.now);
         let paid = (index, site.reloads, asked);
-        let work = site.kme.latency.mul_f64(1.0 + self.rng.f64() / 10.0);
+        // A status takes no random number, so a seed's traffic is the same however often it is read.
+        let jitter = match call.request {
+            Request::Status => 0.5,
+            _ => self.rng.f64(),
+        };
+        let work = site.kme.latency.mul_f64(1.0 + jitter / 10.0);
         match site.kme.receive(&call, work, self.now) {
             Reception::Failed(time, failure) => self.end_call(time, id, paid, call, Err(failure)),
             Reception::Served(time) => {
@@ -375,7 +446,11 @@ impl World {
                 self.at(time, move |world| {
                     let site = &mut world.sites[index];
                     let mut result = world.network.serve(&mut site.kme, &site.name, &call, time);
-                    if site.kme.fault == Some(Fault::LosesReplies) && world.rng.bool() {
+                    let is_lost = site.kme.fault == Some(Fault::LosesReplies) && world.rng.bool();
+                    if is_lost || time > call.deadline {
+                        world.network.lose_collected(&call, &result);
+                    }
+                    if is_lost {
                         result = Err(failure(Delivery::PerhapsServed, Cause::Unreachable));
                     }
                     let is_held = result.as_ref().is_err_and(|it| it.cause == Cause::Timeout);
@@ -425,6 +500,15 @@ impl World {
     ) {
         self.at(time.min(call.deadline + ms(1)), move |world| {
             let site = &mut world.sites[index];
+            if world.is_traced {
+                let result = result.as_ref().map(|_| ()).map_err(|it| it.cause);
+                println!(
+                    "{:.3?} {} {id} {:?} {result:?}",
+                    world.now - START,
+                    site.name,
+                    call.request
+                );
+            }
             let spent = match &result {
                 Ok(Answer::Keys(keys)) => keys.len().min(asked),
                 Err(failure) if failure.delivery != Delivery::PerhapsServed => 0,

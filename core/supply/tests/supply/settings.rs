@@ -397,3 +397,18 @@ fn admission_is_required_and_a_budget_is_a_peers_own_only_if_the_file_says() {
     assert!(own.requires_admission);
     assert_eq!((budget.per_second, budget.burst), (0.5, 3));
 }
+
+#[test]
+fn min_keys_are_refused_if_they_would_expire_within_a_second() {
+    let with_age = |age: &str| {
+        let text = CLEAN.replace("[kme]", &format!("[kme]\nmax_key_age = '{age}'"));
+        parse(&format!("{text}[pool]\nmin_keys = 1"))
+    };
+    let error = with_age("999ms").unwrap_err();
+    assert!(
+        error
+            .detail()
+            .contains("set kme.max_key_age to at least 1s")
+    );
+    assert!(with_age("1s").is_ok());
+}

@@ -15,8 +15,8 @@ use toml::Spanned;
 
 use super::shape::{Agent, Budget, Expansion, List, Log, Pool, Text, Top};
 use super::{
-    AgentSettings, DEFAULT_KME, Level, LogSettings, PoolSettings, Rate, Settings, hints,
-    toml_reader,
+    AgentSettings, DEFAULT_KME, KmeSettings, Level, LogSettings, PoolSettings, Rate, Settings,
+    hints, section, toml_reader,
 };
 use crate::{Error, Reason};
 
@@ -64,6 +64,15 @@ impl File<'_> {
         }
         if let Some(pool) = &top.pool {
             self.pool(pool, &mut settings.pool)?;
+        }
+        let is_brief = |kme: &&KmeSettings| kme.max_key_age < Duration::from_secs(1);
+        if let (1.., Some(kme)) = (settings.pool.min_keys, settings.kmes.iter().find(is_brief)) {
+            let (path, section) = (self.path.display(), section(&kme.label));
+            let detail = format!(
+                "{path}: pool.min_keys would be replaced without a pause, and leave handshakes no keys; \
+                 remove it, or set {section}.max_key_age to at least 1s"
+            );
+            return Err(Error::new(Reason::Settings, detail));
         }
         settings.expansion = optional(&top.expansion, |table| self.expansion(table))?;
 

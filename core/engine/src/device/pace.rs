@@ -14,9 +14,14 @@ const MAX_WINDOW: usize = 32;
 const CAUTIOUS_STEP: Duration = Duration::from_secs(1);
 /// How long a sign of overload is remembered.
 const CAUTION: Duration = Duration::from_secs(30);
+/// After this long without a refusal, the gap closes quickly.
+const CALM: Duration = Duration::from_secs(2);
+/// A pause between calls that is this much longer than the gap shows that the gap is not needed.
+const IDLE: Duration = Duration::from_millis(500);
 const MIN_GAP: Duration = Duration::from_millis(10);
 const MAX_GAP: Duration = Duration::from_millis(1100);
 
+#[derive(Default)]
 pub(crate) struct Pace {
     window: usize,
     gap: Duration,
@@ -28,8 +33,9 @@ pub(crate) struct Pace {
     widened: Time,
     /// How long a call takes lately.
     latency: Duration,
-    /// How long a call for keys takes when no other is under way: at 1 a draw, at 0 any other.
-    unloaded: [Duration; 2],
+    /// How long a draw, and any other call for keys, takes when no other is under way.
+    unloaded_draw: Duration,
+    unloaded_other: Duration,
 }
 
 /// The circumstances in which a call was sent.
@@ -40,22 +46,14 @@ pub(crate) struct Sent {
     pub(crate) others: usize,
 }
 
-impl Default for Pace {
-    fn default() -> Self {
+impl Pace {
+    pub(crate) fn new() -> Self {
         Self {
             window: FIRST_WINDOW,
-            gap: Duration::ZERO,
-            back_off: Duration::ZERO,
-            next_send: Time::default(),
-            overloaded: None,
-            widened: Time::default(),
-            latency: Duration::ZERO,
-            unloaded: [Duration::ZERO; 2],
+            ..Self::default()
         }
     }
-}
 
-impl Pace {
     pub(crate) fn allows(&self, under_way: usize, now: Time) -> bool {
         under_way < self.window && self.next_send <= now
     }
@@ -87,6 +85,10 @@ impl Pace {
     }
 
     pub(crate) fn call_sent(&mut self, now: Time) {
+        // A gap that held nothing back came from other workers' calls, or from trouble that is over.
+        if now - self.next_send > IDLE {
+            self.gap /= 2;
+        }
         self.next_send = self.next_send.max(now + self.gap);
     }
 
@@ -95,7 +97,8 @@ impl Pace {
         if self.is_news(sent) {
             self.back_off = Duration::ZERO;
         }
-        self.gap = match self.gap * 31 / 32 {
+        let is_calm = self.overloaded.is_none_or(|time| now - time > CALM);
+        self.gap = match self.gap - self.gap / if is_calm { 3 } else { 32 } {
             gap if gap > MIN_GAP / 10 && self.is_cautious(now) => gap,
             _ => Duration::ZERO,
         };
@@ -108,9 +111,14 @@ impl Pace {
         self.latency = match self.latency {
             Duration::ZERO => took,
             latency if took > latency => (latency + took) / 2,
+            // So great a difference comes from trouble that is over.
+            latency if took * 4 < latency => (latency + took) / 2,
             latency => (latency * 7 + took) / 8,
         };
-        let unloaded = &mut self.unloaded[usize::from(is_draw)];
+        let unloaded = match is_draw {
+            true => &mut self.unloaded_draw,
+            false => &mut self.unloaded_other,
+        };
         if unloaded.is_zero() {
             *unloaded = took;
         } else if sent.others == 0 {
@@ -133,7 +141,10 @@ impl Pace {
         if took > tolerated && sent.others > 0 {
             let fitting = (sent.others + 1) as f64 * tolerated.div_duration_f64(took);
             self.narrow(fitting as usize, now);
-        } else if sent.others >= self.window / 2 {
+        } else if sent.others >= self.window / 2
+            && took <= usual * 3 / 2 + Duration::from_millis(25)
+        {
+            // Only a call that did not queue shows room for more.
             let step = CAUTIOUS_STEP.max(took * 10);
             if !self.is_cautious(now) || now - self.widened >= step {
                 self.window = MAX_WINDOW.min(self.window + 1);
@@ -170,7 +181,8 @@ impl Pace {
         self.overloaded.is_none_or(|time| sent.at > time)
     }
 
-    fn is_cautious(&self, now: Time) -> bool {
+    /// Whether the KME has shown signs of overload lately.
+    pub(crate) fn is_cautious(&self, now: Time) -> bool {
         self.overloaded.is_some_and(|time| now - time < CAUTION)
     }
 }

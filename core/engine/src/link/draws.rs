@@ -1,0 +1,216 @@
+//! Drawing: those who wait for a new key, and what the budget lets them have.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::work::{Delivered, Ended, Place, Rank, UnderWay};
+use crate::budget::KeyBudget;
+use crate::context::{Context, Supplied, Waiter};
+use crate::ledger::Held;
+use crate::{Cause, Delivery, Error, Failure, Key, Record, Standing, Time};
+
+/// How long an empty KME is left alone.
+const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
+/// How long nothing is drawn ahead after a failed or short reply.
+const PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Draws {
+    /// The anonymous ones come last.
+    waiters: VecDeque<Queued>,
+    pub(crate) budget: KeyBudget,
+    /// When it last drew, so that links take turns.
+    last_draw: Time,
+    paused_until: Time,
+    empty_until: Option<(Time, Failure)>,
+}
+
+struct Queued {
+    waiter: Waiter,
+    since: Time,
+    standing: Standing,
+}
+
+impl Draws {
+    pub(crate) fn new(budget: KeyBudget) -> Self {
+        Self {
+            waiters: VecDeque::new(),
+            budget,
+            last_draw: Time::default(),
+            paused_until: Time::default(),
+            empty_until: None,
+        }
+    }
+
+    pub(crate) fn waiting(&self) -> usize {
+        self.waiters.len()
+    }
+
+    /// Whether nothing is to be drawn ahead just now.
+    pub(crate) fn is_paused(&self, now: Time) -> bool {
+        now < self.paused_until
+    }
+
+    pub(crate) fn has_drawn_lately(&self, now: Time) -> bool {
+        now - self.last_draw < PAUSE
+    }
+
+    /// Fails while the KME is left alone for being empty.
+    pub(crate) fn check_not_empty(&self, now: Time) -> Result<(), Error> {
+        match &self.empty_until {
+            Some((until, failure)) if now < *until => Err(Error::Kme(failure.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn rest_if_empty(&mut self, failure: &Failure, now: Time) {
+        if failure.cause == Cause::Empty {
+            self.empty_until = Some((now + REST_WHEN_EMPTY, failure.clone()));
+        }
+    }
+
+    /// Has `waiter` wait for a draw, if the budget has a key for it and for `owed` others.
+    pub(crate) fn wait(
+        &mut self,
+        (waiter, standing): (Waiter, Standing),
+        owed: usize,
+        under_way: UnderWay,
+        now: Time,
+    ) -> bool {
+        let place = match standing.is_known() {
+            true => self.known(),
+            false => self.waiters.len(),
+        };
+        let available = self.budget.available(standing, now);
+        if place + owed >= self.covered(under_way).saturating_add(available) {
+            return false;
+        }
+        // A waiter that jumps the queue takes the next one's time, so that the queue stays sorted.
+        let since = self.waiters.get(place).map_or(now, |next| next.since);
+        let queued = Queued {
+            waiter,
+            since,
+            standing,
+        };
+        self.waiters.insert(place, queued);
+        true
+    }
+
+    pub(crate) fn stop_waiting(&mut self, waiter: &Waiter) {
+        self.waiters.retain(|it| it.waiter != *waiter);
+    }
+
+    /// How many wait with no draw under way for them.
+    pub(crate) fn unserved(&self, under_way: UnderWay) -> usize {
+        self.waiters.len().saturating_sub(self.covered(under_way))
+    }
+
+    /// How many of those the budget can pay for.
+    pub(crate) fn affordable(&self, under_way: UnderWay, now: Time) -> usize {
+        let known = self.known().saturating_sub(self.covered(under_way));
+        let open = self.budget.available(Standing::Anonymous, now);
+        (open.saturating_add(known)).min(self.budget.available(Standing::Proved, now))
+    }
+
+    /// Fails the waiters for whom no draw is under way, except the first `keep` of them.
+    pub(crate) fn fail_unserved<K: Key>(
+        &mut self,
+        cx: &mut Context<K>,
+        under_way: UnderWay,
+        keep: usize,
+        error: &Error,
+    ) {
+        let failing = self.unserved(under_way).saturating_sub(keep);
+        for Queued { waiter, .. } in self.waiters.drain(self.waiters.len() - failing..) {
+            cx.fail(waiter, error.clone());
+        }
+    }
+
+    /// The place of the next draw in the KME's queue.
+    pub(crate) fn place(&self, under_way: UnderWay) -> Place {
+        let first = self.waiters.get(self.covered(under_way));
+        first.map_or((Rank::Ahead, self.last_draw), |it| {
+            (Rank::Waiting, it.since)
+        })
+    }
+
+    /// Takes up to `count` keys from the budget, and says how many.
+    pub(crate) fn pay(&mut self, count: usize, now: Time) -> usize {
+        self.last_draw = now;
+        self.budget.take(count, now)
+    }
+
+    /// Ends a draw that was paid for `count` keys, of which one call can bring `most`. Returns the
+    /// keys that it has brought.
+    pub(crate) fn call_ended<K: Key>(
+        &mut self,
+        cx: &mut Context<K>,
+        (count, most): (usize, usize),
+        ended: Ended<K>,
+        under_way: UnderWay,
+    ) -> Vec<Held<K>> {
+        let (mut keys, mut spent, mut error) = (Vec::new(), 0, None);
+        match ended.result {
+            Ok(Delivered::Keys(delivered)) => {
+                spent = delivered.len();
+                for (_, key) in delivered {
+                    keys.extend(key.map_err(|repeated| error = Some(repeated)));
+                }
+                if spent < count.min(most) {
+                    self.paused_until = cx.now + PAUSE;
+                }
+            }
+            Ok(Delivered::Stream(stream)) => {
+                spent = 1;
+                if let Some(waiter) = self.next_waiter() {
+                    cx.resolve(waiter, Ok(Supplied::Stream(stream)));
+                }
+            }
+            Ok(Delivered::Stock(_)) => {}
+            Err(failure) => {
+                if failure.delivery == Delivery::PerhapsServed {
+                    spent = count;
+                }
+                self.rest_if_empty(&failure, cx.now);
+                // A draw that was turned away has not had its turn.
+                if ended.may_retry {
+                    self.last_draw = Time::default();
+                }
+                error = Some(Error::Kme(failure)).filter(|_| !ended.may_retry);
+            }
+        }
+        // After a reload, the budget may not be the one that paid.
+        if ended.has_same_settings {
+            self.budget.refund(count.saturating_sub(spent));
+        }
+        let Some(error) = error else { return keys };
+        self.paused_until = cx.now + PAUSE;
+        // Those who came after it was sent get a draw of their own.
+        let earlier = self.waiters.partition_point(|it| it.since <= ended.sent);
+        let failing = earlier.min(count).min(self.unserved(under_way));
+        let failing = failing.saturating_sub(keys.len());
+        if failing == 0 {
+            let record = Record::BackgroundFailure("drawing ahead", error.clone());
+            cx.ledger.record(record);
+        }
+        for Queued { waiter, .. } in self.waiters.drain(..failing) {
+            cx.fail(waiter, error.clone());
+        }
+        keys
+    }
+
+    pub(crate) fn next_waiter(&mut self) -> Option<Waiter> {
+        Some(self.waiters.pop_front()?.waiter)
+    }
+
+    fn known(&self) -> usize {
+        self.waiters.partition_point(|it| it.standing.is_known())
+    }
+
+    /// How many waiters the draws under way can serve. An overdue draw counts only for those who
+    /// were already waiting when it was sent.
+    fn covered(&self, under_way: UnderWay) -> usize {
+        let was_waiting = |it: &Queued| it.since <= under_way.last_overdue_draw;
+        let earlier = self.waiters.partition_point(was_waiting);
+        under_way.ordered + under_way.overdue_keys.min(earlier)
+    }
+}

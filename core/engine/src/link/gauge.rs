@@ -1,0 +1,98 @@
+//! What a KME has said of its store of keys for one peer, and when to ask again.
+
+use std::time::Duration;
+
+use super::work::{Place, Rank};
+use crate::{Stock, Time};
+
+/// Others use the KME too, so we hold at most its store's capacity divided by this.
+const SHARE: u64 = 5;
+/// The most keys held while the capacity is unknown: before the KME has been asked, and after it
+/// has failed to say.
+const LIMIT_UNASKED: usize = 2;
+const LIMIT_UNSTATED: usize = 32;
+/// A store is low when it is less than half full, unless it still has this many keys.
+const PLENTY: u64 = 64;
+/// A reading is stale once we have drawn what it showed above that mark, divided by this.
+const STALE_SHARE: u64 = 8;
+/// After this many failures in a row, a KME that has given a reading is taken to give no more.
+const PATIENCE: u32 = 6;
+/// The longest pause between tries to get a reading.
+const MAX_PAUSE: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(crate) struct Gauge {
+    stock: Option<Stock>,
+    drawn_since: u64,
+    pub(crate) is_wanted: bool,
+    next_try: Time,
+    failures: u32,
+}
+
+impl Gauge {
+    pub(crate) fn stock(&self) -> Stock {
+        self.stock.unwrap_or_default()
+    }
+
+    /// The most keys to draw ahead of need.
+    pub(crate) fn limit(&self) -> usize {
+        match self.stock.map(|stock| stock.capacity) {
+            Some(Some(capacity @ 1..)) => (capacity / SHARE).clamp(1, u32::MAX.into()) as usize,
+            None if self.failures == 0 => LIMIT_UNASKED,
+            _ => LIMIT_UNSTATED,
+        }
+    }
+
+    /// How many keys that no handshake needs may be drawn on the strength of this reading, or `None`
+    /// if the store is low. Other hosts draw on it too, so a reading that is used up is taken again.
+    pub(crate) fn surplus(&mut self, now: Time) -> Option<usize> {
+        let surplus = match self.stock.map(|it| it.stored.zip(it.capacity)) {
+            Some(Some((stored, capacity @ 1..))) => {
+                let above = stored.checked_sub(PLENTY.min(capacity / 2));
+                above.map(|it| (it / STALE_SHARE + 1).saturating_sub(self.drawn_since) as usize)
+            }
+            None if self.failures == 0 => Some(0),
+            Some(None) if (1..PATIENCE).contains(&self.failures) => Some(0),
+            _ => Some(usize::MAX),
+        };
+        let is_stale = self.stock.is_none() || surplus.is_none_or(|it| it == 0);
+        self.is_wanted |= is_stale && self.next_try <= now;
+        surplus
+    }
+
+    /// The place of the next reading, if one is wanted. Those that can wait go one at a time.
+    pub(crate) fn next(&self, is_urgent: bool, is_asking: bool) -> Option<Place> {
+        match self.is_wanted {
+            true if is_urgent && self.stock.is_none() => Some((Rank::StoreSize, self.next_try)),
+            true if !is_asking => Some((Rank::Last, self.next_try)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn asked(&mut self, deadline: Time) {
+        (self.is_wanted, self.next_try) = (false, deadline);
+    }
+
+    pub(crate) fn drawn(&mut self, count: usize) {
+        self.drawn_since += count as u64;
+    }
+
+    /// The KME turned the call away, which says nothing about the store.
+    pub(crate) fn turned_away(&mut self, now: Time) {
+        (self.is_wanted, self.next_try) = (true, now);
+    }
+
+    pub(crate) fn call_ended(&mut self, stock: Option<Stock>, now: Time) {
+        self.failures = if stock.is_some() {
+            0
+        } else {
+            self.failures + 1
+        };
+        // An old reading must not hold keys back once the KME gives no new one.
+        let stored = None;
+        self.stock = stock.or(self.stock.map(|old| Stock { stored, ..old }));
+        self.drawn_since = 0;
+        let pause = Duration::from_millis(500 << self.failures.min(11));
+        self.next_try = now + pause.min(MAX_PAUSE);
+    }
+}
