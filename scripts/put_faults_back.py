@@ -154,9 +154,7 @@ def edited() -> dict[str, str]:
         for name, old, new in edits:
             text = texts.get(name) or (ROOT / SOURCE / name).read_text()
             pattern = r"\s*".join(map(re.escape, re.findall(r"\w+|\S", old)))
-            switch = (
-                f'(if crate::has_fault("{fault}") {{ {new} }} else {{ \\g<0> }})'
-            )
+            switch = f'(if crate::has_fault("{fault}") {{ {new} }} else {{ \\g<0> }})'
             texts[name], count = re.subn(pattern, switch, text)
             if count != 1:
                 sys.exit(

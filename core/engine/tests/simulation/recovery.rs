@@ -251,10 +251,10 @@ fn a_call_now_and_then_that_is_turned_away_does_not_slow_the_others() {
             world.connect(ends, paper());
             world.run_for(ms(115));
             world.sites[ends.0].kme.limit = Limit::None;
-            world.run_for(secs(2));
+            world.run_for(secs(1));
         }
         world.sites[ends.0].kme.batch = 1;
-        world.bursts(ends, 1, secs(3), 1);
-        assert_eq!(world.bursts(ends, 6, secs(3), 1).succeeded, 6);
+        world.sites[ends.0].results = Default::default();
+        assert_eq!(world.bursts(ends, 12, secs(3), 1).succeeded, 12);
     });
 }
