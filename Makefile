@@ -53,6 +53,7 @@ lint:
 	$(CARGO) clippy --locked -p qkdkem-hybrid -- -D warnings
 	scripts/bindings.sh --check
 	python3 scripts/put_faults_back.py --check
+	python3 scripts/import_circles.py
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
 	git ls-files -z '*.py' | xargs -0 ruff check
 	git ls-files -z '*.py' | xargs -0 ruff format --check

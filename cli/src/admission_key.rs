@@ -83,10 +83,13 @@ fn rotate(config: Option<&Path>, switches: bool) -> anyhow::Result<()> {
         edit::apply(&settings)?;
         eprintln!("To have the old key refused, have every peer add the card once more:");
     } else {
-        if !next.exists() {
-            create(&next, Some(key))?;
-        }
-        eprintln!("The next key is {}.", public_key(&next)?);
+        // One that has waited may have been stolen with the key beside it.
+        ensure!(
+            !next.exists(),
+            "a next key already waits; finish with --switch, or delete {} to start anew",
+            next.display()
+        );
+        eprintln!("The next key is {}.", create(&next, Some(key))?);
         eprintln!("Have every peer add the new card, and then run this with --switch:");
     }
     eprintln!("  qkdkem peer card --config {config} >this-site.card");
@@ -106,14 +109,17 @@ pub(crate) fn provide(settings: &Settings) -> anyhow::Result<Option<&Path>> {
 
 /// The card of the site with these settings.
 pub(crate) fn card(settings: &Settings) -> anyhow::Result<Card> {
-    let mut keys = Vec::new();
-    if let Some(path) = &settings.admission_key {
-        keys.push(public_key(path)?);
-        let next = Some(next_to(path)).filter(|it| it.exists());
-        keys.extend(next.map(|it| public_key(&it)).transpose()?);
-    }
-    let sae_id = settings.sae_id.clone();
-    Ok(Card { sae_id, keys })
+    let paths = [settings.admission_key.clone(), waiting(settings)];
+    let keys = paths.iter().flatten().map(|it| public_key(it));
+    Ok(Card {
+        sae_id: settings.sae_id.clone(),
+        keys: keys.collect::<Result<_, _>>()?,
+    })
+}
+
+/// The next key's file, while a rotation is under way.
+pub(crate) fn waiting(settings: &Settings) -> Option<PathBuf> {
+    Some(next_to(settings.admission_key.as_ref()?)).filter(|it| it.exists())
 }
 
 /// Writes a new key, which those can read who can read the secret in `like`, or else only this user.

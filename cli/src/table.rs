@@ -1,4 +1,4 @@
-//! Plain-text tables.
+//! Plain-text tables and counts.
 
 use comfy_table::{Table, presets};
 
@@ -10,4 +10,8 @@ pub(crate) fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>
         column.set_padding((0, 2));
     });
     table.trim_fmt() + "\n"
+}
+
+pub(crate) fn counted(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

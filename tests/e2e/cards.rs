@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread;
 
 use qkdkem_supply::Settings;
@@ -386,4 +387,56 @@ fn the_simulators_sites_are_introduced_and_still_serve_the_papers_groups() {
         "init --config qkdkem.toml --dir paper --group qkd_mlkem768",
     )
     .succeeded();
+}
+
+#[test]
+fn the_doctor_finds_an_only_peer_without_a_card_and_a_rotation_that_is_half_done() {
+    let lab = Lab::new(Spec::default().sites(["alice", "bob", "carol"]));
+    let alice = from_init(&lab, "alice", "--program curl --only-peer bob");
+    let [bob, carol] = ["bob", "carol"].map(|it| from_init(&lab, it, ""));
+    let here = alice.site.dir();
+    let doctor = || at(here, "doctor --openssl-conf openssl.cnf");
+    introduce(carol.site.dir(), here, "").succeeded();
+    doctor()
+        .failed()
+        .says("its only-peer \"bob\" is not in the settings");
+    introduce(bob.site.dir(), here, "").succeeded();
+
+    at(here, "admission-key --next").succeeded();
+    at(here, "admission-key --next")
+        .failed()
+        .says("already waits");
+    doctor().succeeded().says("admission-key --switch");
+    introduce(here, bob.site.dir(), "")
+        .succeeded()
+        .says("two keys");
+}
+
+#[test]
+fn a_pin_in_a_flag_is_refused_and_not_shown() {
+    let dir = tempfile::tempdir().unwrap();
+    let key = "--key pkcs11:token=t;object=o?pin-value=987654";
+    let output = at(dir.path(), &format!("init --sae-id a {KME} --agent {key}"));
+    assert!(!output.failed().says("PIN").text.contains("987654"));
+}
+
+#[test]
+fn an_edit_by_a_member_keeps_the_files_group() {
+    if !have(is_root(), "root, to run programs as another user") {
+        return;
+    }
+    let hub = site("hub", "--peer lyon --peer nice");
+    for (path, mode) in [(hub.path().to_owned(), 0o770), (file(&hub), 0o660)] {
+        chown(&path, None, Some(4242)).unwrap();
+        fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
+    }
+    let program = hub.path().join("qkdkem");
+    run(Command::new("cp").arg(built("qkdkem")).arg(&program)).succeeded();
+    let mut member = Command::new("setpriv");
+    member.args(["--reuid=4243", "--regid=4243", "--groups=4242"]);
+    member
+        .arg(program)
+        .args(["peer", "remove", "nice", "--config"]);
+    run(member.arg(file(&hub))).succeeded();
+    assert_eq!(file(&hub).metadata().unwrap().gid(), 4242);
 }

@@ -173,7 +173,7 @@ fn a_service_takes_keys_with_its_only_peers_alone() {
         let alices = openssl.server(&alice, &[]);
         openssl.fetch(&carol, alices.port, &[]).failed();
         alices.wait_for(Reason::OtherPeer.text());
-        with_lines(TRIPLE, "only_peer_1 = bob\nonly_peer_2 = dave");
+        with_lines(TRIPLE, "only_peer_1 = dave");
         let refused = openssl.fetch(&alice, bobs.port, &[]);
         refused
             .failed()

@@ -76,7 +76,7 @@ impl Qkd {
     /// Has it take keys shared with these peers alone, as a client and as a server. In the client
     /// flow and the paper's groups, the first is the one that is meant.
     ///
-    /// Configurations that were made before this call stop working. An ID that is not a listed peer
+    /// Configurations that were made before this call stop working. If no ID is a listed peer, that
     /// is an error: here, or with an agent at each handshake.
     pub fn with_only_peers(self, ids: &[&str]) -> Result<Self, Error> {
         if ids.is_empty() {

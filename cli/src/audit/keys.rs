@@ -4,10 +4,11 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use openssl::sha::sha256;
-use qkdkem_supply::audit::KeyLine;
+use qkdkem_supply::audit::{Event, KeyLine, Line};
 use qkdkem_supply::{Fate, Origin};
 use serde::Serialize;
 use uuid::Uuid;
@@ -15,6 +16,9 @@ use uuid::Uuid;
 use super::files::{Logs, Place};
 use super::findings::{Findings, Kind};
 use super::scope::{Scope, Time};
+
+/// How far apart the manual lets two sites' clocks be.
+const MAX_SKEW: Duration = Duration::from_secs(30);
 
 pub(super) struct Keys {
     sites: Sites,
@@ -39,7 +43,7 @@ struct SiteInfo {
     /// The site that it has turned out to be, if its lines name none.
     alias: Option<Site>,
     is_named: bool,
-    /// From its first line to its last.
+    /// The time for which its lines would be there, by any site's clock.
     covered: Option<RangeInclusive<Time>>,
 }
 
@@ -98,10 +102,14 @@ impl Keys {
     }
 
     /// The site of a line, whose logs then cover its time.
-    pub(super) fn site(&mut self, name: Option<&str>, time: Time, place: Place) -> Site {
-        let unnamed = self.unnamed[place.file as usize];
+    pub(super) fn site(&mut self, line: &Line<'_>, place: Place) -> Site {
+        let (name, unnamed) = (line.site.as_deref(), self.unnamed[place.file as usize]);
         let site = name.map_or(unnamed, |name| self.sites.find(name, true));
-        self.sites.cover(site, time..=time);
+        // Other lines may have stood just before or after this one, unless it begins or ends a run.
+        let margin = |is_edge| if is_edge { Duration::ZERO } else { MAX_SKEW };
+        let first = line.time + margin(matches!(line.event, Event::Start(_)));
+        let last = line.time - margin(line.event == Event::Stop);
+        self.sites.cover(site, first.into()..=last.into());
         if name.is_some() {
             self.sites.list[unnamed as usize].alias.get_or_insert(site);
         }
@@ -165,7 +173,7 @@ impl Keys {
         let lists = self.records.iter_mut();
         for key in lists.flat_map(|it| it.chunk_by_mut(Record::has_same_id)) {
             key.sort_unstable_by_key(|it| (it.link(), it.fate != Fate::Used, it.number, it.time));
-            // An ID that is no UUID may well mean another key on another link.
+            check_across_links(key, sites, findings);
             for lines in key.chunk_by(|a, b| a.link() == b.link()) {
                 let names = lines[0].link().map(|it| sites.name(it));
                 if !names.iter().any(|it| scope.has_peer(it)) {
@@ -218,7 +226,32 @@ impl Keys {
     }
 }
 
-/// Checks all lines of one key, with its uses first and in their order. `count` gets each line,
+/// Checks that no site has used a key with two peers. `key` is sorted by link.
+fn check_across_links(key: &[Record], sites: &Sites, findings: &mut Findings<'_>) {
+    // A KME that counts its IDs may well mean another key by the same one on another link.
+    let is_unique = key[0].is_uuid && Uuid::from_u128(key[0].key).get_version_num() != 0;
+    if !is_unique || key[0].link() == key[key.len() - 1].link() {
+        return;
+    }
+    let mut latest = HashMap::new();
+    for line in key.iter().filter(|it| it.fate == Fate::Used) {
+        let is_in_scope = |it: &Record| findings.scope.has_peer(sites.name(it.peer));
+        if let Some(before) = latest.insert(line.site, line)
+            && before.peer != line.peer
+            && (is_in_scope(line) || is_in_scope(before))
+        {
+            let (places, times) = ([line.place, before.place], [line.time, before.time]);
+            findings.add_pair(Kind::UsedTwice, places, times, |other| {
+                format!(
+                    "{} was used with two peers: here and at {other}",
+                    before.describe()
+                )
+            });
+        }
+    }
+}
+
+/// Checks all lines of one key on one link, with its uses first and in their order. `count` gets each line,
 /// whether it is the key's first use at its end, and whether the other end has that use too.
 fn check_key(
     lines: &[Record],
@@ -228,14 +261,12 @@ fn check_key(
 ) {
     let (uses, dropped) = lines.split_at(lines.partition_point(|it| it.fate == Fate::Used));
     dropped.iter().for_each(|it| count(it, false, false));
-    // The latest use that was seen at the end that drew, and at the one that collected.
+    // The latest use that was seen at each end.
     let mut before: [Option<&Record>; 2] = [None; 2];
     for handshake in uses.chunk_by(|a, b| a.number == b.number) {
-        let is_matched = handshake
-            .iter()
-            .any(|it| it.is_drawn != handshake[0].is_drawn);
+        let is_matched = handshake.iter().any(|it| it.end() != handshake[0].end());
         for line in handshake {
-            let before = before[usize::from(line.is_drawn)].replace(line);
+            let before = before[line.end()].replace(line);
             count(line, before.is_none(), is_matched);
             if let Some(before) = before.filter(|it| it.number == 0 || it.number == line.number) {
                 let (places, times) = ([line.place, before.place], [line.time, before.time]);
@@ -274,6 +305,14 @@ impl Record {
 
     fn link(&self) -> [Site; 2] {
         [self.site.min(self.peer), self.site.max(self.peer)]
+    }
+
+    /// Which end of its link wrote it. A site that is its own peer is both.
+    fn end(&self) -> usize {
+        match self.site == self.peer {
+            true => self.is_drawn.into(),
+            false => (self.site < self.peer).into(),
+        }
     }
 
     fn span(&self) -> RangeInclusive<Time> {

@@ -92,11 +92,14 @@ impl Audit<'_> {
         let time = Time::from(line.time);
         match line.link {
             Some(link) => self.runs.take(link, &line.event, time, place, findings),
+            None if line.site.is_some() => findings.add(Kind::Altered, place, Time::ALWAYS, || {
+                "this line was altered: it has lost its chain".into()
+            }),
             None => findings.add(Kind::Unchained, place, time..=time, || {
                 "this line has no chain, so only the other end's log can vouch for it".into()
             }),
         }
-        let site = self.keys.site(line.site.as_deref(), time, place);
+        let site = self.keys.site(&line, place);
         match line.event {
             Event::Key(key) => self.keys.take(site, &key, time, place, findings),
             Event::Gap(count) => findings.add(Kind::Missing, place, time..=time, || {

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use serde::Serialize;
 
 use super::findings::{Findings, Group};
 use super::keys::{Day, Figures};
 use super::runs::Open;
-use crate::table;
+use crate::table::{self, counted};
 
 /// The text lists no more open runs than these.
 const MAX_OPEN: usize = 20;
@@ -147,8 +146,8 @@ impl Row {
         let (expanded, oldest) = match it.expanded {
             0 => ("0".into(), "-".into()),
             count => (
-                format!("{count} from {} keys", it.expanded_keys),
-                format!("{:.1?}", Duration::from_millis(it.oldest_key_ms.into())),
+                format!("{count} from {}", counted(it.expanded_keys, "key")),
+                format!("{:.1} s", f64::from(it.oldest_key_ms) / 1000.0),
             ),
         };
         [

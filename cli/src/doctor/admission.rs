@@ -4,7 +4,9 @@ use qkdkem_supply::Settings;
 use qkdkem_supply::admission::{PublicKey, Rules};
 use qkdkem_supply::agent::Status;
 
-use super::report::{Problem, Report, counted};
+use super::report::{Problem, Report};
+use crate::admission_key;
+use crate::table::counted;
 
 const ADD_CARD: &str = "give `qkdkem peer add` here what `qkdkem peer card` prints there";
 
@@ -22,6 +24,11 @@ pub(super) fn examine(
     }
     if let Some(key) = &rules.key {
         report.ok("admission", format!("hellos are signed by {key}"));
+    }
+    if let Some(next) = admission_key::waiting(settings) {
+        let cause = format!("the next key still waits in {}", next.display());
+        let fix = "once every peer has the new card, run `qkdkem admission-key --switch`";
+        report.warn("admission", Problem::new(cause, fix));
     }
     check_peers(&rules, report);
     if let Some(difference) = running.and_then(|running| difference(&rules, running)) {

@@ -4,7 +4,8 @@ use humantime::format_duration;
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::PeerSettings;
 
-use super::report::{Problem, Report, counted};
+use super::report::{Problem, Report};
+use crate::table::counted;
 
 /// A KME does not report its key rate, so a store of at most this many keys is taken to mean a slow
 /// link.

@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
-use super::report::{Problem, Report, counted};
+use super::report::{Problem, Report};
+use crate::table::counted;
 use qkdkem_harness::module::usual_places;
 
 pub(super) fn examine(named: Option<&Path>, report: &mut Report) {

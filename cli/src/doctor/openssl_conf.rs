@@ -114,15 +114,22 @@ fn gives_qkd(path: &Path, conf: &Conf) -> Result<(Server, String), Problem> {
         ));
     }
     if let Some(settings) = our_line(conf, c"config") {
-        Settings::load(Path::new(OsStr::from_bytes(settings.to_bytes()))).map_err(|error| {
-            fails(
-                &format!(
-                    "the settings that it names cannot be used: {}",
-                    Problem::from(error).0
-                ),
-                "correct them, or the `config =` line",
-            )
-        })?;
+        let settings =
+            Settings::load(Path::new(OsStr::from_bytes(settings.to_bytes()))).map_err(|error| {
+                fails(
+                    &format!(
+                        "the settings that it names cannot be used: {}",
+                        Problem::from(error).0
+                    ),
+                    "correct them, or the `config =` line",
+                )
+            })?;
+        if let Some(peer) = unlisted_only_peer(conf, &settings) {
+            return Err(fails(
+                &format!("its only-peer {peer:?} is not in the settings"),
+                "give that site's card to `qkdkem peer add`, or correct the line",
+            ));
+        }
     }
 
     let server = Server::start(path, &[])?;
@@ -133,6 +140,14 @@ fn gives_qkd(path: &Path, conf: &Conf) -> Result<(Server, String), Problem> {
             &format!("name one in `Groups`, and {LOOK_FURTHER_DOWN}"),
         )),
     }
+}
+
+/// Settings without a KME leave the peers to the agent.
+fn unlisted_only_peer(conf: &Conf, settings: &Settings) -> Option<String> {
+    let line = |n| our_line(conf, &CString::new(format!("only_peer_{n}")).ok()?);
+    let mut peers = (1..=u8::MAX).filter_map(line).map(CStr::to_string_lossy);
+    let unlisted = peers.find(|it| !settings.kmes.is_empty() && settings.peers.find(it).is_none());
+    unlisted.map(String::from)
 }
 
 /// The section of our provider, under either of its names.

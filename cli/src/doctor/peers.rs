@@ -7,7 +7,8 @@ use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings, PeerSettings};
 
 use super::access::{Access, KEY_BITS, deadline};
 use super::capacity::compare_with_store;
-use super::report::{Problem, Report, counted};
+use super::report::{Problem, Report};
+use crate::table::counted;
 
 /// A well-formed ID that no key has.
 const NO_KEY: &str = "00000000-0000-4000-8000-000000000000";

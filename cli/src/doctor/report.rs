@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
+use crate::table::counted;
 use serde::Serialize;
 
 /// How long before its expiry a certificate earns a warning.
@@ -221,10 +222,6 @@ impl Report {
             print(line);
         }
     }
-}
-
-pub(super) fn counted(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 pub(super) fn millis(time: Duration) -> String {

@@ -12,8 +12,9 @@ use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow, KmeSettings};
 use qkdkem_supply::{Origin, Settings, agent};
 
 use super::kme::{Kme, connect};
-use super::report::{Problem, Report, Verdict, counted};
+use super::report::{Problem, Report, Verdict};
 use super::{admission, capacity};
+use crate::table::counted;
 
 /// A site with at least one KME that answers.
 pub(super) struct Site {

@@ -53,8 +53,9 @@ fn draft(dir: &Path, path: &Path, text: &[u8]) -> io::Result<NamedTempFile> {
     let file = draft.as_file();
     match path.metadata() {
         Ok(old) => {
-            // Only root may give a file away.
-            let _ = fchown(file, Some(old.uid()), Some(old.gid()));
+            // A member may give a file to a group, but only root may give it to a user.
+            let _ = fchown(file, None, Some(old.gid()));
+            let _ = fchown(file, Some(old.uid()), None);
             file.set_permissions(old.permissions())?;
         }
         Err(_) => file.set_permissions(Permissions::from_mode(0o644))?,

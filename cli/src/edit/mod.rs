@@ -85,7 +85,8 @@ pub(crate) fn check(text: &str, path: &Path) -> anyhow::Result<Settings> {
                     mistake,
                 ))
             });
-        match located {
+        // A token's URI may hold a PIN.
+        match located.filter(|(line, _)| !line.to_ascii_lowercase().contains("pkcs11:")) {
             Some((line, mistake)) => {
                 anyhow!("the flags give `{line}`: {mistake}. Nothing was written")
             }

@@ -56,6 +56,9 @@ pub(super) fn run(args: &Args, path: &Path) -> anyhow::Result<()> {
             false => format!("the card has no admission key, so anyone can call as {name:?}"),
         });
     }
+    if card.keys.len() > 1 {
+        notes.push("the card has two keys, so add it again once that site has switched".into());
+    }
     for note in notes {
         eprintln!("Note: {note}.");
     }

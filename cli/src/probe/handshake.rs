@@ -249,7 +249,8 @@ fn explain(error: &ssl::Error, verified: X509VerifyResult, groups: &str) -> anyh
     } else if says("protocol version") || says("unsupported protocol") {
         "the server does not speak TLS 1.3: turn that on".to_owned()
     } else if says("illegal parameter") || says("internal error") {
-        "the server could not get a QKD key, or refused our share: its log says why".to_owned()
+        "the server could not get a QKD key, or lacks this site's current card: its log says why"
+            .to_owned()
     } else if says("bad record mac") {
         "the two KMEs gave different keys: run `qkdkem doctor --peer-config FILE --spend-keys`"
             .to_owned()

@@ -129,7 +129,7 @@ pub enum Error {
     LookupsPaused(Name),
 
     // Caused by this host.
-    #[error("the only-peer {0:?} is not listed; correct it, or add a [[peer]] with that sae_id")]
+    #[error("the only-peer {0:?} is not listed; correct it, or give its card to `qkdkem peer add`")]
     OnlyPeerUnlisted(Name),
     #[error(
         "this share's QKD key is gone: it was used already, it grew too old, the process forked, \

@@ -14,11 +14,13 @@ pub struct Terms {
 }
 
 impl Terms {
-    /// Fails if one of the only-peers is not listed.
+    /// Fails if none of the only-peers is listed. Retiring one must not cut off the others.
     pub fn check(&self, is_listed: impl Fn(&str) -> bool) -> Result<(), Error> {
-        match self.only_peers.iter().find(|it| !is_listed(it)) {
-            Some(unlisted) => Err(Error::OnlyPeerUnlisted(unlisted.clone())),
-            None => Ok(()),
+        match self.only_peers.first() {
+            Some(first) if !self.only_peers.iter().any(|it| is_listed(it)) => {
+                Err(Error::OnlyPeerUnlisted(first.clone()))
+            }
+            _ => Ok(()),
         }
     }
 

@@ -72,7 +72,7 @@ impl Setup {
     /// Has this service take keys shared with these peers alone, or with any if there are none. The
     /// first is the one that is meant in the client flow and in the paper's groups.
     ///
-    /// An ID that is not listed is an error, which is kept like any other. Only an agent knows its
+    /// If none is listed, that is an error, which is kept like any other. Only an agent knows its
     /// own list, so with one the error comes at each exchange.
     pub fn only_peers(mut self, ids: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         self.terms.only_peers = ids.into_iter().map(|it| Name::from(it.as_ref())).collect();

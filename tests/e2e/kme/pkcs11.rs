@@ -263,6 +263,12 @@ fn service_resumes_when_a_token_is_put_back() {
     }
     agent.wait_for("token is missing");
     assert_eq!(bob.lab.keys().0, bob.lab.keys().1);
+
+    let cert = bob.host.site.cert();
+    fs::write(&cert, fs::read_to_string(&cert).unwrap() + "\n").unwrap();
+    agent.wait_for("the renewed credentials are refused");
+    put_back();
+    agent.wait_for("took up the renewed credentials");
 }
 
 #[test]

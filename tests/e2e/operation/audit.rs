@@ -146,6 +146,8 @@ fn each_change_to_a_log_is_found_where_it_is() {
     check(&|it| it[2] = it[2].replace('\n', "\r\n"), json!([]));
     check(&|it| it[2] = renamed.clone(), json!([["altered", 3]]));
     check(&|it| it[2] = rehash(&renamed), json!([["altered", 4]]));
+    let unchained = format!("{}}}\n", good[2].split_once(",\"run\"").unwrap().0);
+    check(&|it| *it = vec![unchained.clone()], json!([["altered", 1]]));
     check(&|it| it.swap(2, 3), json!([["altered", 3]]));
     check(&|it| drop(it.remove(2)), json!([["missing", 3]]));
     check(&|it| drop(it.drain(..2)), json!([["missing", 1]]));
@@ -279,4 +281,31 @@ fn released_logs_are_matched_by_their_keys_and_summed_for_each_period() {
         json!([["used_twice", 1], ["mismatch", 3]])
     );
     assert_eq!(audit(&logs, &["--since", "2026-02-01"])["ok"], true);
+}
+
+#[test]
+fn a_key_that_one_site_used_in_both_directions_or_with_two_peers_fails() {
+    let scratch = Scratch::new();
+    for (peer, origin) in [("lyon", "collected"), ("nice", "drawn")] {
+        let line = |peer, origin| released("01-30", peer, 1, origin, "used");
+        let log = scratch.log("hub", &[line("lyon", "drawn"), line(peer, origin)]);
+        let failures = found(&audit(&[&log], &[]), "failures");
+        assert_eq!(failures, json!([["used_twice", 2]]), "{peer}");
+    }
+}
+
+#[test]
+fn a_peers_clock_that_runs_ahead_does_not_make_a_mismatch() {
+    let scratch = Scratch::new();
+    let line = |peer, key, origin, time| {
+        released("01-30", peer, key, origin, "used").replace("12:00:00", time)
+    };
+    let at_hub = [(1, "12:00:20"), (2, "12:05:20")].map(|it| line("lyon", it.0, "drawn", it.1));
+    let hub = scratch.log("hub", &at_hub);
+    // The hub's log was copied just after the second handshake.
+    for (third, is_ok) in [("12:05:05", true), ("12:04:00", false)] {
+        let uses = [(1, "12:00:00"), (2, "12:05:00"), (3, third)];
+        let lyon = scratch.log("lyon", &uses.map(|it| line("hub", it.0, "collected", it.1)));
+        assert_eq!(audit(&[&hub, &lyon], &[])["ok"], is_ok);
+    }
 }

@@ -73,6 +73,7 @@ impl Card {
         let name = &card.sae_id;
         let is_sae_id = (1..=MAX_ID_LEN).contains(&name.len())
             && name.trim() == name
+            && !matches!(name.as_str(), "." | "..")
             && !name.contains(char::is_control);
         (is_sae_id && field.strip_prefix("fingerprint:")? == card.fingerprint()).then_some(card)
     }
@@ -139,6 +140,7 @@ mod tests {
             (card("bob", 3).to_string(), "changed"),
             (card("bob\n[kme]", 1).to_string(), "changed"),
             (card("bob ", 1).to_string(), "changed"),
+            (card("..", 1).to_string(), "changed"),
             (card(&"b".repeat(256), 1).to_string(), "changed"),
             (format!("{text}{}", card("eve", 1)), "several cards"),
             (String::new(), "no card"),

@@ -10,11 +10,11 @@ use crate::driver::Driver;
 use crate::log::Log;
 use crate::settings::KmeSettings;
 use crate::sync::lock;
-use crate::{Error, Reason, Settings};
+use crate::{Error, Settings};
 
 /// How often the credential files are read.
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
-/// How often a KME is asked again about credentials that it has not accepted yet.
+/// How often credentials that are not in use yet are tried again.
 const RETRY_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) struct Reloader {
@@ -102,11 +102,7 @@ impl Reloader {
                     log.always("error", format_args!("{context}: {error}"))
                         .write();
                 }
-                // Only the KME can change its mind. A token would count each try of a wrong PIN.
-                let is_up_to_kme =
-                    |it: &Error| matches!(it.reason(), Reason::KmeRefused | Reason::KmeUntrusted);
-                let may_pass = refusal.as_ref().is_none_or(is_up_to_kme);
-                retry_at = may_pass.then(|| Instant::now() + RETRY_PERIOD);
+                retry_at = Some(Instant::now() + RETRY_PERIOD);
                 state.refusal = refusal;
             }
             seen = found;

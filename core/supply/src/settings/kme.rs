@@ -248,8 +248,7 @@ impl KmeSettings {
 
     fn unreadable(&self, setting: &'static str) -> impl Fn(String) -> Error {
         move |cause| {
-            let fix =
-                "correct the path or its permissions, or let `qkdkem agent` hold the credentials";
+            let fix = "correct the path or its permissions; with `qkdkem agent`, only its user must read it";
             let detail = format!("{}.{setting}: {cause}; {fix}", self.section());
             Error::new(Reason::Credentials, detail)
         }

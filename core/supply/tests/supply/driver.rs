@@ -228,7 +228,7 @@ fn services_on_one_host_keep_their_own_only_peers() {
         assert_eq!(refusal(&for_bob, &carol).reason(), Reason::OtherPeer);
         assert_eq!(refusal(&carol, &for_bob).reason(), Reason::OtherPeer);
         for (ids, cause) in [
-            (&["bob", "dave"][..], "\"dave\" is not listed"),
+            (&["dave", "erin"][..], "\"dave\" is not listed"),
             (&[""], "\"\" is not listed"),
             (&[&"b".repeat(256)], "is not listed"),
             (&["bob"; 256], "at most 255"),
@@ -246,6 +246,11 @@ fn services_on_one_host_keep_their_own_only_peers() {
         assert_eq!((error.reason(), lab.keys()), (Reason::OtherPeer, (1, 0)));
 
         handshake(&for_all, &carol, triple()).unwrap();
+        let one_retired = only(&["dave", "bob"]);
+        handshake(&bob, &one_retired, triple()).unwrap();
+        handshake(&one_retired, &bob, triple()).unwrap();
+        assert_eq!(refusal(&carol, &one_retired).reason(), Reason::OtherPeer);
+        assert!(handshake(&one_retired, &bob, paper()).is_err());
         for group in [triple(), paper()] {
             handshake(&for_bob, &bob, group).unwrap();
             handshake(&bob, &for_bob, group).unwrap();
