@@ -415,9 +415,15 @@ fn the_doctor_finds_an_only_peer_without_a_card_and_a_rotation_that_is_half_done
 #[test]
 fn a_pin_in_a_flag_is_refused_and_not_shown() {
     let dir = tempfile::tempdir().unwrap();
-    let key = "--key pkcs11:token=t;object=o?pin-value=987654";
+    let key = "--key pkcs11:token=t;object=o?pin-value=987654 --pkcs11-module t.so";
     let output = at(dir.path(), &format!("init --sae-id a {KME} --agent {key}"));
-    assert!(!output.failed().says("PIN").text.contains("987654"));
+    assert!(
+        !output
+            .failed()
+            .says("password_file")
+            .text
+            .contains("987654")
+    );
 }
 
 #[test]

@@ -183,6 +183,9 @@ impl<K: Key> Engine<K> {
     pub fn reconfigure(&mut self, config: Config, now: Time) {
         self.set_time(now);
         let moved = self.site.reconfigure(config);
+        for (reserved, _) in self.reservations.values_mut() {
+            reserved.forget(|peer| moved.contains(peer));
+        }
         for (id, (handshake, ..)) in &self.waiting {
             if let Some(peer) = handshake.peer.clone().filter(|peer| moved.contains(peer)) {
                 self.site.cx.fail(*id, Error::Reconfigured(peer));

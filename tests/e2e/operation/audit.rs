@@ -94,13 +94,13 @@ fn two_sites_rotated_logs_add_up_to_the_kmes_keys() {
     let sites = [pair.bob.site.dir(), &alice];
     let live = audit(&sites, &[]);
     assert_eq!(found(&live, "failures"), json!([]));
-    assert_eq!(live["notes"][0]["kind"], "unfinished");
     assert_eq!(live["open_runs"][1]["is_running"], true);
     assert_eq!(audit(&[&bob], &[])["ok"], true);
 
     pair.alice_agent.stop().succeeded();
     pair.bob_agent.stop().succeeded();
     let report = audit(&sites, &["--period", "all"]);
+    assert_eq!(report["notes"][0]["kind"], "unfinished");
     assert_eq!(
         json!([report["ok"], report["open_runs"]]),
         json!([true, []])

@@ -209,7 +209,8 @@ impl<K: Key> Session<K> {
             _ => usize::from(is_due),
         };
         let may_draw = self.is_proven && self.waiting.is_none() && self.next_draw <= now;
-        let need = match age > limits.max_age / 2 || current.uses >= limits.max_handshakes / 2 {
+        // From a quarter of `max_age` on, the alert rules take a key for overdue.
+        let need = match age > limits.max_age / 5 || current.uses >= limits.max_handshakes / 2 {
             true => Need::Session,
             false => Need::EarlyRenewal,
         };

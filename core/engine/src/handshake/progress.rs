@@ -10,7 +10,7 @@ use crate::expansion::Input;
 use crate::ledger::Held;
 use crate::link::{Named, Spare};
 use crate::lookahead::Offers;
-use crate::{Error, HandshakeId, Key, KeyId};
+use crate::{Error, HandshakeId, Key, KeyId, Name};
 
 /// The paper's suffix for "no key".
 pub(super) const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -51,6 +51,16 @@ impl<K: Key> Reserved<K> {
             offers: Offers::none(hello),
             spare: None,
         }
+    }
+
+    /// Drops what is shared with peers that have moved to another KME, or to another name there.
+    pub(crate) fn forget(&mut self, has_moved: impl Fn(&Name) -> bool) {
+        self.named.take_if(|it| match it {
+            Supplied::Key(key) | Supplied::FirstKey(key, _) => has_moved(key.peer()),
+            Supplied::Stream(stream) => has_moved(&stream.name.peer),
+            Supplied::Retry => false,
+        });
+        self.offers.forget(has_moved);
     }
 
     pub(crate) fn is_empty(&self) -> bool {

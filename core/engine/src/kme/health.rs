@@ -128,7 +128,10 @@ impl<K: Key> Kme<K> {
         let Some(link) = self.links.get_mut(&flight.peer) else {
             return;
         };
-        if failure.cause == Cause::Timeout && flight.keys.0 > 0 && !flight.may_be_held {
+        // The limit on unknown IDs bounds the waits for a stream that a stranger has invented.
+        let may_be_held =
+            flight.may_be_held || matches!(request, Request::Join(_)) && job.is_anonymous();
+        if failure.cause == Cause::Timeout && flight.keys.0 > 0 && !may_be_held {
             (link.lookups.waits).call_hung(self.device.config.timeout, now);
         }
         let never_left = failure.delivery == Delivery::NotSent;
@@ -183,9 +186,9 @@ impl<K: Key> Kme<K> {
         }
         let due = |(name, link): (&Name, &Link<K>)| {
             let (since, probe) = link.breaker.due_probe(cx.now)?;
-            link.breaker
-                .in_outage()
-                .then(|| (since, name.clone(), probe))
+            // Another worker may have opened the breaker, and then have ended.
+            let is_down = link.breaker.in_outage() || link.breaker.check(cx.now).is_err();
+            is_down.then(|| (since, name.clone(), probe))
         };
         let mut probes: Vec<_> = self.links.iter().filter_map(due).collect();
         probes.sort_by_key(|(since, ..)| *since);

@@ -48,6 +48,10 @@ impl Forecast {
         self.workers += (since_last.min(64) as f64 - self.workers) / f64::from(self.samples);
     }
 
+    pub(crate) fn is_in_demand(&self, now: Time) -> bool {
+        now < self.refills_until
+    }
+
     pub(crate) fn is_one_of_many(&self) -> bool {
         self.workers > MANY
     }
@@ -55,7 +59,7 @@ impl Forecast {
     /// How many keys to have ready, beside `aged` ones that the KMEs keep for `lifetime`.
     pub(crate) fn plan(&self, mut at: Conditions, aged: usize, lifetime: Duration) -> Plan {
         let for_burst = self.next_burst(at, lifetime).saturating_sub(aged);
-        if self.refills_until <= at.now {
+        if !self.is_in_demand(at.now) {
             at.limit = 0;
         }
         self.demand.plan(at).at_least(for_burst)

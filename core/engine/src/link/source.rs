@@ -54,6 +54,11 @@ impl Job {
         }
     }
 
+    /// Whether only anonymous hellos have asked for it.
+    pub(crate) fn is_anonymous(&self) -> bool {
+        matches!(self, Self::Lookups(batch) if batch.iter().all(Lookup::is_anonymous))
+    }
+
     /// Whether it names a key or a stream that the peer may never have drawn or opened.
     pub(crate) fn may_be_one_sided(&self) -> bool {
         match self {

@@ -207,6 +207,10 @@ impl<K: Key> Offers<K> {
         }
     }
 
+    pub(crate) fn forget(&mut self, has_moved: impl Fn(&Name) -> bool) {
+        self.keys.retain(|it| !has_moved(&it.store.peer));
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.keys.is_empty()
     }

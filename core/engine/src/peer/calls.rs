@@ -151,7 +151,10 @@ impl<K: Key> Peer<'_, K> {
         if self.in_outage() || self.link.source.pool_limit() == 0 {
             return (needed, false);
         }
-        let reserved = self.reserved_from(Standing::Anonymous).min(at.limit);
+        let reserved = match self.link.forecast.is_in_demand(at.now) {
+            true => self.reserved_from(Standing::Anonymous).min(at.limit),
+            false => 0,
+        };
         let link = &mut *self.link;
         let lifetime = link.issued.safe_age(at.max_held_age, at.now);
         let aged = link.pool.len() - link.pool.ready();

@@ -113,14 +113,18 @@ fn the_first_is_the_one_that_is_meant_where_a_share_cannot_say() {
 }
 
 #[test]
-fn one_that_is_not_listed_fails_each_handshake() {
+fn each_handshake_fails_until_one_of_them_is_listed() {
     for_seeds(1, |world| {
         let [alice, bob, _] = add_sites(world, |_| {});
-        world.sites[alice].settings.terms.only_peers = ["bob".into(), "Carol".into()].into();
+        world.sites[alice].settings.terms.only_peers = ["Bob".into(), "Carol".into()].into();
         for ends in [(alice, bob), (bob, alice)] {
             let results = world.bursts(ends, 1, secs(1), 1);
             assert!(matches!(results.failures[..], [Error::OnlyPeerUnlisted(_)]));
         }
         assert_eq!(world.network.made, 0);
+        world.sites[alice].settings.terms.only_peers = ["Carol".into(), "bob".into()].into();
+        for ends in [(alice, bob), (bob, alice)] {
+            assert_eq!(world.bursts(ends, 1, secs(1), 1).succeeded, 1);
+        }
     });
 }

@@ -203,6 +203,51 @@ fn a_key_drawn_before_a_peer_has_moved_serves_no_handshake() {
     }
 }
 
+#[test]
+fn a_key_that_a_hello_held_while_its_peer_moved_serves_no_handshake() {
+    for flow in [Flow::Server, Flow::Client] {
+        for_seeds(2, |world| {
+            let ends = world.add_pair(Kme::default(), |it, _| it.flow = flow);
+            world.load(ends, triple(), 10.0, secs(5));
+            world.steady(ends, ms(100), secs(1));
+            world.results(ends.0);
+            world.send_hello(ends.0, triple(), move |world, sent| {
+                world.reload(ends.0, |it| it.alias = "2");
+                world.deliver(sent, ends.1);
+            });
+            assert_eq!(world.results(ends.0).succeeded, 0, "{flow:?}");
+            world.expect_recovery(&[ends]);
+        });
+    }
+}
+
+#[test]
+fn keys_that_are_kept_for_proved_clients_are_not_replaced_while_nobody_calls() {
+    for_seeds(3, |world| {
+        let ends = world.add_pair(Kme::default(), |_, bob| bob.budget = Some(rate(0.05, 20)));
+        world.steady(ends, secs(1), secs(12));
+        world.repeat(4.0, secs(10), move |it| it.stranger(ends.1, "alice", false));
+        world.run_for(secs(60));
+        let drawn = world.sites[ends.1].kme.counts.drawn;
+        world.run_for(secs(600));
+        assert_eq!(world.sites[ends.1].kme.counts.drawn, drawn);
+    });
+}
+
+#[test]
+fn a_renewal_that_yields_to_a_low_store_does_not_count_as_overdue() {
+    for_seeds(2, |world| {
+        let ends = world.add_papers_link(|it| it.expansion = Some(limits(secs(60))));
+        world.network.keys_per_second = 0.1;
+        for _ in 0..200 {
+            world.steady(ends, ms(250), secs(1));
+            let peer = world.engine(ends.1).peers().next().unwrap();
+            // This is where the alert rule fires.
+            assert!(peer.expansion.overdue <= 0.25, "{:?}", peer.expansion);
+        }
+    });
+}
+
 /// A server with several workers needs the spare stream of most hellos, and its client opens that late.
 #[test]
 fn unknown_ids_in_the_past_do_not_stop_a_server_waiting_for_a_late_stream() {

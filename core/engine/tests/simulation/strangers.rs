@@ -107,6 +107,26 @@ fn a_join_that_the_kme_holds_is_no_outage() {
 }
 
 #[test]
+fn held_joins_under_a_peers_name_do_not_stall_our_own_hellos_to_it() {
+    for_seeds(10, |world| {
+        let (client, server) = world.add_pair(Kme::default(), |a, b| {
+            for it in [a, b] {
+                (it.flow, it.opens_streams) = (Flow::Client, true);
+            }
+        });
+        world.sites[client].kme.fault = Some(Fault::HoldsJoins);
+        let name = world.sites[server].name.clone();
+        world.repeat(4.0, secs(30), move |world| {
+            world.stranger(client, &name, true)
+        });
+        // The first six take all places at the KME, until their name has become suspect.
+        let back = world.now + secs(5);
+        let results = world.load((client, server), triple(), 0.5, secs(30));
+        assert!(results.last_failed < back, "{results:?}");
+    });
+}
+
+#[test]
 fn a_false_server_costs_the_real_one_nothing() {
     for group in [triple(), paper()] {
         for_seeds(30, |world| {

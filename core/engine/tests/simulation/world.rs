@@ -232,10 +232,15 @@ impl World {
         }
     }
 
+    /// An agent's engine.
+    pub(crate) fn engine(&self, site: usize) -> &Engine<TestKey> {
+        let process = self.processes[self.sites[site].processes[0]].as_ref();
+        &process.unwrap().engine
+    }
+
     /// The health of each of an agent's KMEs.
     pub(crate) fn health(&self, site: usize) -> Vec<Health> {
-        let process = self.processes[self.sites[site].processes[0]].as_ref();
-        process.unwrap().engine.kmes().map(|it| it.1).collect()
+        self.engine(site).kmes().map(|it| it.1).collect()
     }
 
     /// Lets time pass while no timer runs, and tells no engine.

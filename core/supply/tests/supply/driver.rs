@@ -255,7 +255,7 @@ fn services_on_one_host_keep_their_own_only_peers() {
             handshake(&for_bob, &bob, group).unwrap();
             handshake(&bob, &for_bob, group).unwrap();
         }
-        assert_eq!(lab.counts().link("alice", "bob").collected, 4);
+        assert_eq!(lab.counts().link("alice", "bob").collected, 6);
     }
 }
 
