@@ -1,6 +1,7 @@
 //! A private key that is kept elsewhere, such as in a hardware token.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -70,13 +71,14 @@ const SCHEMES: [(SignatureScheme, Scheme, Hash); 9] = {
 
 /// A [`Signer`], and how many signatures it owes.
 pub(crate) struct Remote {
-    signer: Box<dyn Signer>,
+    /// It is `Sync`, so it already bears a panic in another of its users.
+    signer: AssertUnwindSafe<Box<dyn Signer>>,
     owed: AtomicUsize,
 }
 
 impl Remote {
     pub(super) fn new(signer: Box<dyn Signer>) -> Arc<Self> {
-        let owed = AtomicUsize::new(0);
+        let (signer, owed) = (AssertUnwindSafe(signer), AtomicUsize::new(0));
         Arc::new(Self { signer, owed })
     }
 
