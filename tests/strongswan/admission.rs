@@ -40,12 +40,13 @@ fn only_an_admitted_peer_gets_a_key() {
 
 /// In the client flow each hello draws a key, so the count tells how many alice has made.
 #[test]
-fn a_responder_that_comes_up_35_s_late_admits_a_retransmission() {
+fn a_responder_that_comes_up_40_s_late_admits_a_retransmission() {
     if !can_run() {
         return;
     }
-    // With two tries strongSwan begins again after 24 s, and would use the same hello for ever.
-    let cases = [(&V5, "", 1), (&V6, "", 1), (&V5, "retransmit_tries = 2", 2)];
+    // With two tries strongSwan begins again every 24 s, and would use the same hello for ever.
+    // No case sends anything between 36 and 47 s.
+    let cases = [(&V5, "", 1), (&V6, "", 1), (&V5, "retransmit_tries = 2", 3)];
     side_by_side(cases, |(release, options, hellos)| {
         let lab = Lab::default();
         let plan =
@@ -60,7 +61,7 @@ fn a_responder_that_comes_up_35_s_late_admits_a_retransmission() {
             scope.spawn(|| alice.connect(&bob));
             alice.daemon.wait_for("sending packet");
             // This wait is the input, since a signature's age is measured on the real clock.
-            thread::sleep(Duration::from_secs(35));
+            thread::sleep(Duration::from_secs(40));
             assert_eq!(lab.keys().1, 0);
             bob.namespace.run("nft delete table ip deaf");
         });
