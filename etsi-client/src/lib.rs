@@ -59,3 +59,10 @@ pub mod v014;
 pub use error::{Error, ErrorKind};
 pub use key::{Key, KeyBytes, KeyId};
 pub use link::{LinkInfo, MAX_ADDRESSES};
+
+/// Locks, also after a panic elsewhere. What is kept under our locks is only ever a hint or a spare.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

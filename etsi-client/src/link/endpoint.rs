@@ -1,13 +1,13 @@
 //! One address of a KME: its health, and when a kept connection may be used.
 
 use std::pin::pin;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::time::timeout_at;
 
 use super::transport::{Request, Transport};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, lock};
 
 /// How long we remember that a KME closes its connections without notice.
 pub(crate) const WARY_TIME: Duration = Duration::from_secs(600);
@@ -49,22 +49,22 @@ impl<T: Transport> Endpoint<T> {
     }
 
     pub(super) fn is_up(&self) -> bool {
-        matches!(self.state().health, Health::Up)
+        matches!(lock(&self.state).health, Health::Up)
     }
 
     pub(super) fn is_down(&self) -> bool {
-        matches!(self.state().health, Health::Down { .. })
+        matches!(lock(&self.state).health, Health::Down { .. })
     }
 
     pub(super) fn peer_not_after(&self) -> Option<SystemTime> {
-        self.state().peer_not_after
+        lock(&self.state).peer_not_after
     }
 
     /// Whether the address is down and due another try. If so, the caller must make it, and nobody
     /// else is asked to for `limit`.
     pub(super) fn claim_retry(&self, limit: Duration) -> bool {
         let now = Instant::now();
-        match &mut self.state().health {
+        match &mut lock(&self.state).health {
             Health::Down { retry_at } if *retry_at <= now => {
                 *retry_at = now + limit;
                 true
@@ -81,7 +81,7 @@ impl<T: Transport> Endpoint<T> {
     ) -> Result<T::Reply, Error> {
         // Some servers close after each reply without saying so. A request that cannot be repeated
         // then gets a new connection, so that no key is lost.
-        let dropped_second = self.state().dropped_second;
+        let dropped_second = lock(&self.state).dropped_second;
         let is_wary = dropped_second.is_some_and(|at| at.elapsed() < WARY_TIME);
         let reuse = request.is_repeatable() || !is_wary;
         match self.exchange(request, reuse, connect_by, reply_by).await {
@@ -111,7 +111,7 @@ impl<T: Transport> Endpoint<T> {
         if outcome.result.is_err() {
             self.mark_down();
         }
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.peer_not_after = outcome.peer_not_after.or(state.peer_not_after);
         match outcome.result {
             Ok(reply) => {
@@ -132,14 +132,10 @@ impl<T: Transport> Endpoint<T> {
     }
 
     fn mark_down(&self) {
-        self.state().health = Health::Down {
+        lock(&self.state).health = Health::Down {
             retry_at: Instant::now() + RETRY_INTERVAL,
         };
         // Whatever broke one connection has probably broken the others.
         self.transport.close_idle();
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

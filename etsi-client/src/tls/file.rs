@@ -40,6 +40,15 @@ pub(super) struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// For a file of which only the certificates and revocation lists are wanted.
+    pub(super) fn public(role: &'static str) -> Self {
+        Self {
+            role,
+            password: None,
+            keys: false,
+        }
+    }
+
     pub(super) fn read(&self, bytes: &[u8]) -> Result<Contents, Error> {
         if bytes.len() > MAX_FILE_LEN {
             return Err(self.error("is larger than 1 MiB", "check that it is the right file"));

@@ -54,21 +54,21 @@ impl Identity {
             password,
             keys: true,
         };
-        let (cert_file, key_file) = (
-            reader("client certificate file"),
-            reader("private key file"),
-        );
+        let cert_file = reader("client certificate file");
+        let key_file = reader("private key file");
 
-        let mut found = cert_file.read(cert)?;
+        let found = cert_file.read(cert)?;
         let (leaf, not_after) = own_certificate(&found.certificates, &cert_file)?;
-        let key = match key {
-            Some(key) => key_file.read(key)?.keys.into_iter().next().ok_or_else(|| {
-                key_file.error("holds no private key", "name the file with this SAE's key")
-            })?,
-            None => found.keys.drain(..).next().ok_or_else(|| {
-                cert_file.error("holds no private key", "name the key file as well")
-            })?,
+        let (keys, file, fix) = match key {
+            Some(key) => (
+                key_file.read(key)?.keys,
+                key_file,
+                "name the file with this SAE's key",
+            ),
+            None => (found.keys, cert_file, "name the key file as well"),
         };
+        let key = keys.into_iter().next();
+        let key = key.ok_or_else(|| file.error("holds no private key", fix))?;
         Ok(Self {
             certificates: found.certificates,
             leaf,
@@ -80,11 +80,7 @@ impl Identity {
     /// Reads the contents of a certificate file, in PEM or DER, whose RSA or ECDSA key `signer` has.
     /// The signer is not asked anything yet.
     pub fn with_signer(cert: &[u8], signer: Box<dyn Signer>) -> Result<Self, Error> {
-        let file = Reader {
-            role: "client certificate file",
-            password: None,
-            keys: false,
-        };
+        let file = Reader::public("client certificate file");
         let certificates = file.read(cert)?.certificates;
         let (leaf, not_after) = own_certificate(&certificates, &file)?;
         Ok(Self {

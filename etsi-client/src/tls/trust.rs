@@ -1,12 +1,11 @@
 //! What makes a certificate the KME's.
 
+use std::cmp::Reverse;
 use std::str::FromStr;
+use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
-use std::cmp::Reverse;
-use std::time::SystemTime;
-
 use rustls::pki_types::CertificateDer;
 use webpki::BorrowedCertRevocationList;
 use x509_parser::parse_x509_crl;
@@ -40,11 +39,7 @@ pub struct Trust {
 impl Trust {
     /// `ca` is the contents of a PEM or DER file with one certificate or more.
     pub fn new(ca: Option<&[u8]>, name: Option<&str>, pins: Vec<Pin>) -> Result<Self, Error> {
-        let file = Reader {
-            role: "CA file",
-            password: None,
-            keys: false,
-        };
+        let file = Reader::public("CA file");
         let authorities = match ca {
             Some(ca) => file.read(ca)?.certificates,
             None if pins.is_empty() => {
@@ -89,11 +84,7 @@ impl Trust {
     /// `crl` is the contents of a DER file with one revocation list, or a PEM file with one or
     /// more. Each CA in the KME's chain needs a list. A list stays in force past its next update.
     pub fn with_crl(mut self, crl: &[u8]) -> Result<Self, Error> {
-        let file = Reader {
-            role: "CRL file",
-            password: None,
-            keys: false,
-        };
+        let file = Reader::public("CRL file");
         if self.authorities.is_empty() {
             return Err(file.error(
                 "has no CA to be checked against",

@@ -1,6 +1,6 @@
 //! The standard's three calls.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::qubip::{self, Request};
 use super::transport::Frames;
@@ -47,21 +47,7 @@ impl Client {
         id: Option<StreamId>,
         deadline: Instant,
     ) -> Result<OpenReply, Error> {
-        self.open(
-            Request::open(source, destination, qos, id)?,
-            Duration::ZERO,
-            deadline,
-        )
-        .await
-    }
-
-    pub(super) async fn open(
-        &self,
-        mut request: Request,
-        grace: Duration,
-        deadline: Instant,
-    ) -> Result<OpenReply, Error> {
-        request.grace = grace;
+        let request = Request::open(source, destination, qos, id)?;
         qubip::open_reply(&self.link.call(&request, deadline).await?)
     }
 

@@ -1,15 +1,15 @@
 //! Opens streams and reads keys in whatever way a device accepts.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::oneshot;
 use tokio::time::timeout_at;
 
-use super::qubip::Request;
+use super::qubip::{Request, open_reply};
 use super::{Address, Client, GetKeyReply, OpenReply, Qos, Status, StreamId};
 use crate::tls::Credentials;
-use crate::{Error, ErrorKind, KeyBytes};
+use crate::{Error, ErrorKind, KeyBytes, lock};
 
 /// Room for metadata. We do not read it, but QUBIP's server refuses a request without room for it.
 const METADATA_CAPACITY: u32 = 1024;
@@ -104,18 +104,12 @@ impl Kme {
         len: usize,
         deadline: Instant,
     ) -> Result<KeyBytes, Error> {
-        let mut reply = self
-            .client
-            .get_key(id, index, METADATA_CAPACITY, deadline)
-            .await?;
-        if let GetKeyReply::MetadataTooLarge {
-            needed: needed @ ..=MAX_METADATA_LEN,
-        } = reply
+        let get = |capacity| self.client.get_key(id, index, capacity, deadline);
+        let mut reply = get(METADATA_CAPACITY).await?;
+        if let GetKeyReply::MetadataTooLarge { needed } = reply
+            && needed <= MAX_METADATA_LEN
         {
-            reply = self
-                .client
-                .get_key(id, index, needed.max(METADATA_CAPACITY), deadline)
-                .await?;
+            reply = get(needed.max(METADATA_CAPACITY)).await?;
         }
         match reply {
             GetKeyReply::Key(chunk) => match chunk.key.expose().len() {
@@ -151,10 +145,8 @@ impl Kme {
     }
 
     async fn negotiate(&self, opening: &Opening) -> Result<StreamId, Error> {
-        let agreed = self
-            .bargain()
-            .clone()
-            .filter(|(asked, _)| *asked == opening.qos);
+        let agreed = lock(&self.bargain).clone();
+        let agreed = agreed.filter(|(asked, _)| *asked == opening.qos);
         let qos = agreed.as_ref().map_or(&opening.qos, |(_, agreed)| agreed);
         let first = self.request(opening, qos, opening.id).await?;
         if first.status != Status::QosNotMet {
@@ -178,7 +170,7 @@ impl Kme {
                     (Ok(second), _) => self.accept(opening, id, second).await,
                     (Err(error), _) => Err(error),
                 };
-                *self.bargain() = outcome.is_ok().then(|| (opening.qos.clone(), offer));
+                *lock(&self.bargain) = outcome.is_ok().then(|| (opening.qos.clone(), offer));
                 outcome
             }
             None => Err(failure("OPEN_CONNECT", Status::QosNotMet)),
@@ -198,10 +190,9 @@ impl Kme {
         qos: &Qos,
         id: Option<StreamId>,
     ) -> Result<OpenReply, Error> {
-        let request = Request::open(&opening.source, &opening.destination, qos, id)?;
-        self.client
-            .open(request, CLEAN_UP_TIME, opening.deadline)
-            .await
+        let mut request = Request::open(&opening.source, &opening.destination, qos, id)?;
+        request.grace = CLEAN_UP_TIME;
+        open_reply(&self.client.link.call(&request, opening.deadline).await?)
     }
 
     /// Checks a final reply, and closes what it opened if that is of no use.
@@ -215,19 +206,12 @@ impl Kme {
         let resized = reply
             .qos
             .is_some_and(|qos| ![0, opening.qos.key_chunk_size].contains(&qos.key_chunk_size));
+        let bad = |flaw| (Error::bad_reply(flaw), opened);
         let (error, stray) = match (reply.status, opened) {
-            (Status::Success | Status::PeerPending, None) => {
-                (Error::bad_reply("names no stream"), None)
-            }
+            (Status::Success | Status::PeerPending, None) => bad("names no stream"),
             (Status::Success | Status::PeerPending, Some(id)) => match asked {
-                Some(asked) if asked != id => (
-                    Error::bad_reply("names another stream than the one asked for"),
-                    opened,
-                ),
-                _ if resized => (
-                    Error::bad_reply("grants another chunk size than the one asked for"),
-                    opened,
-                ),
+                Some(asked) if asked != id => bad("names another stream than the one asked for"),
+                _ if resized => bad("grants another chunk size than the one asked for"),
                 _ => return Ok(id),
             },
             (Status::QosNotMet, _) => (failure("OPEN_CONNECT", reply.status), reply.id),
@@ -242,10 +226,6 @@ impl Kme {
     async fn discard(&self, id: StreamId) {
         // If this fails too, the stream's TTL ends it.
         let _ = self.close(id, Instant::now() + CLEAN_UP_TIME).await;
-    }
-
-    fn bargain(&self) -> MutexGuard<'_, Option<(Qos, Qos)>> {
-        self.bargain.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The connections to one address of a 004 KME.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use tokio::time::timeout_at;
@@ -10,7 +10,7 @@ use super::qubip::Request;
 use crate::link::{
     Connection, Dialer, MAX_IDLE_CONNECTIONS, MAX_IDLE_TIME, Outcome, Transport, timed_out,
 };
-use crate::{Error, LinkInfo};
+use crate::{Error, LinkInfo, lock};
 
 pub(super) struct Frames {
     dialer: Dialer,
@@ -54,7 +54,7 @@ impl Transport for Frames {
     }
 
     fn close_idle(&self) {
-        self.idle().clear();
+        lock(&self.idle).clear();
     }
 }
 
@@ -87,19 +87,15 @@ impl Frames {
     }
 
     fn take_kept(&self, reuse: bool) -> Option<Connection> {
-        let mut idle = self.idle();
+        let mut idle = lock(&self.idle);
         idle.retain(|(_, since)| reuse && since.elapsed() < MAX_IDLE_TIME);
         std::iter::from_fn(|| Some(idle.pop()?.0)).find(Connection::is_quiet)
     }
 
     fn keep(&self, connection: Connection) {
-        let mut idle = self.idle();
+        let mut idle = lock(&self.idle);
         if idle.len() < MAX_IDLE_CONNECTIONS {
             idle.push((connection, Instant::now()));
         }
-    }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<(Connection, Instant)>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

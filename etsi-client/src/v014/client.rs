@@ -69,14 +69,8 @@ impl Client {
 
     /// "Get status" of the link to the SAE `slave`.
     pub async fn status(&self, slave: &str, deadline: Instant) -> Result<Status, Error> {
-        let body = self
-            .call(
-                Call::Status,
-                slave,
-                Arguments::Query(String::new()),
-                deadline,
-            )
-            .await;
+        let arguments = Arguments::Query(String::new());
+        let body = self.call(Call::Status, slave, arguments, deadline).await;
         reply::status(&body.map_err(|error| error.spent(false))?)
     }
 
@@ -169,21 +163,12 @@ impl Client {
             }
             (Method::Get, _) => return Err(needs_post()),
         };
-        let container = reply::key_container(
-            &self
-                .call(Call::Collect, master, arguments, deadline)
-                .await?,
-        )?;
-        let was_asked = |key: &Key| {
-            ids.keys
-                .iter()
-                .any(|wanted| wanted.id.names_same_key(&key.id))
-        };
-        match container
-            .keys
-            .iter()
-            .all(|delivered| was_asked(&delivered.key))
-        {
+        let body = self
+            .call(Call::Collect, master, arguments, deadline)
+            .await?;
+        let container = reply::key_container(&body)?;
+        let was_asked = |key: &Key| ids.keys.iter().any(|it| it.id.names_same_key(&key.id));
+        match container.keys.iter().all(|it| was_asked(&it.key)) {
             true => Ok(container),
             false => Err(Error::bad_reply("has a key ID that was not asked for")),
         }

@@ -1,7 +1,7 @@
 //! Draws and collects keys in whatever way a device accepts.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::client::check_size;
@@ -404,7 +404,7 @@ impl Kme {
     }
 
     fn habits(&self) -> MutexGuard<'_, Habits> {
-        self.habits.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.habits)
     }
 }
 

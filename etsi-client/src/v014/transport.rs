@@ -4,7 +4,7 @@
 //! call's deadline and reports back. A call that opened none was sent on a kept one.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
@@ -21,7 +21,7 @@ use crate::link::{
     WARY_TIME, timed_out,
 };
 use crate::tls::ClientAuth;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, lock};
 
 /// How long connections are kept after one of them was asked for keys.
 ///
@@ -290,8 +290,4 @@ fn explain(
         _ => Stage::Reused,
     };
     link::explain(target, error, stage)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,69 +4,40 @@ use super::{Kem, OtherRevision, research};
 use crate::Side;
 
 macro_rules! kem {
-    ($name:literal, $id:ident, $public:literal, $ciphertext:literal, $secret:literal, $other:expr) => {
+    ($name:literal, $id:ident, $sizes:expr) => {
         Kem {
             name: $name,
-            public_key_len: $public,
-            ciphertext_len: $ciphertext,
-            secret_len: $secret,
-            other_revision: $other,
             algorithm: research!(oqs::kem::Algorithm::$id),
+            ..$sizes
         }
     };
 }
 
-pub(crate) const FRODO_640_AES: Kem = kem!(
-    "FrodoKEM-640-AES",
-    FrodoKem640Aes,
-    9616,
-    9720,
-    16,
-    salted(9752)
-);
-pub(crate) const FRODO_640_SHAKE: Kem = kem!(
-    "FrodoKEM-640-SHAKE",
-    FrodoKem640Shake,
-    9616,
-    9720,
-    16,
-    salted(9752)
-);
-pub(crate) const FRODO_976_AES: Kem = kem!(
-    "FrodoKEM-976-AES",
-    FrodoKem976Aes,
-    15632,
-    15744,
-    24,
-    salted(15792)
-);
-pub(crate) const FRODO_976_SHAKE: Kem = kem!(
-    "FrodoKEM-976-SHAKE",
-    FrodoKem976Shake,
-    15632,
-    15744,
-    24,
-    salted(15792)
-);
-pub(crate) const FRODO_1344_AES: Kem = kem!(
-    "FrodoKEM-1344-AES",
-    FrodoKem1344Aes,
-    21520,
-    21632,
-    32,
-    salted(21696)
-);
-pub(crate) const FRODO_1344_SHAKE: Kem = kem!(
-    "FrodoKEM-1344-SHAKE",
-    FrodoKem1344Shake,
-    21520,
-    21632,
-    32,
-    salted(21696)
-);
-pub(crate) const BIKE_L1: Kem = kem!("BIKE-L1", BikeL1, 1541, 1573, 32, None);
-pub(crate) const BIKE_L3: Kem = kem!("BIKE-L3", BikeL3, 3083, 3115, 32, None);
-pub(crate) const BIKE_L5: Kem = kem!("BIKE-L5", BikeL5, 5122, 5154, 32, None);
+pub(crate) const FRODO_640_AES: Kem = kem!("FrodoKEM-640-AES", FrodoKem640Aes, FRODO_640);
+pub(crate) const FRODO_640_SHAKE: Kem = kem!("FrodoKEM-640-SHAKE", FrodoKem640Shake, FRODO_640);
+pub(crate) const FRODO_976_AES: Kem = kem!("FrodoKEM-976-AES", FrodoKem976Aes, FRODO_976);
+pub(crate) const FRODO_976_SHAKE: Kem = kem!("FrodoKEM-976-SHAKE", FrodoKem976Shake, FRODO_976);
+pub(crate) const FRODO_1344_AES: Kem = kem!("FrodoKEM-1344-AES", FrodoKem1344Aes, FRODO_1344);
+pub(crate) const FRODO_1344_SHAKE: Kem = kem!("FrodoKEM-1344-SHAKE", FrodoKem1344Shake, FRODO_1344);
+pub(crate) const BIKE_L1: Kem = kem!("BIKE-L1", BikeL1, sizes(1541, 1573, 32, None));
+pub(crate) const BIKE_L3: Kem = kem!("BIKE-L3", BikeL3, sizes(3083, 3115, 32, None));
+pub(crate) const BIKE_L5: Kem = kem!("BIKE-L5", BikeL5, sizes(5122, 5154, 32, None));
+
+const FRODO_640: Kem = sizes(9616, 9720, 16, salted(9752));
+const FRODO_976: Kem = sizes(15632, 15744, 24, salted(15792));
+const FRODO_1344: Kem = sizes(21520, 21632, 32, salted(21696));
+
+/// A KEM without its name and its code.
+const fn sizes(public: usize, sealed: usize, secret: usize, other: Option<OtherRevision>) -> Kem {
+    Kem {
+        name: "",
+        public_key_len: public,
+        ciphertext_len: sealed,
+        secret_len: secret,
+        other_revision: other,
+        algorithm: None,
+    }
+}
 
 const fn salted(ciphertext_len: usize) -> Option<OtherRevision> {
     Some(OtherRevision {
