@@ -10,7 +10,7 @@ use crate::Hello;
 use crate::replay::ReplayFilter;
 
 /// How far a hello's time may be from the server's clock, in seconds.
-const MAX_SKEW: u64 = 30;
+pub const MAX_SKEW: u64 = 30;
 /// How much older a hello may be if its signer retransmits it. strongSwan tries for this long.
 const RETRANSMISSION_TIME: u64 = 165;
 

@@ -38,6 +38,7 @@ mod terms;
 mod time;
 mod waits;
 
+pub use crate::admission::MAX_SKEW;
 pub use crate::breaker::Health;
 pub use crate::call::{
     Answer, BatchLimits, Call, Cause, Delivery, Failure, Outcome, Request, Stock,

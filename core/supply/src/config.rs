@@ -19,7 +19,7 @@ use crate::error::os_error;
 use crate::log::Log;
 use crate::process::memory::Mapping;
 use crate::settings::{self, Api, Flow, KmeSettings};
-use crate::{Error, Origin, Reason, Settings};
+use crate::{Error, Origin, Settings};
 
 /// How many keys are remembered against reuse. That takes 4 MiB, and as much again for hellos.
 const REPLAY_WINDOW: usize = 32_768;
@@ -99,7 +99,7 @@ impl Config {
             Some(_) if group.layout == Layout::Trailer => {
                 let why = "the reference's variables do not say which SAE this host is";
                 let detail = format!("{} needs a settings file: {why}", group.name);
-                Err(Error::new(Reason::Settings, detail))
+                Err(Error::settings(detail))
             }
             Some(Err(error)) if is_client && self.settings.flow == Flow::Server => {
                 Err(error.clone())
@@ -210,7 +210,7 @@ impl Access {
                 Box::new(Etsi014(v014::Kme::new(addresses, credentials, token)?))
             }
             (Api::V014(_), None) => {
-                return Err(Error::new(Reason::Settings, "ETSI 014 needs `cert`"));
+                return Err(Error::settings("ETSI 014 needs `cert`"));
             }
             (Api::V004(addresses, qos), credentials) => {
                 let kme = v004::Kme::new(addresses, credentials)?;

@@ -48,7 +48,7 @@ impl Source {
     fn check(&self, terms: &Terms) -> Result<(), Error> {
         if terms.only_peers.len() > MAX_SERVERS {
             let detail = format!("a service can have at most {MAX_SERVERS} only-peers; name fewer");
-            return Err(Error::new(Reason::Settings, detail));
+            return Err(Error::settings(detail));
         }
         Ok(terms.check(|id| match self {
             Self::Kme(config, ..) => config.settings.peers.find(id).is_some(),
@@ -96,19 +96,10 @@ impl Setup {
     }
 
     fn keeping_errors(settings: Result<Settings, Error>, host: Arc<dyn Host>) -> Self {
-        let log = Arc::new(Log::open(
-            settings
-                .as_ref()
-                .map_or(&LogSettings::default(), |it| &it.log),
-        ));
-        let code_point = |group: &Group| {
-            settings
-                .as_ref()
-                .map_or(group.code_point, |it| it.code_point(group))
-        };
-        let code_points = Group::built_in()
-            .map(|group| (group, code_point(group)))
-            .collect();
+        let usable = settings.as_ref().ok();
+        let log = Log::open(usable.map_or(&LogSettings::default(), |it| &it.log));
+        let code_point = |group: &Group| usable.map_or(group.code_point, |it| it.code_point(group));
+        let code_points = Vec::from_iter(Group::built_in().map(|it| (it, code_point(it))));
         let source = settings.and_then(|settings| match &settings.agent {
             Some(agent) => Ok(Source::Agent(agent::Address::new(
                 agent,
@@ -172,9 +163,7 @@ impl Supply {
                 shared,
                 started: Mutex::new(None),
             }),
-            Source::Agent(address) => {
-                Self::Agent(agent::Client::new(address).on_terms(setup.terms.clone()))
-            }
+            Source::Agent(address) => Self::Agent(agent::Client::new(address, setup.terms.clone())),
         });
         exit::register(Arc::<Self>::downgrade(&supply));
         Ok(supply)
@@ -225,15 +214,17 @@ pub struct ClientExchange {
     key_pair: KeyPair,
     digest: ShareDigest,
     share: Vec<u8>,
-    reservation: Mutex<Option<Reservation>>,
+    reservation: Mutex<Reservation>,
     /// The supply that the reservation belongs to, and its process.
     supply: Weak<Supply>,
     process: Process,
 }
 
-enum Reservation {
-    Driver(driver::Reservation),
-    Agent(agent::Connection),
+/// What a hello holds, in this process's driver or at the agent.
+#[derive(Default)]
+struct Reservation {
+    here: Option<driver::Reservation>,
+    at_agent: Option<agent::Connection>,
 }
 
 impl ClientExchange {
@@ -301,15 +292,15 @@ impl Endpoint {
         let (supply, terms) = (self.supply()?, &self.setup.terms);
         let key_pair = group.generate(&mut OsRandom)?;
         let digest = digest(group, key_pair.public());
-        let (suffix, reservation) = match &**supply {
-            Supply::Driver(driver) => driver
-                .get()?
-                .start(group, &digest, terms, &self.caller())
-                .map(|(it, reservation)| (it, reservation.map(Reservation::Driver))),
-            Supply::Agent(agent) => agent
-                .start(group, &digest)
-                .map(|(it, reservation)| (it, reservation.map(Reservation::Agent))),
-        }?;
+        let suffix;
+        let mut reservation = Reservation::default();
+        match &**supply {
+            Supply::Driver(driver) => {
+                (suffix, reservation.here) =
+                    driver.get()?.start(group, &digest, terms, &self.caller())?;
+            }
+            Supply::Agent(agent) => (suffix, reservation.at_agent) = agent.start(group, &digest)?,
+        }
         let share = [key_pair.public(), &suffix].concat();
         Ok(ClientExchange {
             group,
@@ -353,46 +344,30 @@ impl Endpoint {
     }
 
     fn decapsulate(&self, exchange: &ClientExchange, server_share: &[u8]) -> Result<Secret, Error> {
-        let ClientExchange {
-            group,
-            key_pair,
-            digest,
-            share,
-            reservation,
-            ..
-        } = exchange;
+        let (group, key_pair) = (exchange.group, &exchange.key_pair);
         let reply = group.split(Side::Server, server_share)?;
         let hello = Hello {
             group,
-            digest: *digest,
-            suffix: &share[key_pair.public().len()..],
+            digest: exchange.digest,
+            suffix: &exchange.share[key_pair.public().len()..],
         };
-        let supply = self.supply()?;
-        let take_reservation = || {
-            let is_ours = exchange.supply.as_ptr() == Arc::as_ptr(supply);
-            is_ours.then(|| lock(reservation).take()).flatten()
+        let (supply, terms) = (self.supply()?, &self.setup.terms);
+        let take_reservation = || match exchange.supply.as_ptr() == Arc::as_ptr(supply) {
+            true => mem::take(&mut *lock(&exchange.reservation)),
+            false => Reservation::default(),
         };
-        let terms = &self.setup.terms;
         match &**supply {
             Supply::Driver(driver) => {
                 let secret = key_pair.decapsulate(reply.base)?;
-                let held = match take_reservation() {
-                    Some(Reservation::Driver(held)) => Some(held),
-                    _ => None,
-                };
-                join(
-                    secret,
-                    driver
-                        .get()?
-                        .finish(hello, held, reply.suffix, terms, &self.caller())?,
-                )
+                let (held, caller) = (take_reservation().here, self.caller());
+                let key = driver
+                    .get()?
+                    .finish(hello, held, reply.suffix, terms, &caller);
+                join(secret, key?)
             }
             Supply::Agent(agent) => {
                 group.check(Side::Server, reply.base)?;
-                let held = match take_reservation() {
-                    Some(Reservation::Agent(held)) => Some(held),
-                    _ => None,
-                };
+                let held = take_reservation().at_agent;
                 let call = agent.send(Request::Finish(hello, reply.suffix), held)?;
                 join(key_pair.decapsulate(reply.base)?, call.key()?.1)
             }

@@ -36,6 +36,11 @@ impl Error {
         }
     }
 
+    /// A mistake in the settings.
+    pub(crate) fn settings(detail: impl fmt::Display) -> Self {
+        Self::new(Reason::Settings, detail)
+    }
+
     /// The class of the failure.
     pub fn reason(&self) -> Reason {
         self.reason
@@ -164,10 +169,8 @@ impl From<qkdkem_engine::Error> for Error {
                 return Self::new(reason, format!("{error}. The last: {}", last.detail));
             }
             Down(None) => {
-                return Self::new(
-                    Reason::KmeDown,
-                    format!("{error}; see the log of another worker"),
-                );
+                let detail = format!("{error}; see the log of another worker");
+                return Self::new(Reason::KmeDown, detail);
             }
             ExpansionEnded(cause) => {
                 let cause = Self::from((**cause).clone());

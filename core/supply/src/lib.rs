@@ -27,7 +27,7 @@ pub use endpoint::{ClientExchange, Endpoint, Setup};
 pub use error::{Error, Reason};
 pub use host::{Host, PlainHost};
 pub use process::fork::PerProcess;
-pub use qkdkem_engine::{Fate, Origin};
+pub use qkdkem_engine::{Fate, MAX_SKEW, Origin};
 pub use settings::Settings;
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {

@@ -27,14 +27,14 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    pub(crate) fn open(settings: &LogSettings) -> Self {
-        Self {
+    pub(crate) fn open(settings: &LogSettings) -> Arc<Self> {
+        Arc::new(Self {
             level: settings.level,
             stderr: Stderr::new(),
             file: settings.file.as_deref().map(LogFile::open),
             opened: Instant::now(),
             limits: std::array::from_fn(|_| Limit::default()),
-        }
+        })
     }
 
     pub(crate) fn error(self: &Arc<Self>, context: &str, error: &Error) -> Line {
@@ -81,12 +81,9 @@ impl Log {
     }
 
     fn line(self: &Arc<Self>, label: &str, message: impl Display) -> Line {
-        let (log, time) = (
-            self.clone(),
-            humantime::format_rfc3339_millis(SystemTime::now()),
-        );
+        let time = humantime::format_rfc3339_millis(SystemTime::now());
         let line = format!("{time} qkdkem[{}] {label}: {message}", std::process::id());
-        Line::new(move || log.write(&line))
+        Line(Some((self.clone(), line)))
     }
 
     fn write(&self, line: &str) {
@@ -106,20 +103,16 @@ impl Log {
 /// empty if the level or a limit has left it out.
 #[derive(Default)]
 #[must_use]
-pub(crate) struct Line(Option<Box<dyn FnOnce() + Send>>);
+pub(crate) struct Line(Option<(Arc<Log>, String)>);
 
 impl Line {
-    fn new(write: impl FnOnce() + Send + 'static) -> Self {
-        Self(Some(Box::new(write)))
-    }
-
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
     pub(crate) fn write(self) {
-        if let Some(write) = self.0 {
-            write();
+        if let Some((log, line)) = self.0 {
+            log.write(&line);
         }
     }
 }

@@ -68,10 +68,9 @@ impl SigningKey {
 }
 
 fn unusable(cause: impl fmt::Display) -> Error {
-    Error::new(
-        Reason::Settings,
-        format!("admission.key: {cause}; make one with `qkdkem admission-key`"),
-    )
+    Error::settings(format!(
+        "admission.key: {cause}; make one with `qkdkem admission-key`"
+    ))
 }
 
 /// The public half of an admission key, written `ed25519:` and base64.

@@ -48,7 +48,7 @@ pub enum ReloadError {
 pub fn reload(agent: &AgentSettings, timeout: Duration) -> Result<String, ReloadError> {
     // It may have to wait for a trial of renewed credentials, before its own.
     let address = Address::new(agent, 2 * timeout + RELOAD_TIME, Arc::new(PlainHost));
-    let client = Client::new(address);
+    let client = Client::new(address, Terms::default());
     let call = client.send(Request::Reload, None).map_err(|error| {
         let is_denied = |it: std::io::Error| it.kind() == ErrorKind::PermissionDenied;
         match error.reason() {
@@ -149,17 +149,13 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub(crate) fn new(address: Address) -> Self {
+    pub(crate) fn new(address: Address, terms: Terms) -> Self {
         Self {
             address,
-            terms: Terms::default(),
+            terms,
             idle: Mutex::default(),
             probe: Mutex::default(),
         }
-    }
-
-    pub(crate) fn on_terms(self, terms: Terms) -> Self {
-        Self { terms, ..self }
     }
 
     /// If the agent reserves keys for the hello, they belong to the connection that is returned.

@@ -49,21 +49,17 @@ pub enum Reply<'a> {
 impl<'a> Request<'a> {
     /// The whole frame.
     pub fn encode(&self) -> Zeroizing<Vec<u8>> {
-        let code = |group: &Group| group.code_point.to_be_bytes();
+        let head = |group: &Group, digest: &ShareDigest| {
+            [&group.code_point.to_be_bytes()[..], &digest.0].concat()
+        };
         match self {
-            Self::Start(group, digest) => frame(1, &[&code(group), &digest.0]),
-            Self::Answer(hello) => frame(2, &[&code(hello.group), &hello.digest.0, hello.suffix]),
+            Self::Start(group, digest) => frame(1, &[&head(group, digest)]),
+            Self::Answer(hello) => frame(2, &[&head(hello.group, &hello.digest), hello.suffix]),
             Self::Finish(hello, reply) => {
                 let len = (hello.suffix.len() as u16).to_be_bytes();
                 frame(
                     3,
-                    &[
-                        &code(hello.group),
-                        &hello.digest.0,
-                        &len,
-                        hello.suffix,
-                        reply,
-                    ],
+                    &[&head(hello.group, &hello.digest), &len, hello.suffix, reply],
                 )
             }
             Self::Status => frame(4, &[]),
@@ -101,11 +97,8 @@ impl<'a> Request<'a> {
         body = rest;
         let peer = |_| {
             let len = *body.split_off_first()?;
-            Some(
-                str::from_utf8(body.split_off(..usize::from(len))?)
-                    .ok()?
-                    .into(),
-            )
+            let name = body.split_off(..usize::from(len))?;
+            Some(str::from_utf8(name).ok()?.into())
         };
         let terms = Terms {
             only_peers: (0..count).map(peer).collect::<Option<_>>()?,
@@ -125,28 +118,20 @@ impl<'a> Request<'a> {
         let code_point = u16::from_be_bytes(*code_point);
         let key_only = (code_point == KEY_ONLY.code_point).then_some(&KEY_ONLY);
         let (digest, body) = body.split_first_chunk()?;
-        let (group, digest) = (
-            Group::with_code_point(code_point).or(key_only)?,
-            ShareDigest(*digest),
-        );
+        let group = Group::with_code_point(code_point).or(key_only)?;
+        let digest = ShareDigest(*digest);
+        let hello = |suffix| Hello {
+            group,
+            digest,
+            suffix,
+        };
         match kind {
             1 => body.is_empty().then_some(Self::Start(group, digest)),
-            2 => Some(Self::Answer(Hello {
-                group,
-                digest,
-                suffix: body,
-            })),
+            2 => Some(Self::Answer(hello(body))),
             3 => {
                 let (len, body) = body.split_first_chunk()?;
                 let (suffix, reply) = body.split_at_checked(u16::from_be_bytes(*len).into())?;
-                Some(Self::Finish(
-                    Hello {
-                        group,
-                        digest,
-                        suffix,
-                    },
-                    reply,
-                ))
+                Some(Self::Finish(hello(suffix), reply))
             }
             _ => None,
         }
@@ -201,12 +186,8 @@ fn frame(kind: u8, parts: &[&[u8]]) -> Zeroizing<Vec<u8>> {
     let len = 2 + parts.iter().map(|part| part.len()).sum::<usize>();
     // Sized once, since growing would leave an unwiped copy of a key.
     let mut frame = Zeroizing::new(Vec::with_capacity(4 + len));
-    frame.extend(
-        (len as u32)
-            .to_be_bytes()
-            .into_iter()
-            .chain([VERSION, kind]),
-    );
+    frame.extend((len as u32).to_be_bytes());
+    frame.extend([VERSION, kind]);
     parts.iter().for_each(|part| frame.extend_from_slice(part));
     frame
 }

@@ -53,7 +53,7 @@ impl Reloader {
     ) -> Result<Vec<String>, Error> {
         let mut state = lock(&self.state);
         let result = load().and_then(|(settings, rest)| {
-            let log = Arc::new(Log::open(&settings.log));
+            let log = Log::open(&settings.log);
             let (config, versions, mut notes) = self.prepare(settings, log, &state.versions)?;
             self.driver.reload(config)?;
             self.driver.forget_audit_losses();

@@ -63,13 +63,8 @@ impl Agent {
         let shared = config.share()?;
         let driver = Driver::start_up(config, shared, Arc::new(PlainHost))?;
         let listener = listen(&listening.socket).map_err(|error| {
-            Error::new(
-                Reason::Settings,
-                format!(
-                    "agent.socket: cannot listen on {}: {error}",
-                    listening.socket.display()
-                ),
-            )
+            let socket = listening.socket.display();
+            Error::settings(format!("agent.socket: cannot listen on {socket}: {error}"))
         })?;
         driver.watch_stock();
         Ok(Arc::new(Self {
@@ -244,11 +239,8 @@ impl Agent {
         caller: &Caller,
     ) -> Result<Zeroizing<Vec<u8>>, Error> {
         let with_key = |key: KeyBytes, suffix: &[u8]| {
-            Ok(Reply::Key(
-                key.expose().try_into().map_err(|_| protocol::malformed())?,
-                suffix,
-            )
-            .encode())
+            let key = key.expose().try_into().map_err(|_| protocol::malformed())?;
+            Ok(Reply::Key(key, suffix).encode())
         };
         let held = reservation.take();
         match request {
@@ -297,24 +289,18 @@ fn wait_for_request(stream: &UnixStream) -> io::Result<()> {
 
 /// The agent's section, and the users that it admits.
 fn admitted(settings: &Settings) -> Result<(AgentSettings, Vec<Uid>), Error> {
-    let wrong = |detail: String| Error::new(Reason::Settings, detail);
-    let agent = settings
-        .agent
-        .clone()
-        .ok_or_else(|| wrong("there is no [agent] section; add one with `socket`".into()))?;
+    let missing = || Error::settings("there is no [agent] section; add one with `socket`");
+    let agent = settings.agent.clone().ok_or_else(missing)?;
     let user_id = |user: &String| {
-        super::user_id(user).ok_or_else(|| {
-            wrong(format!(
-                "agent.users: there is no user {user:?}; correct the name"
-            ))
-        })
+        let unknown = format!("agent.users: there is no user {user:?}; correct the name");
+        super::user_id(user).ok_or_else(|| Error::settings(unknown))
     };
     let users = agent.users.iter().map(user_id).collect::<Result<_, _>>()?;
     Ok((agent, users))
 }
 
 fn load(settings: Settings) -> Result<Arc<Config>, Error> {
-    let log = Arc::new(Log::open(&settings.log));
+    let log = Log::open(&settings.log);
     Config::load(settings, log)
 }
 

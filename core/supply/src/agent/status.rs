@@ -7,11 +7,11 @@ use prometheus::TextEncoder;
 use prometheus::proto::{MetricFamily, MetricType};
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Reply, Request};
+use super::protocol::{Reply, Request, Terms};
 use super::{Address, Agent, Client};
 use crate::admission::{Rules, Signed};
 use crate::settings::DEFAULT_KME;
-use crate::{Error, PlainHost, Reason, Settings};
+use crate::{Error, PlainHost, Settings};
 
 /// The most peers that a health check names.
 const MAX_LISTED: usize = 20;
@@ -125,9 +125,10 @@ impl Status {
 pub fn status(settings: &Settings) -> Result<Status, Error> {
     let agent = settings.agent.as_ref().ok_or_else(|| {
         let detail = "there is no [agent] section, so each process has counters of its own; run an agent, or set log.audit";
-        Error::new(Reason::Settings, detail)
+        Error::settings(detail)
     })?;
-    let client = Client::new(Address::new(agent, settings.timeout, Arc::new(PlainHost)));
+    let address = Address::new(agent, settings.timeout, Arc::new(PlainHost));
+    let client = Client::new(address, Terms::default());
     let call = client.send(Request::Status, None)?;
     call.receive(|reply, _| match reply {
         Reply::Status(json) => serde_json::from_slice(json).ok(),
@@ -139,47 +140,23 @@ impl Agent {
     /// Reports the audit lines that the last agent at this socket ended without writing, and
     /// keeps count for the next one. Call it once, before [`serve`](Self::serve).
     pub fn account_for_audit_lines(&self) -> Result<(), Error> {
-        let mut path = self.listening().socket.clone().into_os_string();
-        path.push(".unwritten");
-        self.driver.keep_tally(path.into())
+        let socket = &self.listening().socket;
+        self.driver
+            .keep_tally(socket.with_added_extension("unwritten"))
     }
 
     /// The metrics in Prometheus's text format.
     pub fn metrics_text(&self) -> String {
+        self.driver.read_gauges();
         // Encoding fails only for a family without samples, and `gather` returns none such.
-        TextEncoder::new()
-            .encode_to_string(&self.gather().0)
-            .unwrap_or_default()
+        let text = TextEncoder::new().encode_to_string(&self.driver.metrics().gather());
+        text.unwrap_or_default()
     }
 
     /// What `qkdkem status` shows.
     pub fn status(&self) -> Status {
-        let (families, down) = self.gather();
-        let mut samples = Vec::new();
-        for (family, metric) in families
-            .iter()
-            .flat_map(|family| family.get_metric().iter().map(move |it| (family, it)))
-        {
-            let labels = metric
-                .get_label()
-                .iter()
-                .map(|label| (label.name().to_owned(), label.value().to_owned()));
-            let mut push = |ending: &str, value| {
-                samples.push(Sample {
-                    name: [family.name(), ending].concat(),
-                    labels: labels.clone().collect(),
-                    value,
-                });
-            };
-            match family.get_field_type() {
-                MetricType::COUNTER => push("", metric.get_counter().get_value()),
-                MetricType::HISTOGRAM => {
-                    push("_sum", metric.get_histogram().get_sample_sum());
-                    push("_count", metric.get_histogram().get_sample_count() as f64);
-                }
-                _ => push("", metric.get_gauge().get_value()),
-            }
-        }
+        let down = self.driver.read_gauges();
+        let families = self.driver.metrics().gather();
         let config = self.driver.config();
         let settings = &config.settings;
         let kmes = config.kmes_in_use().map(|kme| {
@@ -200,7 +177,7 @@ impl Agent {
                 .collect(),
             kme_error: down.values().next().map(Error::to_string),
             kmes: kmes.collect(),
-            samples,
+            samples: families.iter().flat_map(samples).collect(),
             admission: Some(config.admission()),
             last_signed: self.driver.last_signed(),
             refusals: self.driver.refusals(),
@@ -208,9 +185,24 @@ impl Agent {
             audit_error: self.driver.audit_error(),
         }
     }
+}
 
-    fn gather(&self) -> (Vec<MetricFamily>, BTreeMap<String, Error>) {
-        let down = self.driver.read_gauges();
-        (self.driver.metrics().gather(), down)
-    }
+fn samples(family: &MetricFamily) -> impl Iterator<Item = Sample> {
+    family.get_metric().iter().flat_map(|metric| {
+        let labels = metric.get_label().iter();
+        let labels = labels.map(|it| (it.name().to_owned(), it.value().to_owned()));
+        let sample = |ending: &str, value| Sample {
+            name: [family.name(), ending].concat(),
+            labels: labels.clone().collect(),
+            value,
+        };
+        match family.get_field_type() {
+            MetricType::COUNTER => vec![sample("", metric.get_counter().get_value())],
+            MetricType::HISTOGRAM => vec![
+                sample("_sum", metric.get_histogram().get_sample_sum()),
+                sample("_count", metric.get_histogram().get_sample_count() as f64),
+            ],
+            _ => vec![sample("", metric.get_gauge().get_value())],
+        }
+    })
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use qkdkem_engine::{Exchange, Fate, Origin};
-use qkdkem_hybrid::Side;
 use qkdkem_hybrid::expansion::Limits;
 use serde::Serialize;
 
@@ -15,7 +14,7 @@ use super::chain::Process;
 use crate::caller::Caller;
 use crate::log::Log;
 use crate::sink::LogFile;
-use crate::{Error, Reason, Settings};
+use crate::{Error, Settings};
 
 pub(super) const VERSION: u8 = 1;
 
@@ -108,7 +107,7 @@ impl Audit {
     ) -> Result<Arc<Self>, Error> {
         let file = LogFile::open(path).map_err(|cause| {
             let detail = format!("log.audit: {cause}; correct the path or its permissions");
-            Error::new(Reason::Settings, detail)
+            Error::settings(detail)
         })?;
         let agent = settings.agent.as_ref();
         Ok(Arc::new(Self {
@@ -168,10 +167,7 @@ pub(crate) fn used(audit: &Audit, exchange: &Exchange, caller: Option<&Caller>) 
             max_age_ms: audit.limits.map(|it| it.max_age.as_millis()),
         }),
         hello: exchange.hello.name(),
-        role: match exchange.side {
-            Side::Client => "client",
-            Side::Server => "server",
-        },
+        role: exchange.side.name(),
     };
     Some(audit.object(Key {
         group: Some(exchange.group.name),

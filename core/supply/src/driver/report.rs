@@ -7,9 +7,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use etsi_client::tls::Credentials;
 use qkdkem_engine::{
-    Call, Exchange, Fate, Flow, Health, KeyUse, Origin, PeerState, Record, Standing,
+    Call, Exchange, Fate, Flow, Health, KeyUse, Name, Origin, PeerState, Record, Standing,
 };
-use qkdkem_hybrid::Side;
 
 use super::Driver;
 use super::clocks::date;
@@ -129,10 +128,7 @@ impl Driver {
             }
             Err(error) => Error::from(error).reason().label(),
         };
-        let role = match side {
-            Side::Client => "client",
-            Side::Server => "server",
-        };
+        let role = side.name();
         let labels = [group.name, flow.map_or("", Flow::name), role, peer, outcome];
         metrics.exchanges.with_label_values(&labels).inc();
         metrics.wait_seconds.observe(waited.as_secs_f64());
@@ -190,20 +186,11 @@ impl Driver {
     /// The last hello that each listed peer has signed, since the driver started.
     pub(crate) fn last_signed(&self) -> BTreeMap<String, Signed> {
         let (config, signers) = (self.config(), lock(&self.signers).clone());
-        let listed = signers
-            .into_iter()
-            .filter(|it| config.settings.peers.find(&it.0).is_some());
-        listed
-            .map(|(peer, (key, time))| {
-                (
-                    peer.to_string(),
-                    Signed {
-                        key: key.to_string(),
-                        time,
-                    },
-                )
-            })
-            .collect()
+        let signed = |(peer, (key, time)): (Name, (PublicKey, u64))| {
+            let (peer, key) = (config.settings.peers.find(&peer)?, key.to_string());
+            Some((peer.sae_id.clone(), Signed { key, time }))
+        };
+        signers.into_iter().filter_map(signed).collect()
     }
 
     /// Each peer, and why no key can be had for it now, as far as is known.

@@ -1,12 +1,15 @@
 //! Memory that a forked child shares, and memory that it finds wiped.
 
-use std::ffi::c_int;
+use std::ffi::c_void;
+use std::num::NonZero;
 use std::ops::Deref;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
-use std::{io, ptr, slice};
+use std::{io, slice};
 
 use memmap2::MmapMut;
 use nix::libc;
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 
 /// Has forked children see zeros in this mapping.
 pub(crate) fn wipe_on_fork(map: &mut MmapMut) {
@@ -17,7 +20,7 @@ pub(crate) fn wipe_on_fork(map: &mut MmapMut) {
 
 /// Zeroed words in an anonymous mapping.
 pub(crate) struct Mapping {
-    words: *mut AtomicU64,
+    start: NonNull<c_void>,
     len: usize,
 }
 
@@ -29,38 +32,24 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Words that this process shares with those it forks later.
     pub(crate) fn shared(len: usize) -> io::Result<Self> {
-        Self::new(len, libc::MAP_SHARED)
+        Self::new(len, MapFlags::MAP_SHARED)
     }
 
     pub(super) fn wiped_on_fork(len: usize) -> io::Result<Self> {
-        let mapping = Self::new(len, libc::MAP_PRIVATE)?;
+        let mapping = Self::new(len, MapFlags::MAP_PRIVATE)?;
         // SAFETY: the range is this mapping, and zero is a valid word.
-        unsafe { libc::madvise(mapping.words.cast(), mapping.size(), libc::MADV_WIPEONFORK) };
+        let _ =
+            unsafe { mman::madvise(mapping.start, mapping.size(), MmapAdvise::MADV_WIPEONFORK) };
         Ok(mapping)
     }
 
-    fn new(len: usize, sharing: c_int) -> io::Result<Self> {
-        let (size, access) = (
-            len.max(1) * size_of::<AtomicU64>(),
-            libc::PROT_READ | libc::PROT_WRITE,
-        );
+    fn new(len: usize, sharing: MapFlags) -> io::Result<Self> {
+        let len = len.max(1);
+        let size = NonZero::new(len * size_of::<AtomicU64>()).ok_or(io::ErrorKind::InvalidInput)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new anonymous mapping overlaps nothing.
-        match unsafe {
-            libc::mmap(
-                ptr::null_mut(),
-                size,
-                access,
-                sharing | libc::MAP_ANONYMOUS,
-                -1,
-                0,
-            )
-        } {
-            libc::MAP_FAILED => Err(io::Error::last_os_error()),
-            address => Ok(Self {
-                words: address.cast(),
-                len: len.max(1),
-            }),
-        }
+        let start = unsafe { mman::mmap_anonymous(None, size, access, sharing) }?;
+        Ok(Self { start, len })
     }
 
     fn size(&self) -> usize {
@@ -73,13 +62,13 @@ impl Deref for Mapping {
 
     fn deref(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, zeroed and this long. Other processes use it as atomics too.
-        unsafe { slice::from_raw_parts(self.words, self.len) }
+        unsafe { slice::from_raw_parts(self.start.as_ptr().cast(), self.len) }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: nothing borrows it any more. Other processes keep their own mappings.
-        unsafe { libc::munmap(self.words.cast(), self.size()) };
+        let _ = unsafe { mman::munmap(self.start, self.size()) };
     }
 }

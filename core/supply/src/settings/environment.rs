@@ -11,7 +11,7 @@ use qkdkem_hybrid::Group;
 use super::flows::no_server_flow_in_004;
 use super::site::Roles;
 use super::{Api, DEFAULT_KME, Flow, KmeSettings, PeerSettings, Settings};
-use crate::{Error, Reason};
+use crate::Error;
 
 const PLAINTEXT: &str = "QKDKEM_DANGER_ALLOW_PLAINTEXT";
 
@@ -47,12 +47,10 @@ impl Variables<'_> {
         };
         let mut settings = self.between("QKD_MASTER_SAE", "QKD_SLAVE_SAE")?;
         settings.flow = self.flow()?.unwrap_or(Flow::Server);
-        settings.kmes.push(
-            roles
-                .master
-                .clone()
-                .or_else(|error| roles.slave.clone().or(Err(error)))?,
-        );
+        let usable = [&roles.master, &roles.slave]
+            .into_iter()
+            .find(|it| it.is_ok());
+        settings.kmes.push(usable.unwrap_or(&roles.master).clone()?);
         settings.reference = Some(roles);
         Ok(settings)
     }
@@ -78,10 +76,8 @@ impl Variables<'_> {
 
         let default = Qos::default();
         let qos = |name, default| {
-            Ok::<_, Error>(
-                self.optional(&format!("QKD_QOS_{name}"))?
-                    .unwrap_or(default),
-            )
+            let value = self.optional(&format!("QKD_QOS_{name}"));
+            value.map(|it| it.unwrap_or(default))
         };
         let qos = Qos {
             max_bps: qos("MAX_BPS", default.max_bps)?,
@@ -158,11 +154,8 @@ impl Variables<'_> {
             let (name, text) = names
                 .iter()
                 .find_map(|name| Some((name, self.get(name)?)))?;
-            Some(
-                code_point(&text)
-                    .map(|value| (group, value))
-                    .map_err(|mistake| invalid(name, mistake)),
-            )
+            let value = code_point(&text).map_err(|mistake| invalid(name, mistake));
+            Some(value.map(|value| (group, value)))
         };
         Group::built_in().filter_map(changed).collect()
     }
@@ -202,8 +195,5 @@ fn code_point(text: &str) -> Result<u16, &'static str> {
 }
 
 fn invalid(name: &str, mistake: impl Display) -> Error {
-    Error::new(
-        Reason::Settings,
-        format!("environment variable {name}: {mistake}"),
-    )
+    Error::settings(format!("environment variable {name}: {mistake}"))
 }

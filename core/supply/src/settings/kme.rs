@@ -1,6 +1,7 @@
 //! One KME's settings, and the files that they name.
 
 use std::fmt::Display;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -92,18 +93,13 @@ impl KmeSettings {
 
     /// If streams are kept, how long the KME is asked to let one live.
     pub(crate) fn kept_stream_ttl(&self) -> Option<Duration> {
-        match &self.api {
-            Api::V004(_, qos) if self.keeps_streams => {
-                // Zero leaves it to the KME.
-                let seconds = if qos.ttl_s == 0 {
-                    v004::Qos::default().ttl_s
-                } else {
-                    qos.ttl_s
-                };
-                Some(Duration::from_secs(seconds.into()))
-            }
-            _ => None,
-        }
+        let seconds = match &self.api {
+            Api::V004(_, qos) if self.keeps_streams => qos.ttl_s,
+            _ => return None,
+        };
+        // Zero leaves it to the KME.
+        let seconds = NonZero::new(seconds).map_or(v004::Qos::default().ttl_s, NonZero::get);
+        Some(Duration::from_secs(seconds.into()))
     }
 
     /// The file that holds our private key, if one does.
@@ -167,38 +163,20 @@ impl KmeSettings {
         if !self.api.uses_tls() {
             return Ok(None);
         }
-        let cert_path = self
-            .check_complete()
-            .map_err(|missing| Error::new(Reason::Settings, missing))?;
+        let cert_path = self.check_complete().map_err(Error::settings)?;
         let bytes = |setting, path: &Path| read_bytes(path).map_err(self.unreadable(setting));
+        let optional = |setting, path: Option<&Path>| path.map(|it| bytes(setting, it)).transpose();
+        let (key_path, ca_path) = (self.key.as_deref(), self.ca.as_deref());
         let cert = bytes("cert", cert_path)?;
-        let key = self
-            .key
-            .as_deref()
-            .map(|path| bytes("key", path))
-            .transpose()?;
-        let ca = self
-            .ca
-            .as_deref()
-            .map(|path| bytes("ca", path))
-            .transpose()?;
+        let (key, ca) = (optional("key", key_path)?, optional("ca", ca_path)?);
         let password = self.first_line("password_file", self.password_file.as_deref())?;
+        let password = password.as_ref().map(|it| &it[..]);
 
         let invalid = |paths: [Option<&Path>; 2], error| {
-            let paths: Vec<_> = paths
-                .iter()
-                .flatten()
-                .map(|path| path.display().to_string())
-                .collect();
-            Error::new(
-                Reason::Credentials,
-                format!("{}: {error}", paths.join(" and ")),
-            )
+            let paths = paths.iter().flatten().map(|it| it.display().to_string());
+            let paths = Vec::from_iter(paths).join(" and ");
+            Error::new(Reason::Credentials, format!("{paths}: {error}"))
         };
-        let (key, password) = (
-            key.as_ref().map(|it| &it[..]),
-            password.as_ref().map(|it| &it[..]),
-        );
         let identity = match &self.pkcs11 {
             Some(key) => {
                 let signer = key.signer(password).map_err(|cause| {
@@ -207,16 +185,12 @@ impl KmeSettings {
                 })?;
                 Identity::with_signer(&cert, signer)
             }
-            None => Identity::from_bytes(&cert, key, password),
+            None => Identity::from_bytes(&cert, key.as_ref().map(|it| &it[..]), password),
         };
-        let identity =
-            identity.map_err(|error| invalid([Some(cert_path), self.key.as_deref()], error))?;
-        let mut trust = Trust::new(
-            ca.as_ref().map(|it| &it[..]),
-            self.name.as_deref(),
-            self.pins.clone(),
-        )
-        .map_err(|error| invalid([self.ca.as_deref(), None], error))?;
+        let identity = identity.map_err(|error| invalid([Some(cert_path), key_path], error))?;
+        let ca = ca.as_ref().map(|it| &it[..]);
+        let trust = Trust::new(ca, self.name.as_deref(), self.pins.clone());
+        let mut trust = trust.map_err(|error| invalid([ca_path, None], error))?;
         if let Some(path) = self.crl.as_deref() {
             trust = trust
                 .with_crl(&bytes("crl", path)?)

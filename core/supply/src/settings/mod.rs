@@ -23,7 +23,7 @@ pub(crate) use self::site::no_kme;
 pub use self::site::{
     AgentSettings, Level, LogSettings, PeerSettings, Peers, PoolSettings, Settings,
 };
-use crate::{Error, Reason};
+use crate::Error;
 pub use qkdkem_engine::{Flow, Rate};
 
 /// Where the settings are when nothing says otherwise.
@@ -52,7 +52,7 @@ impl Settings {
         let text = read_settings(path).map_err(|cause| {
             let fix = "name the file with `config =` in openssl.cnf, $QKDKEM_CONFIG or --config, \
                        or write one with `qkdkem init`";
-            Error::new(Reason::Settings, format!("{cause}; {fix}"))
+            Error::settings(format!("{cause}; {fix}"))
         })?;
         Self::parse(&text, path)
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use qkdkem_hybrid::Group;
 use qkdkem_hybrid::expansion::Limits;
 
+use crate::Error;
 use crate::admission::PublicKey;
-use crate::{Error, Reason};
 
 use super::kme::{self, DEFAULT_KME, KmeSettings};
 use super::read;
@@ -166,7 +166,7 @@ impl Settings {
 
 pub(crate) fn no_kme() -> Error {
     let fix = "the settings have no [kme] section; the agent needs `sae_id`, [kme] and a [[peer]]";
-    Error::new(Reason::Settings, fix)
+    Error::settings(fix)
 }
 
 /// The peers, in the order of the file. Finding one takes the same time however many there are.

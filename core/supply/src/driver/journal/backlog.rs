@@ -33,6 +33,7 @@ const MAX_RESCUED: usize = 1000;
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 const FIX: &str = "check the disk under log.audit, and that the program's user may write there";
 
+#[derive(Default)]
 pub(in crate::driver) struct Backlog {
     state: Mutex<State>,
     /// Tells handshakes that a write has ended.
@@ -69,15 +70,9 @@ struct State {
 impl Backlog {
     /// `run` is random.
     pub(super) fn new(run: u64) -> Self {
-        let state = State {
-            chain: Chain::new(run),
-            ..State::default()
-        };
-        Self {
-            state: Mutex::new(state),
-            write_ended: Condvar::new(),
-            fell_behind: Condvar::new(),
-        }
+        let backlog = Self::default();
+        lock(&backlog.state).chain = Chain::new(run);
+        backlog
     }
 
     /// Makes a line of a JSON object, and says whether there was room for it. `wake` calls the log's thread.
@@ -349,10 +344,10 @@ mod tests {
     fn lines_beyond_the_limit_are_counted_and_marked_in_their_place() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("audit");
-        let log = Arc::new(Log::open(&LogSettings {
+        let log = Log::open(&LogSettings {
             level: Level::Off,
             ..LogSettings::default()
-        }));
+        });
         let settings = Settings::parse("[agent]\nsocket = 'a'", &path).unwrap();
         let audit = Audit::open(&path, &settings, &log).unwrap();
         let backlog = Backlog::new(7);

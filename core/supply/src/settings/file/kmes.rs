@@ -17,7 +17,7 @@ impl File<'_> {
             if let Some(id) = &table.sae_id {
                 let mistake = "unknown key `sae_id`; it belongs at the top of the file, before any \
                                [section], or under [kmes.NAME]";
-                return Err(self.error(id.span(), mistake));
+                return Err(self.error(id, mistake));
             }
             // Without `url`, the section still says how long a provider waits for its agent.
             let [timeout, _] = self.times(table)?;
@@ -62,7 +62,7 @@ impl File<'_> {
         } else {
             format!("[kmes.{label}] has no `url`; add the KME's address")
         };
-        Err(self.error(name.span(), mistake))
+        Err(self.error(name, mistake))
     }
 
     fn kme(
@@ -78,6 +78,7 @@ impl File<'_> {
         let keeps_streams = optional(&table.streams, |text| self.streams(text, &defaults.api))?;
         let file = |text| optional(text, |text| self.file(text));
         let pkcs11 = self.token_key(table, settings)?;
+        let key_file = table.key.as_ref().filter(|_| pkcs11.is_none());
         let kme = KmeSettings {
             label: label.to_owned(),
             sae_id: sae_id.unwrap_or_else(|| settings.sae_id.clone()),
@@ -87,17 +88,10 @@ impl File<'_> {
             max_held_age: max_key_age.unwrap_or(defaults.max_held_age),
             ca: file(&table.ca)?,
             crl: file(&table.crl)?,
-            name: table
-                .name
-                .as_ref()
-                .map(|name| name.get_ref().trim().to_owned()),
+            name: table.name.as_ref().map(|it| it.get_ref().trim().into()),
             pins: optional(&table.pin, |pins| self.list(pins))?.unwrap_or_default(),
             cert: file(&table.cert)?,
-            key: if pkcs11.is_some() {
-                None
-            } else {
-                file(&table.key)?
-            },
+            key: key_file.map(|text| self.file(text)).transpose()?,
             pkcs11,
             password_file: file(&table.password_file)?,
             token_file: file(&table.token_file)?,
@@ -107,7 +101,7 @@ impl File<'_> {
         };
         if let (Some(crl), None) = (&table.crl, &table.ca) {
             let mistake = "a CRL is checked against its CA; set `ca` as well, or remove `crl`";
-            return Err(self.error(crl.span(), mistake));
+            return Err(self.error(crl, mistake));
         }
         if let Some(danger) = kme
             .plaintext_danger()
@@ -117,12 +111,12 @@ impl File<'_> {
                 "use tls://, or add danger_allow_plaintext = true under [{}]",
                 kme.section()
             );
-            return Err(self.error(url.span(), format!("{danger}; {fix}")));
+            return Err(self.error(url, format!("{danger}; {fix}")));
         }
         // With an agent, the providers' copy of the file may leave the credentials out.
         if kme.api.uses_tls() && settings.agent.is_none() {
             kme.check_complete()
-                .map_err(|missing| self.error(url.span(), missing))?;
+                .map_err(|missing| self.error(url, missing))?;
         }
         Ok(kme)
     }
@@ -137,7 +131,7 @@ impl File<'_> {
             (Some(key), Some(module), Some(agent)) => {
                 let uri = key.get_ref().parse();
                 return Ok(Some(TokenKey {
-                    uri: uri.map_err(|mistake| self.error(key.span(), mistake))?,
+                    uri: uri.map_err(|mistake| self.error(key, mistake))?,
                     module: self.file(module)?,
                     socket: agent.socket.clone(),
                 }));
@@ -155,33 +149,27 @@ impl File<'_> {
                 "a key in a PKCS#11 token needs an agent; add [agent], as `qkdkem init --agent` does, and run `qkdkem agent`",
             ),
         };
-        Err(self.error(at.span(), mistake))
+        Err(self.error(at, mistake))
     }
 
     fn api(&self, label: &str, url: &List, table: &Kme) -> Result<Api, Error> {
         let choices = [("014", false), ("004", true)];
-        let is_004 = optional(&table.api, |api| {
-            self.choice(api.get_ref(), api.span(), &choices)
-        })?;
+        let is_004 = optional(&table.api, |it| self.choice(it.get_ref(), it, &choices))?;
         let looks_004 = |url: &String| {
             ["tls://", "tcp://"]
                 .iter()
                 .any(|scheme| url.trim().starts_with(scheme))
         };
         match is_004 {
-            Some(true) => Ok(Api::V004(
-                self.list(url)?,
-                table
-                    .qos
-                    .as_ref()
-                    .map(QosTable::complete)
-                    .unwrap_or_default(),
-            )),
+            Some(true) => {
+                let qos = table.qos.as_ref().map(QosTable::complete);
+                Ok(Api::V004(self.list(url)?, qos.unwrap_or_default()))
+            }
             _ if url.get_ref().0.iter().any(looks_004) => {
                 let section = section(label);
                 let mistake =
                     format!("this is an ETSI 004 address; add api = \"004\" under [{section}]");
-                Err(self.error(url.span(), mistake))
+                Err(self.error(url, mistake))
             }
             _ => Ok(Api::V014(self.list(url)?)),
         }
@@ -191,9 +179,9 @@ impl File<'_> {
     fn streams(&self, text: &Text, api: &Api) -> Result<bool, Error> {
         let choices = [("per-handshake", false), ("kept", true)];
         match api {
-            Api::V004(..) => self.choice(text.get_ref(), text.span(), &choices),
+            Api::V004(..) => self.choice(text.get_ref(), text, &choices),
             Api::V014(_) => Err(self.error(
-                text.span(),
+                text,
                 "only ETSI 004 has streams; add api = \"004\", or remove this line",
             )),
         }

@@ -4,7 +4,7 @@ mod kmes;
 mod peers;
 
 use std::fmt::Display;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use super::{
     AgentSettings, DEFAULT_KME, KmeSettings, Level, LogSettings, PoolSettings, Rate, Settings,
     hints, section, toml_reader,
 };
-use crate::{Error, Reason};
+use crate::Error;
 
 const MAX_LIST: usize = 16;
 const MAX_SOCKET_PATH: usize = 107;
@@ -31,10 +31,7 @@ pub(super) fn parse(text: &str, path: &Path) -> Result<Settings, Error> {
     // Daemons change directory after reading their settings.
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let file = File { text, path: &path };
-    let top = toml_reader::read(text).map_err(|mistake| {
-        let explanation = hints::explain(&mistake, text);
-        file.error(mistake.span(), explanation)
-    })?;
+    let top = toml_reader::read(text).map_err(|it| file.error(&it, hints::explain(&it, text)))?;
     file.settings(top)
 }
 
@@ -72,7 +69,7 @@ impl File<'_> {
                 "{path}: pool.min_keys would be replaced without a pause, and leave handshakes no keys; \
                  remove it, or set {section}.max_key_age to at least 1s"
             );
-            return Err(Error::new(Reason::Settings, detail));
+            return Err(Error::settings(detail));
         }
         settings.expansion = optional(&top.expansion, |table| self.expansion(table))?;
 
@@ -92,10 +89,10 @@ impl File<'_> {
             }
             () => return Ok(settings),
         };
-        Err(Error::new(
-            Reason::Settings,
-            format!("{}: there is no {missing}", self.path.display()),
-        ))
+        Err(Error::settings(format!(
+            "{}: there is no {missing}",
+            self.path.display()
+        )))
     }
 
     fn pool(&self, table: &Pool, pool: &mut PoolSettings) -> Result<(), Error> {
@@ -153,32 +150,20 @@ impl File<'_> {
         let socket = self.file(&table.socket)?;
         if socket.as_os_str().len() > MAX_SOCKET_PATH {
             let mistake = format!(
-                "{} is longer than a socket's limit of {MAX_SOCKET_PATH} bytes",
+                "{} is longer than a socket's limit of {MAX_SOCKET_PATH} bytes; choose a shorter path",
                 socket.display()
             );
-            return Err(self.error(
-                table.socket.span(),
-                format!("{mistake}; choose a shorter path"),
-            ));
+            return Err(self.error(&table.socket, mistake));
         }
         let metrics = optional(&table.metrics, |text| {
             let address = text.get_ref().trim().trim_start_matches("http://");
             let address = address.trim_end_matches("/metrics").trim_end_matches('/');
-            address
-                .replace("localhost:", "127.0.0.1:")
-                .parse()
-                .map_err(|_| {
-                    self.error(
-                        text.span(),
-                        "this is not an IP address and port; write it like \"127.0.0.1:9464\"",
-                    )
-                })
+            let address = address.replace("localhost:", "127.0.0.1:").parse();
+            let mistake = "this is not an IP address and port; write it like \"127.0.0.1:9464\"";
+            address.map_err(|_| self.error(text, mistake))
         })?;
-        let users = table
-            .users
-            .iter()
-            .flat_map(|users| &users.0)
-            .map(|user| user.trim().to_owned());
+        let users = table.users.iter().flat_map(|users| &users.0);
+        let users = users.map(|user| user.trim().to_owned());
         let user = table.user.as_ref().map(|user| user.trim().to_owned());
         Ok(AgentSettings {
             socket,
@@ -194,9 +179,7 @@ impl File<'_> {
             ("warn", Level::Warn),
             ("info", Level::Info),
         ];
-        let level = optional(&table.level, |level| {
-            self.choice(level.get_ref(), level.span(), &levels)
-        })?;
+        let level = optional(&table.level, |it| self.choice(it.get_ref(), it, &levels))?;
         Ok(LogSettings {
             file: optional(&table.file, |text| self.file(text))?,
             level: level.unwrap_or_default(),
@@ -208,10 +191,7 @@ impl File<'_> {
         let id = text.get_ref().trim();
         if id.is_empty() || id.len() > MAX_ID_LEN || id.contains(char::is_control) {
             let rule = format!("an SAE ID has 1 to {MAX_ID_LEN} bytes and no control characters");
-            return Err(self.error(
-                text.span(),
-                format!("{rule}; copy it from the KME's settings"),
-            ));
+            return Err(self.error(text, format!("{rule}; copy it from the KME's settings")));
         }
         Ok(id.to_owned())
     }
@@ -227,25 +207,20 @@ impl File<'_> {
             }
             path => return Ok(self.path.with_file_name(path)),
         };
-        Err(self.error(text.span(), mistake))
+        Err(self.error(text, mistake))
     }
 
     fn duration(&self, text: &Text, range: RangeInclusive<Duration>) -> Result<Duration, Error> {
         let [least, most] =
             [range.start(), range.end()].map(|limit| humantime::format_duration(*limit));
-        let duration = humantime::parse_duration(text.get_ref().trim()).ok();
-        duration
-            .filter(|duration| range.contains(duration))
-            .ok_or_else(|| {
-                let fix = "write it with a unit, like \"500ms\" or \"2s\"";
-                self.error(
-                    text.span(),
-                    format!(
-                        "{:?} is not a time from {least} to {most}; {fix}",
-                        text.get_ref()
-                    ),
-                )
-            })
+        let (written, fix) = (
+            text.get_ref(),
+            "write it with a unit, like \"500ms\" or \"2s\"",
+        );
+        let mistake = format!("{written:?} is not a time from {least} to {most}; {fix}");
+        let duration = humantime::parse_duration(written.trim()).ok();
+        let duration = duration.filter(|duration| range.contains(duration));
+        duration.ok_or_else(|| self.error(text, mistake))
     }
 
     fn within<T: Copy + Display + PartialOrd>(
@@ -254,72 +229,43 @@ impl File<'_> {
         range: RangeInclusive<T>,
     ) -> Result<T, Error> {
         let (value, least, most) = (*number.get_ref(), range.start(), range.end());
+        let mistake = || format!("{value} is out of range; choose from {least} to {most}");
         match range.contains(&value) {
             true => Ok(value),
-            false => Err(self.error(
-                number.span(),
-                format!("{value} is out of range; choose from {least} to {most}"),
-            )),
+            false => Err(self.error(number, mistake())),
         }
     }
 
-    fn choice<T: Copy>(
+    fn choice<T: Copy, U>(
         &self,
         text: &str,
-        span: Range<usize>,
+        at: &Spanned<U>,
         choices: &[(&str, T)],
     ) -> Result<T, Error> {
-        let found = choices
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
-        found.map(|(_, value)| *value).ok_or_else(|| {
-            let names: Vec<_> = choices
-                .iter()
-                .map(|(name, _)| format!("{name:?}"))
-                .collect();
-            self.error(
-                span,
-                format!(
-                    "{text:?} is not a choice here; write {}",
-                    names.join(" or ")
-                ),
-            )
+        let is_meant = |(name, _): &&(&str, T)| name.eq_ignore_ascii_case(text.trim());
+        choices.iter().find(is_meant).map(|it| it.1).ok_or_else(|| {
+            let names = Vec::from_iter(choices.iter().map(|(name, _)| format!("{name:?}")));
+            let names = names.join(" or ");
+            self.error(at, format!("{text:?} is not a choice here; write {names}"))
         })
     }
 
     fn list<T: FromStr<Err: Display>>(&self, list: &List) -> Result<Vec<T>, Error> {
         let items = &list.get_ref().0;
         if items.is_empty() || items.len() > MAX_LIST {
-            let mistake = format!(
-                "this list has {} entries; give it 1 to {MAX_LIST}",
-                items.len()
-            );
-            return Err(self.error(list.span(), mistake));
+            let len = items.len();
+            let mistake = format!("this list has {len} entries; give it 1 to {MAX_LIST}");
+            return Err(self.error(list, mistake));
         }
-        items
-            .iter()
-            .map(|item| {
-                item.trim()
-                    .parse()
-                    .map_err(|error| self.error(list.span(), error))
-            })
-            .collect()
+        let parse = |item: &String| item.trim().parse().map_err(|error| self.error(list, error));
+        items.iter().map(parse).collect()
     }
 
-    fn line(&self, span: &Range<usize>) -> usize {
-        1 + self
-            .text
-            .bytes()
-            .take(span.start)
-            .filter(|byte| *byte == b'\n')
-            .count()
-    }
-
-    fn error(&self, span: Range<usize>, mistake: impl Display) -> Error {
-        Error::new(
-            Reason::Settings,
-            format!("{}:{}: {mistake}", self.path.display(), self.line(&span)),
-        )
+    /// A mistake in the line that has the value `at`.
+    fn error<T>(&self, at: &Spanned<T>, mistake: impl Display) -> Error {
+        let before = self.text.bytes().take(at.span().start);
+        let line = 1 + before.filter(|byte| *byte == b'\n').count();
+        Error::settings(format!("{}:{line}: {mistake}", self.path.display()))
     }
 }
 

@@ -1,9 +1,9 @@
 //! The `[[peer]]` sections, and the flows that their KMEs allow.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use qkdkem_hybrid::expansion::MAX_EXEMPT;
+use toml::Spanned;
 
 use super::{File, optional};
 use crate::Error;
@@ -34,7 +34,7 @@ impl File<'_> {
                         kme.section()
                     );
                     let line = table.kme_sae_id.as_ref().unwrap_or(&table.sae_id);
-                    return Err(self.error(line.span(), mistake));
+                    return Err(self.error(line, mistake));
                 }
             }
             settings.peers.push(peer);
@@ -63,13 +63,13 @@ impl File<'_> {
                 is_exempt: self.is_exempt(table, settings)?,
             });
         };
-        Err(self.error(table.sae_id.span(), mistake))
+        Err(self.error(&table.sae_id, mistake))
     }
 
     fn own_budget(&self, table: &Peer) -> Result<Option<Rate>, Error> {
         if let (None, Some(burst)) = (&table.keys_per_second, &table.burst) {
             let mistake = "a peer's own budget needs `keys_per_second` too; add it";
-            return Err(self.error(burst.span(), mistake));
+            return Err(self.error(burst, mistake));
         }
         optional(&table.keys_per_second, |it| self.rate(it, &table.burst))
     }
@@ -91,7 +91,7 @@ impl File<'_> {
                 "there is no KME called {label:?}; add its [kmes.NAME], or set kme = {choices}"
             ),
         };
-        Err(self.error(named.unwrap_or(&table.sae_id).span(), mistake))
+        Err(self.error(named.unwrap_or(&table.sae_id), mistake))
     }
 
     fn is_exempt(&self, table: &Peer, settings: &Settings) -> Result<bool, Error> {
@@ -102,7 +102,7 @@ impl File<'_> {
             let mistake = format!(
                 "more than {MAX_EXEMPT} peers are exempt from expansion; serve them from a host without [expansion]"
             );
-            return Err(self.error(line.span(), mistake));
+            return Err(self.error(line, mistake));
         }
         Ok(exemption.is_some())
     }
@@ -123,22 +123,20 @@ impl File<'_> {
         }
 
         let choices = [("server", Flow::Server), ("client", Flow::Client)];
-        let flow = |name: &str, span: Range<usize>| match (
-            self.choice(name, span.clone(), &choices)?,
-            &obstacle,
-        ) {
-            (Flow::Server, Some(section)) => Err(self.error(span, no_server_flow_in_004(section))),
-            (flow, _) => Ok(flow),
-        };
+        let flow =
+            |name: &str, at: &Spanned<()>| match (self.choice(name, at, &choices)?, &obstacle) {
+                (Flow::Server, Some(section)) => {
+                    Err(self.error(at, no_server_flow_in_004(section)))
+                }
+                (flow, _) => Ok(flow),
+            };
         if let Some(name) = &top.flow {
-            settings.flow = flow(name.get_ref(), name.span())?;
+            settings.flow = flow(name.get_ref(), &Spanned::new(name.span(), ()))?;
         }
         if let Some(list) = &top.accept_flows {
-            let names = self.list::<String>(list)?;
-            settings.accept_flows = names
-                .iter()
-                .map(|name| flow(name, list.span()))
-                .collect::<Result<_, _>>()?;
+            let (names, at) = (self.list::<String>(list)?, Spanned::new(list.span(), ()));
+            let flows = names.iter().map(|name| flow(name, &at));
+            settings.accept_flows = flows.collect::<Result<_, _>>()?;
         }
         Ok(())
     }
