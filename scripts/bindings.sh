@@ -26,7 +26,7 @@ constants=$(any \
 fresh=$(
   bindgen wrapper.h --no-layout-tests --no-doc-comments --size_t-is-usize --no-rustfmt-bindings \
     --ctypes-prefix ::std::ffi --allowlist-var "$constants" \
-    --allowlist-type "$(any "OSSL_FUNC_${functions}_fn" '(ASYNC|EVP|OSSL_PROVIDER)_.*_fn' OSSL_provider_init_fn)" |
+    --allowlist-type "$(any "OSSL_FUNC_${functions}_fn" '(ASYNC_(get|pause|WAIT)|EVP|OSSL_PROVIDER)_.*_fn' OSSL_provider_init_fn)" |
     rustfmt --edition 2024
 )
 

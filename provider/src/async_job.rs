@@ -34,19 +34,18 @@ pub(crate) struct AsyncJobs {
 }
 
 impl AsyncJobs {
-    pub(crate) fn find(libcrypto: &Libcrypto) -> Option<Self> {
-        let jobs = Self {
+    pub(crate) fn find(libcrypto: &Libcrypto) -> Self {
+        Self {
             get_current_job: function!(libcrypto, ASYNC_get_current_job),
             get_wait_ctx: function!(libcrypto, ASYNC_get_wait_ctx),
             pause_job: function!(libcrypto, ASYNC_pause_job),
             get_fd: function!(libcrypto, ASYNC_WAIT_CTX_get_fd),
             set_wait_fd: function!(libcrypto, ASYNC_WAIT_CTX_set_wait_fd),
-        };
-        jobs.pause_job.and(Some(jobs))
+        }
     }
 
     /// The job that is running on this thread, if there is one and it has a wait context.
-    pub(crate) fn current(&self) -> Option<Job<'_>> {
+    fn current(&self) -> Option<Job<'_>> {
         // SAFETY: libcrypto's functions are called as its manual says.
         let context = unsafe {
             let job = Some(self.get_current_job?()).filter(|job| !job.is_null())?;
@@ -59,7 +58,21 @@ impl AsyncJobs {
     }
 }
 
-pub(crate) struct Job<'a> {
+impl Host for AsyncJobs {
+    fn wait_or_cancel(
+        &self,
+        fd: BorrowedFd<'_>,
+        deadline: Instant,
+        cancel: &mut dyn FnMut(),
+    ) -> io::Result<()> {
+        match self.pause_job.and_then(|_| self.current()) {
+            Some(job) => job.pause_until_readable(fd, deadline, cancel),
+            None => self.wait_readable(fd, deadline),
+        }
+    }
+}
+
+struct Job<'a> {
     jobs: &'a AsyncJobs,
     context: *mut ASYNC_WAIT_CTX,
 }
@@ -69,7 +82,7 @@ impl Job<'_> {
     ///
     /// It may also free the connection instead, as HAProxy does when the client has gone. Then
     /// this never returns, and `cancel` is called to release what the caller holds.
-    pub(crate) fn pause_until_readable(
+    fn pause_until_readable(
         &self,
         fd: BorrowedFd<'_>,
         deadline: Instant,

@@ -55,5 +55,5 @@ pub(crate) unsafe extern "C" fn get(
         }
         Some(())
     };
-    abi::catch(describe_all).is_some().into()
+    abi::status(describe_all)
 }

@@ -35,19 +35,9 @@ unsafe extern "C" fn duplicate_context(context: *mut c_void) -> *mut c_void {
 }
 
 unsafe extern "C" fn init(context: *mut c_void, key: *mut c_void, _: *const OSSL_PARAM) -> c_int {
+    let (context, key) = (context.cast::<Context>(), key.cast::<Key>());
     // SAFETY: OpenSSL passes one of our contexts, which nothing else uses meanwhile, and one of our keys.
-    let (context, key) = unsafe {
-        (
-            context.cast::<Context>().as_mut(),
-            key.cast::<Key>().as_ref(),
-        )
-    };
-    let Some((context, key)) = context.zip(key) else {
-        return 0;
-    };
-    abi::catch(|| Some(context.insert(key.clone())))
-        .is_some()
-        .into()
+    abi::status(|| unsafe { Some(context.as_mut()?.insert(key.as_ref()?.clone())) })
 }
 
 unsafe extern "C" fn encapsulate(
@@ -65,14 +55,8 @@ unsafe extern "C" fn encapsulate(
             Output::new(secret, secret_len),
         )
     };
-    let Some(Some(
-        key @ Key {
-            instance, group, ..
-        },
-    )) = context
-    else {
-        return 0;
-    };
+    let Some(Some(key)) = context else { return 0 };
+    let (instance, group) = (key.instance, key.group);
     let operation = || {
         if share.is_size_query() {
             share.set_len(group.max_share_len(Side::Server));
@@ -88,10 +72,7 @@ unsafe extern "C" fn encapsulate(
         share.write(&server_share)?;
         secret.write(shared.expose())
     };
-    instance
-        .report(c"encapsulate", group.name, operation)
-        .is_some()
-        .into()
+    instance.status(c"encapsulate", group.name, operation)
 }
 
 unsafe extern "C" fn decapsulate(
@@ -114,20 +95,14 @@ unsafe extern "C" fn decapsulate(
             share,
         )
     };
-    let Some(Some(Key {
-        instance,
-        group,
-        content,
-    })) = context
-    else {
-        return 0;
-    };
+    let Some(Some(key)) = context else { return 0 };
+    let (instance, group) = (key.instance, key.group);
     let operation = || {
         if secret.is_size_query() {
             secret.set_len(group.secret_len());
             return Ok(());
         }
-        let Content::Pair(exchange) = content else {
+        let Content::Pair(exchange) = &key.content else {
             return Err(misuse(
                 "the key has no private half; decapsulate with the key that was generated",
             ));
@@ -135,10 +110,7 @@ unsafe extern "C" fn decapsulate(
         secret.check(group.secret_len())?;
         secret.write(instance.endpoint.finish(exchange, share)?.expose())
     };
-    instance
-        .report(c"decapsulate", group.name, operation)
-        .is_some()
-        .into()
+    instance.status(c"decapsulate", group.name, operation)
 }
 
 /// A caller's buffer. Its length is its capacity on the way in, and what was written on the way out.

@@ -98,8 +98,8 @@ impl Key {
     /// # Safety
     ///
     /// `array` is null or a valid parameter array.
-    unsafe fn take_share(&mut self, array: *const OSSL_PARAM) -> Option<()> {
-        self.instance.report(c"set_params", self.group.name, || {
+    unsafe fn take_share(&mut self, array: *const OSSL_PARAM) -> c_int {
+        self.instance.status(c"set_params", self.group.name, || {
             // SAFETY: the caller's promise.
             let find = |name| unsafe { params::find(array, name) };
             if let Some(share) = SHARE_NAMES.into_iter().find_map(find) {
@@ -143,12 +143,9 @@ unsafe extern "C" fn gen_init<const ROW: usize>(
 ) -> *mut c_void {
     // SAFETY: OpenSSL passes our context.
     let key = unsafe { Key::empty(provctx, ROW) };
-    key.map_or(ptr::null_mut(), |key| {
-        abi::into_c(Generator {
-            key,
-            makes_pair: selection & KEY_PAIR != 0,
-        })
-    })
+    let makes_pair = selection & KEY_PAIR != 0;
+    let generator = key.map(|key| Generator { key, makes_pair });
+    generator.map_or(ptr::null_mut(), abi::into_c)
 }
 
 /// A template has nothing to add to the algorithm's name.
@@ -176,9 +173,7 @@ unsafe extern "C" fn gen_set_params(generator: *mut c_void, array: *const OSSL_P
         _ => Ok(()),
     };
     key.instance
-        .report(c"gen_set_params", key.group.name, check)
-        .is_some()
-        .into()
+        .status(c"gen_set_params", key.group.name, check)
 }
 
 unsafe extern "C" fn generate(
@@ -191,20 +186,13 @@ unsafe extern "C" fn generate(
     else {
         return ptr::null_mut();
     };
-    let Key {
-        instance, group, ..
-    } = *key;
+    let (instance, group) = (key.instance, key.group);
     let content = instance.report(c"keygen", group.name, || match makes_pair {
         true => Ok(Content::Pair(Arc::new(instance.endpoint.start(group)?))),
         false => Ok(Content::Empty),
     });
-    content.map_or(ptr::null_mut(), |content| {
-        abi::into_c(Key {
-            instance,
-            group,
-            content,
-        })
-    })
+    let key = content.map(|content| Key { content, ..*key });
+    key.map_or(ptr::null_mut(), abi::into_c)
 }
 
 extern "C" fn gettable_params(_: *mut c_void) -> *const OSSL_PARAM {
@@ -236,9 +224,7 @@ unsafe extern "C" fn get_params(key: *mut c_void, request: *mut OSSL_PARAM) -> c
         _ => None,
     };
     // SAFETY: OpenSSL passes a request to fill in.
-    abi::catch(|| unsafe { params::fill(request, answer) })
-        .is_some()
-        .into()
+    abi::status(|| unsafe { params::fill(request, answer) })
 }
 
 extern "C" fn settable_params(_: *mut c_void) -> *const OSSL_PARAM {
@@ -250,10 +236,8 @@ unsafe extern "C" fn set_params(key: *mut c_void, array: *const OSSL_PARAM) -> c
     unsafe {
         key.cast::<Key>()
             .as_mut()
-            .and_then(|key| key.take_share(array))
+            .map_or(0, |it| it.take_share(array))
     }
-    .is_some()
-    .into()
 }
 
 unsafe extern "C" fn has(key: *const c_void, selection: c_int) -> c_int {
@@ -313,7 +297,5 @@ unsafe extern "C" fn export(
         _ => [Param::END, Param::END],
     };
     // SAFETY: OpenSSL passed the callback with its argument.
-    abi::catch(|| unsafe { params::pass(&exported, callback, argument) })
-        .is_some()
-        .into()
+    abi::status(|| unsafe { params::pass(&exported, callback, argument) })
 }

@@ -11,7 +11,6 @@ mod async_job;
 mod capabilities;
 mod closed;
 mod deadlines;
-mod host;
 mod instance;
 mod kem;
 mod keymgmt;
@@ -21,6 +20,7 @@ mod provider;
 use std::ffi::{c_int, c_void};
 
 pub use abi::{OSSL_CORE_HANDLE, OSSL_DISPATCH};
+pub use instance::only_peers;
 
 /// rustls copies each KME reply into memory that it frees unwiped. In the module this serves only
 /// our own code, not the host's.
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn OSSL_provider_init(
         }
         Some(())
     };
-    abi::catch(init).is_some().into()
+    abi::status(init)
 }
 
 const _: abi::OSSL_provider_init_fn = Some(OSSL_provider_init);

@@ -149,7 +149,7 @@ unsafe extern "C" fn add_provider(provider: *mut OSSL_PROVIDER, search: *mut c_v
         });
         Some(())
     };
-    abi::catch(add).is_some().into()
+    abi::status(add)
 }
 
 unsafe extern "C" fn add_group(description: *const OSSL_PARAM, groups: *mut c_void) -> c_int {
@@ -165,7 +165,7 @@ unsafe extern "C" fn add_group(description: *const OSSL_PARAM, groups: *mut c_vo
             .or_insert(name);
         Some(())
     };
-    abi::catch(add).is_some().into()
+    abi::status(add)
 }
 
 fn hidden_libcrypto() -> Error {

@@ -68,16 +68,12 @@ impl Tables {
             let properties = closed::PROPERTIES.iter().filter(move |_| is_locked);
             properties.map(move |properties| algorithm(name, properties, functions))
         };
-        let reasons = Reason::ALL
-            .iter()
-            .zip(&texts)
-            .map(|(reason, text)| (*reason as c_uint, text.as_ptr()));
-        let reasons = reasons
-            .chain([(0, ptr::null())])
-            .map(|(id, text)| OSSL_ITEM {
-                id,
-                ptr: text.cast_mut().cast(),
-            });
+        let codes = Reason::ALL.iter().map(|reason| *reason as c_uint);
+        let reasons = codes.zip(texts.iter().map(|text| text.as_ptr()));
+        let reasons = reasons.chain([(0, ptr::null())]).map(|(id, text)| {
+            let ptr = text.cast_mut().cast();
+            OSSL_ITEM { id, ptr }
+        });
         Self {
             key_managers: table(
                 for_groups(|row| keymgmt::FUNCTIONS[row])
@@ -126,9 +122,7 @@ unsafe extern "C" fn get_params(_: *mut c_void, request: *mut OSSL_PARAM) -> c_i
         _ => None,
     };
     // SAFETY: OpenSSL passes a request to fill in.
-    abi::catch(|| unsafe { params::fill(request, answer) })
-        .is_some()
-        .into()
+    abi::status(|| unsafe { params::fill(request, answer) })
 }
 
 unsafe extern "C" fn query_operation(
@@ -151,8 +145,6 @@ unsafe extern "C" fn query_operation(
 
 unsafe extern "C" fn get_reason_strings(provctx: *mut c_void) -> *const OSSL_ITEM {
     // SAFETY: OpenSSL passes our context.
-    tables(unsafe { Instance::from_c(provctx) })
-        .reasons
-        .0
-        .as_ptr()
+    let instance = unsafe { Instance::from_c(provctx) };
+    tables(instance).reasons.0.as_ptr()
 }

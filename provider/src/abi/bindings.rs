@@ -84,8 +84,6 @@ pub struct async_wait_ctx_st {
     _unused: [u8; 0],
 }
 pub type ASYNC_WAIT_CTX = async_wait_ctx_st;
-pub type ASYNC_callback_fn =
-    ::std::option::Option<unsafe extern "C" fn(arg: *mut ::std::ffi::c_void) -> ::std::ffi::c_int>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ossl_provider_st {

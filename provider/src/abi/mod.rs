@@ -9,7 +9,7 @@ mod libcrypto;
 pub(crate) mod params;
 mod upcalls;
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::panic::{self, AssertUnwindSafe};
 
 pub(crate) use self::bindings::*;
@@ -42,6 +42,11 @@ pub(crate) use dispatch;
 /// Runs `body`, and keeps a panic from unwinding into C.
 pub(crate) fn catch<T>(body: impl FnOnce() -> Option<T>) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(body)).ok().flatten()
+}
+
+/// Like [`catch`], for an entry that returns 1 or 0.
+pub(crate) fn status<T>(body: impl FnOnce() -> Option<T>) -> c_int {
+    catch(body).is_some().into()
 }
 
 /// Gives OpenSSL a value to hold as an opaque pointer, until [`free`].

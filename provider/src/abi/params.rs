@@ -18,47 +18,28 @@ pub(crate) struct Param<'a>(OSSL_PARAM, PhantomData<&'a ()>);
 
 impl<'a> Param<'a> {
     /// Ends an array.
-    pub(crate) const END: Self = Self::raw(ptr::null(), 0, ptr::null(), 0);
+    pub(crate) const END: Self = Self::raw(ptr::null(), 0, ptr::null::<c_void>(), 0);
 
     /// An entry in a list of what can be got or set.
     pub(crate) const fn describe(name: Name, data_type: c_uint) -> Self {
-        Self::raw(name.as_ptr(), data_type, ptr::null(), 0)
+        Self::raw(name.as_ptr(), data_type, ptr::null::<c_void>(), 0)
     }
 
     pub(crate) fn text(name: Name, value: &'a CStr) -> Self {
-        Self::raw(
-            name.as_ptr(),
-            OSSL_PARAM_UTF8_STRING,
-            value.as_ptr().cast(),
-            value.count_bytes(),
-        )
+        let (text, len) = (value.as_ptr(), value.count_bytes());
+        Self::raw(name.as_ptr(), OSSL_PARAM_UTF8_STRING, text, len)
     }
 
     pub(crate) fn bytes(name: Name, value: &'a [u8]) -> Self {
-        Self::raw(
-            name.as_ptr(),
-            OSSL_PARAM_OCTET_STRING,
-            value.as_ptr().cast(),
-            value.len(),
-        )
+        Self::value(name, OSSL_PARAM_OCTET_STRING, value)
     }
 
     pub(crate) fn int(name: Name, value: &'a i32) -> Self {
-        Self::raw(
-            name.as_ptr(),
-            OSSL_PARAM_INTEGER,
-            ptr::from_ref(value).cast(),
-            size_of::<i32>(),
-        )
+        Self::value(name, OSSL_PARAM_INTEGER, value)
     }
 
     pub(crate) fn uint(name: Name, value: &'a u32) -> Self {
-        Self::raw(
-            name.as_ptr(),
-            OSSL_PARAM_UNSIGNED_INTEGER,
-            ptr::from_ref(value).cast(),
-            size_of::<u32>(),
-        )
+        Self::value(name, OSSL_PARAM_UNSIGNED_INTEGER, value)
     }
 
     /// Asks OpenSSL to point `value` at a string of its own.
@@ -66,17 +47,26 @@ impl<'a> Param<'a> {
         Self::raw(
             name.as_ptr().cast(),
             OSSL_PARAM_UTF8_PTR,
-            ptr::from_mut(value).cast_const().cast(),
+            ptr::from_mut(value),
             0,
         )
     }
 
-    const fn raw(key: *const u8, data_type: c_uint, data: *const c_void, data_size: usize) -> Self {
+    fn value<T: ?Sized>(name: Name, data_type: c_uint, value: &'a T) -> Self {
+        Self::raw(name.as_ptr(), data_type, value, size_of_val(value))
+    }
+
+    const fn raw<T: ?Sized>(
+        key: *const u8,
+        data_type: c_uint,
+        data: *const T,
+        data_size: usize,
+    ) -> Self {
         let unmodified = usize::MAX;
         let param = OSSL_PARAM {
             key: key.cast(),
             data_type,
-            data: data.cast_mut(),
+            data: data.cast_mut().cast(),
             data_size,
             return_size: unmodified,
         };
@@ -199,13 +189,9 @@ pub(crate) unsafe fn fill<'a>(
             (Value::Text(text), OSSL_PARAM_UTF8_PTR) => {
                 param.return_size = text.count_bytes();
                 if !param.data.is_null() {
+                    let place = param.data.cast::<*const c_char>();
                     // SAFETY: this type's data is a place for one pointer.
-                    unsafe {
-                        param
-                            .data
-                            .cast::<*const c_char>()
-                            .write_unaligned(text.as_ptr())
-                    };
+                    unsafe { place.write_unaligned(text.as_ptr()) };
                 }
                 continue;
             }

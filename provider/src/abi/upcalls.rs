@@ -5,10 +5,9 @@ use std::{mem, ptr};
 
 use super::params::Param;
 use super::{
-    Libcrypto, OSSL_CORE_HANDLE, OSSL_DISPATCH, OSSL_FUNC_CORE_GET_LIBCTX,
-    OSSL_FUNC_CORE_GET_PARAMS, OSSL_FUNC_CORE_NEW_ERROR, OSSL_FUNC_CORE_SET_ERROR_DEBUG,
-    OSSL_FUNC_CORE_VSET_ERROR, OSSL_FUNC_core_get_libctx_fn, OSSL_FUNC_core_get_params_fn,
-    OSSL_FUNC_core_new_error_fn, OSSL_FUNC_core_set_error_debug_fn, OSSL_LIB_CTX,
+    Libcrypto, OSSL_CORE_HANDLE, OSSL_DISPATCH, OSSL_FUNC_CORE_VSET_ERROR,
+    OSSL_FUNC_core_get_libctx_fn, OSSL_FUNC_core_get_params_fn, OSSL_FUNC_core_new_error_fn,
+    OSSL_FUNC_core_set_error_debug_fn, OSSL_LIB_CTX,
 };
 
 type Untyped = unsafe extern "C" fn();
@@ -53,25 +52,24 @@ impl Core {
                 .find(|entry| entry.function_id as u32 == id)?
                 .function
         };
-        // SAFETY: each number stands for the function type of the same name.
-        unsafe {
-            Some(Self {
-                handle,
-                get_params: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_get_params_fn>(find(
-                    OSSL_FUNC_CORE_GET_PARAMS,
-                )),
-                get_libctx: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_get_libctx_fn>(find(
-                    OSSL_FUNC_CORE_GET_LIBCTX,
-                )),
-                new_error: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_new_error_fn>(find(
-                    OSSL_FUNC_CORE_NEW_ERROR,
-                )),
-                set_error_debug: mem::transmute::<Option<Untyped>, OSSL_FUNC_core_set_error_debug_fn>(
-                    find(OSSL_FUNC_CORE_SET_ERROR_DEBUG),
-                ),
-                vset_error: find(OSSL_FUNC_CORE_VSET_ERROR)?,
-            })
+        // As in `dispatch!`, the name picks both the number and the type.
+        macro_rules! upcall {
+            ($name:ident) => {
+                pastey::paste! {{
+                    let function = find(super::[<OSSL_FUNC_ $name:upper>]);
+                    // SAFETY: each number stands for the function type of the same name.
+                    unsafe { mem::transmute::<Option<Untyped>, [<OSSL_FUNC_ $name _fn>]>(function) }
+                }}
+            };
         }
+        Some(Self {
+            handle,
+            get_params: upcall!(core_get_params),
+            get_libctx: upcall!(core_get_libctx),
+            new_error: upcall!(core_new_error),
+            set_error_debug: upcall!(core_set_error_debug),
+            vset_error: find(OSSL_FUNC_CORE_VSET_ERROR)?,
+        })
     }
 
     /// The value of a line in our section of `openssl.cnf`, unless it is absent or empty.
