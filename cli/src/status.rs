@@ -49,32 +49,23 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 fn summary(status: &Status) -> String {
     let (exchanges, wait) = mean_ms(status.samples.iter(), "handshake_wait_seconds");
     let waited = status.sum("key_exchanges_waited_total", &[]);
-    let mut rows = vec![
-        ["SAE".into(), status.sae_id.clone()],
-        [
-            "Waiting".into(),
-            format!(
-                "{waited} of {exchanges} key exchanges waited for the KME; {wait:.1} ms on average over all"
-            ),
-        ],
-    ];
+    let waiting = format!(
+        "{waited} of {exchanges} key exchanges waited for the KME; {wait:.1} ms on average over all"
+    );
+    let mut rows = vec![row("SAE", &status.sae_id), row("Waiting", waiting)];
     for (name, state) in &status.kmes {
         rows.extend(kme(status, name, state));
     }
-    rows.push(["Version".into(), status.version.clone()]);
-    rows.extend(
-        status
-            .audit_error
-            .clone()
-            .map(|it| ["Audit log".into(), it]),
-    );
+    rows.push(row("Version", &status.version));
+    rows.extend(status.audit_error.iter().map(|it| row("Audit log", it)));
     if status.sum("last_reload_successful", &[]) == 0.0 {
-        rows.push([
-            "Reload".into(),
-            "the last was refused; see the agent's log".into(),
-        ]);
+        rows.push(row("Reload", "the last was refused; see the agent's log"));
     }
     table::render(rows)
+}
+
+fn row(name: &str, value: impl Into<String>) -> [String; 2] {
+    [name.into(), value.into()]
 }
 
 fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
@@ -82,10 +73,9 @@ fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
     let (calls, latency) = mean_ms(status.samples.iter().filter(is_ours), "kme_request_seconds");
     let list = |name, item: fn(&Sample) -> String| {
         let items: Vec<_> = status.select(name, &[]).filter(is_ours).map(item).collect();
-        if items.is_empty() {
-            "none".into()
-        } else {
-            items.join(", ")
+        match items.is_empty() {
+            true => "none".into(),
+            false => items.join(", "),
         }
     };
     let title = match name {
@@ -93,26 +83,18 @@ fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
         name => format!("KME {name}"),
     };
     let is_known = status.select("kme_up", &[]).any(|it| is_ours(&it));
-    let health = kme
-        .error
-        .as_deref()
-        .unwrap_or(if is_known { "up" } else { "unknown" });
+    let health = if is_known { "up" } else { "unknown" };
+    let health = kme.error.as_deref().unwrap_or(health);
+    let latency = format!("{latency:.1} ms on average over {calls} calls");
+    let error = |it: &Sample| format!("{} {}", it.value, label(it, "cause"));
     [
         [title, format!("{}: {health}", kme.addresses.join(", "))],
-        [
-            "KME latency".into(),
-            format!("{latency:.1} ms on average over {calls} calls"),
-        ],
-        [
-            "KME errors".into(),
-            list("kme_errors_total", |it| {
-                format!("{} {}", it.value, label(it, "cause"))
-            }),
-        ],
-        [
-            "Expiry".into(),
+        row("KME latency", latency),
+        row("KME errors", list("kme_errors_total", error)),
+        row(
+            "Expiry",
             list("credential_expiry_timestamp_seconds", expiry),
-        ],
+        ),
     ]
 }
 
@@ -137,103 +119,76 @@ fn expiry(sample: &Sample) -> String {
 }
 
 fn keys(status: &Status) -> String {
-    let heading = [
-        "PEER",
-        "DRAWN",
-        "COLLECTED",
-        "USED",
-        "EXPIRED",
-        "LOST",
-        "HELD",
-        "READY",
-        "SET ASIDE",
-        "AHEAD",
-        "KME STOCK",
-    ];
-    let rows = status.select("keys_held", &[]).map(|held| {
-        let peer = label(held, "peer");
-        let of_peer = [("peer", peer)];
-        let total = |name| {
-            status
-                .sum(&format!("keys_{name}_total"), &of_peer)
-                .to_string()
-        };
-        let pool = |kind| {
-            status
-                .sum("pool_keys", &[("peer", peer), ("kind", kind)])
-                .to_string()
-        };
-        let gauge = |name| {
-            status
-                .select(name, &of_peer)
-                .next()
-                .map_or("?".into(), |it| it.value.to_string())
-        };
+    let sum = |name: &str, labels: &[_]| status.sum(name, labels).to_string();
+    let total = |peer, name| sum(&format!("keys_{name}_total"), &[("peer", peer)]);
+    let pool = |peer, kind| sum("pool_keys", &[("peer", peer), ("kind", kind)]);
+    let stock = |peer: &&str| {
+        let of_peer = [("peer", *peer)];
+        let gauges =
+            ["kme_stored_keys", "kme_max_keys"].map(|it| status.select(it, &of_peer).next());
+        gauges
+            .map(|it| it.map_or("?".into(), |it| it.value.to_string()))
+            .join(" of ")
+    };
+    let peers = status.select("keys_held", &[]).map(|it| label(it, "peer"));
+    table::of(
+        peers,
         [
-            peer.to_owned(),
-            total("drawn"),
-            total("collected"),
-            total("used"),
-            total("expired"),
-            total("lost"),
-            held.value.to_string(),
-            pool("ready"),
-            pool("set_aside"),
-            pool("collected_ahead"),
-            format!("{} of {}", gauge("kme_stored_keys"), gauge("kme_max_keys")),
-        ]
-    });
-    table::render([heading.map(String::from)].into_iter().chain(rows))
+            ("PEER", &|peer| peer.to_string()),
+            ("DRAWN", &|peer| total(*peer, "drawn")),
+            ("COLLECTED", &|peer| total(*peer, "collected")),
+            ("USED", &|peer| total(*peer, "used")),
+            ("EXPIRED", &|peer| total(*peer, "expired")),
+            ("LOST", &|peer| total(*peer, "lost")),
+            ("HELD", &|peer| sum("keys_held", &[("peer", *peer)])),
+            ("READY", &|peer| pool(*peer, "ready")),
+            ("SET ASIDE", &|peer| pool(*peer, "set_aside")),
+            ("AHEAD", &|peer| pool(*peer, "collected_ahead")),
+            ("KME STOCK", &stock),
+        ],
+    )
 }
 
 fn exchanges(status: &Status) -> String {
-    let columns = ["group", "flow", "role", "peer", "result", "count"];
-    let rows: Vec<_> = status
-        .select("key_exchanges_total", &[])
-        .map(|sample| {
-            columns.map(|name| {
-                if name == "count" {
-                    sample.value.to_string()
-                } else {
-                    label(sample, name).into()
-                }
-            })
-        })
-        .collect();
-    match rows.is_empty() {
-        true => "No key exchanges yet.\n".into(),
-        false => table::render([columns.map(str::to_uppercase)].into_iter().chain(rows)),
+    let samples = Vec::from_iter(status.select("key_exchanges_total", &[]));
+    if samples.is_empty() {
+        return "No key exchanges yet.\n".into();
     }
+    table::of(
+        samples,
+        [
+            ("GROUP", &|it| label(it, "group").into()),
+            ("FLOW", &|it| label(it, "flow").into()),
+            ("ROLE", &|it| label(it, "role").into()),
+            ("PEER", &|it| label(it, "peer").into()),
+            ("RESULT", &|it| label(it, "result").into()),
+            ("COUNT", &|it| it.value.to_string()),
+        ],
+    )
 }
 
 /// Only an agent with `[expansion]` has these gauges.
 fn expansion(status: &Status) -> Option<String> {
-    let heading = [
-        "PEER",
-        "FRESH",
-        "EXPANDED",
-        "SHARED KEYS",
-        "KEY AGE",
-        "OVERDUE",
-    ];
-    let rows = Vec::from_iter(status.select("expanded_key_age_seconds", &[]).map(|age| {
-        let peer = ("peer", label(age, "peer"));
-        let derived = status.sum("key_exchanges_total", &[peer, ("result", "derived")]);
-        let expanded = status.sum("key_exchanges_expanded_total", &[peer]);
-        let overdue = status.sum("expanded_key_overdue_ratio", &[peer]);
+    let ages = status.select("expanded_key_age_seconds", &[]);
+    let peers = Vec::from_iter(ages.map(|age| (("peer", label(age, "peer")), age.value)));
+    peers.first()?;
+    let derived = |peer| status.sum("key_exchanges_total", &[peer, ("result", "derived")]);
+    let expanded = |peer| status.sum("key_exchanges_expanded_total", &[peer]);
+    let shared = |peer| status.sum("pool_keys", &[peer, ("kind", "expansion")]);
+    let overdue = |peer| 100.0 * status.sum("expanded_key_overdue_ratio", &[peer]);
+    // The two counters are not read at the same instant.
+    let fresh = |peer| (derived(peer) - expanded(peer)).max(0.0);
+    Some(table::of(
+        peers,
         [
-            peer.1.to_owned(),
-            // The two counters are not read at the same instant.
-            (derived - expanded).max(0.0).to_string(),
-            expanded.to_string(),
-            status
-                .sum("pool_keys", &[peer, ("kind", "expansion")])
-                .to_string(),
-            format!("{:.1} s", age.value),
-            format!("{:.0}%", 100.0 * overdue),
-        ]
-    }));
-    (!rows.is_empty()).then(|| table::render([heading.map(String::from)].into_iter().chain(rows)))
+            ("PEER", &|((_, name), _)| name.to_string()),
+            ("FRESH", &|(peer, _)| fresh(*peer).to_string()),
+            ("EXPANDED", &|(peer, _)| expanded(*peer).to_string()),
+            ("SHARED KEYS", &|(peer, _)| shared(*peer).to_string()),
+            ("KEY AGE", &|(_, age)| format!("{age:.1} s")),
+            ("OVERDUE", &|(peer, _)| format!("{:.0}%", overdue(*peer))),
+        ],
+    ))
 }
 
 fn signatures(status: &Status) -> Option<String> {

@@ -11,47 +11,69 @@ use std::{
     time::Duration,
 };
 
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
 };
 
-use crate::{Counts, Error, Fault, Limit, Site, files};
+use crate::{Counts, Fault, Limit, Site, files};
 
 pub(crate) const SOCKET: &str = "control.sock";
 const MAX_COMMAND_BYTES: u64 = 4096;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What to ask of a running network. Each is answered with its counts.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Command {
-    /// Change nothing.
-    Counts,
-    /// Change the KME of the SAE with this ID.
-    Change(String, Change),
-}
-
-/// A change to one KME.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
+/// A change to the KME of one site.
+#[derive(Clone, Debug, Deserialize, Serialize, clap::Subcommand)]
 pub enum Change {
-    /// Switch a fault on, for good or for so many times.
-    Inject(Fault, Option<u64>),
-    /// Switch one fault off, or all.
-    Clear(Option<Fault>),
-    /// See [`Site::restart`].
-    Restart,
-    /// See [`Site::forget_keys`].
-    ForgetKeys,
-    /// See [`Site::set_limit`].
-    Limit(Limit, Option<u32>),
-    /// Set either delay or both.
+    /// Switch a fault on at a site's KME
+    Inject {
+        /// The site's SAE ID
+        site: String,
+        /// One of those that `qkdkem sim faults` lists
+        fault: Fault,
+        /// Switch it off again after it has struck so often
+        #[arg(long, value_name = "N")]
+        times: Option<u64>,
+    },
+    /// Switch a fault off
+    Clear {
+        /// The site's SAE ID
+        site: String,
+        /// [default: all]
+        fault: Option<Fault>,
+    },
+    /// Restart a site's KME, which closes its connections and forgets drawn keys
+    Restart {
+        /// The site's SAE ID
+        site: String,
+    },
+    /// Have a site's KME silently forget the keys that wait to be collected there
+    Forget {
+        /// The site's SAE ID
+        site: String,
+    },
+    /// Limit what a site's KME takes on
+    Limit {
+        /// The site's SAE ID
+        site: String,
+        /// What is limited
+        limit: Limit,
+        /// The most that it takes [default: no limit]
+        #[arg(value_name = "N")]
+        most: Option<u32>,
+    },
+    /// Change a KME's delays
     Delay {
-        /// The wait before each TLS handshake.
+        /// The site's SAE ID
+        site: String,
+        /// The wait before each TLS handshake, such as 50ms
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         connection: Option<Duration>,
-        /// The wait before each reply.
+        /// The wait before each reply
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        #[arg(required_unless_present = "connection")]
         request: Option<Duration>,
     },
 }
@@ -66,21 +88,17 @@ pub fn systems(dir: &Path) -> BTreeMap<String, PathBuf> {
         .collect()
 }
 
-/// Sends `command` to the simulator that runs in `dir`.
-pub fn send(dir: &Path, command: &Command) -> Result<Counts, Error> {
+/// Has the simulator that runs in `dir` make a change, if one is given, and returns its counts.
+pub fn send(dir: &Path, change: Option<Change>) -> Result<Counts> {
     let exchange = || -> io::Result<Result<Counts, String>> {
         let mut stream = connect(dir)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        writeln!(stream, "{}", serde_json::to_string(command)?)?;
+        writeln!(stream, "{}", serde_json::to_string(&change)?)?;
         Ok(serde_json::from_reader(io::BufReader::new(stream))?)
     };
-    let action = format!(
-        "reach a simulator in {} (is `qkdkem sim` running there?)",
-        dir.display()
-    );
-    exchange()
-        .map_err(Error::io(action))?
-        .map_err(Error::Invalid)
+    let dir = dir.display();
+    let cause = || format!("cannot reach a simulator in {dir} (is `qkdkem sim` running there?)");
+    exchange().with_context(cause)?.map_err(anyhow::Error::msg)
 }
 
 pub(crate) fn is_served(dir: &Path) -> bool {
@@ -109,54 +127,43 @@ async fn answer(mut stream: UnixStream, sites: Arc<[Site]>) -> io::Result<()> {
     BufReader::new((&mut stream).take(MAX_COMMAND_BYTES))
         .read_line(&mut line)
         .await?;
-    let command = serde_json::from_str(&line).map_err(|error| error.to_string());
-    let reply = command.and_then(|command| apply(command, &sites));
-    stream
-        .write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes())
-        .await
+    let reply = obey(&line, &sites).map_err(|error| error.to_string());
+    let reply = serde_json::to_string(&reply)? + "\n";
+    stream.write_all(reply.as_bytes()).await
 }
 
-fn apply(command: Command, sites: &[Site]) -> Result<Counts, String> {
-    if let Command::Change(sae_id, what) = command {
-        change(find(sites, &sae_id)?, what)?;
-    }
-    Ok(sites[0].network.state().ledger.counts())
-}
-
-fn find<'a>(sites: &'a [Site], sae_id: &str) -> Result<&'a Site, String> {
-    let found = sites.iter().find(|site| site.sae_id() == sae_id);
-    found.ok_or_else(|| {
-        let known: Vec<_> = sites.iter().map(Site::sae_id).collect();
-        format!(
-            "there is no site {sae_id:?}; the sites are {}",
-            known.join(", ")
-        )
-    })
-}
-
-fn change(site: &Site, change: Change) -> Result<(), String> {
-    match change {
-        Change::Inject(fault, Some(_)) if fault.is_a_state() => {
-            return Err(format!(
-                "{fault} lasts until it is cleared, not a number of times"
-            ));
-        }
-        Change::Inject(fault, Some(times)) => site.inject_times(fault, times),
-        Change::Inject(fault, None) => site.inject(fault),
-        Change::Clear(Some(fault)) => site.clear(fault),
-        Change::Clear(None) => site.clear_all(),
-        Change::Restart => site.restart(),
-        Change::ForgetKeys => site.forget_keys(),
-        Change::Limit(limit, most) => site.set_limit(limit, most),
-        Change::Delay {
+fn obey(line: &str, sites: &[Site]) -> Result<Counts> {
+    let find = |sae_id: String| {
+        let known = Vec::from_iter(sites.iter().map(Site::sae_id)).join(", ");
+        let found = sites.iter().find(|site| site.sae_id() == sae_id);
+        found.with_context(|| format!("there is no site {sae_id:?}; the sites are {known}"))
+    };
+    match serde_json::from_str(line)? {
+        None => {}
+        Some(Change::Inject { site, fault, times }) => match (find(site)?, times) {
+            (_, Some(_)) if fault.is_a_state() => {
+                bail!("{fault} lasts until it is cleared, not a number of times")
+            }
+            (site, times) => site.set_fault(fault, times),
+        },
+        Some(Change::Clear { site, fault }) => match fault {
+            Some(fault) => find(site)?.clear(fault),
+            None => find(site)?.clear_all(),
+        },
+        Some(Change::Restart { site }) => find(site)?.restart(),
+        Some(Change::Forget { site }) => find(site)?.forget_keys(),
+        Some(Change::Limit { site, limit, most }) => find(site)?.set_limit(limit, most),
+        Some(Change::Delay {
+            site,
             connection,
             request,
-        } => {
+        }) => {
+            let site = find(site)?;
             connection.inspect(|&delay| site.set_connection_delay(delay));
             request.inspect(|&delay| site.set_request_delay(delay));
         }
     }
-    Ok(())
+    Ok(sites[0].network.state().ledger.counts())
 }
 
 fn connect(dir: &Path) -> io::Result<net::UnixStream> {

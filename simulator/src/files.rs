@@ -7,11 +7,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::{Context, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
 use crate::{
-    Api, Error, Site,
+    Api, Site,
     pki::{Authority, Identity},
 };
 
@@ -28,40 +29,40 @@ pub(crate) fn site_dir(dir: &Path, sae_id: &str) -> PathBuf {
     dir.join(utf8_percent_encode(sae_id, ESCAPED).to_string())
 }
 
-pub(crate) fn write_authority(dir: &Path, ca: &Authority) -> Result<(), Error> {
+pub(crate) fn write_authority(dir: &Path, ca: &Authority) -> Result<()> {
     write(&dir.join("ca.pem"), &ca.certificate().pem(), PUBLIC)?;
     write(&dir.join("ca.key"), &ca.key().serialize_pem(), PRIVATE)
 }
 
-pub(crate) fn write_site(site: &Site, ca: &Authority) -> Result<(), Error> {
+pub(crate) fn write_site(site: &Site, ca: &Authority) -> Result<()> {
     let spec = &site.network.spec;
     write_host(site.dir(), &site.settings(spec.api), ca)?;
     write_identity(site.dir(), "sae", &ca.client(site.sae_id())?)?;
-    match &spec.token {
-        Some(token) => write(
+    let token = |token| {
+        write(
             &site.dir().join("token.txt"),
             &format!("{token}\n"),
             PRIVATE,
-        ),
-        None => Ok(()),
-    }
+        )
+    };
+    spec.token.iter().try_for_each(token)
 }
 
 /// Writes what a TLS client or server needs.
-pub(crate) fn write_host(dir: &Path, settings: &str, ca: &Authority) -> Result<(), Error> {
-    fs::create_dir_all(dir).map_err(Error::io(format!("create {}", dir.display())))?;
+pub(crate) fn write_host(dir: &Path, settings: &str, ca: &Authority) -> Result<()> {
+    fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
     write(&dir.join("ca.pem"), &ca.certificate().pem(), PUBLIC)?;
     write_identity(dir, "server", &ca.server("localhost")?)?;
     write(&dir.join("qkdkem.toml"), settings, PUBLIC)
 }
 
-fn write_identity(dir: &Path, stem: &str, identity: &Identity) -> Result<(), Error> {
+fn write_identity(dir: &Path, stem: &str, identity: &Identity) -> Result<()> {
     let [cert, key] = ["pem", "key"].map(|ending| dir.join(stem).with_extension(ending));
     write(&cert, &identity.certificate.pem(), PUBLIC)?;
     write(&key, &identity.key.serialize_pem(), PRIVATE)
 }
 
-pub(crate) fn write_index(dir: &Path, sites: &[Site]) -> Result<(), Error> {
+pub(crate) fn write_index(dir: &Path, sites: &[Site]) -> Result<()> {
     let sites = sites.iter().map(|site| {
         json!({
             "sae_id": site.sae_id(),
@@ -77,17 +78,12 @@ pub(crate) fn write_index(dir: &Path, sites: &[Site]) -> Result<(), Error> {
 }
 
 /// Replaces the file rather than write into it, so that it has `mode` whatever was there.
-fn write(path: &Path, text: &str, mode: u32) -> Result<(), Error> {
+fn write(path: &Path, text: &str, mode: u32) -> Result<()> {
+    let mut options = OpenOptions::new();
     remove(path)
-        .and_then(|()| {
-            OpenOptions::new()
-                .write(true)
-                .create_new(true)
-                .mode(mode)
-                .open(path)
-        })
+        .and_then(|()| options.write(true).create_new(true).mode(mode).open(path))
         .and_then(|mut file| file.write_all(text.as_bytes()))
-        .map_err(Error::io(format!("write {}", path.display())))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Removes a file if it exists.

@@ -56,7 +56,8 @@ pub(crate) struct Ledger {
     pub(crate) sae_ids: Vec<String>,
     pub(crate) kmes: Kmes,
     links: BTreeMap<[SiteIndex; 2], Link>,
-    history: VecDeque<(String, Vec<u8>)>,
+    /// The latest keys with their IDs, oldest first.
+    pub(crate) history: VecDeque<(String, Vec<u8>)>,
 }
 
 impl Ledger {
@@ -174,11 +175,6 @@ impl Ledger {
         };
         record(&mut self.kmes[from].counts.keys);
         record(&mut self.link(from, to).keys);
-    }
-
-    /// The latest keys with their IDs, oldest first.
-    pub(crate) fn history(&self) -> impl Iterator<Item = &(String, Vec<u8>)> {
-        self.history.iter()
     }
 
     pub(crate) fn kme_counts(&self, site: SiteIndex) -> KmeCounts {

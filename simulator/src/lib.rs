@@ -15,12 +15,11 @@
 //!
 //! network.site("bob").inject(Fault::DifferentKeys);
 //! assert_eq!(alice.counts().keys.drawn, 0);
-//! # Ok::<(), qkdkem_simulator::Error>(())
+//! # anyhow::Ok(())
 //! ```
 
 pub mod control;
 mod counts;
-mod error;
 mod etsi004;
 mod etsi014;
 mod fault;
@@ -42,7 +41,6 @@ mod tls;
 
 pub use crate::{
     counts::{Counts, KeyCounts, KmeCounts, LinkCounts, Requests},
-    error::Error,
     fault::Fault,
     limit::Limit,
     network_file::NetworkFile,

@@ -58,18 +58,25 @@ impl Network {
     /// Locks the state and brings it up to the present, so that expiry needs no timer.
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         let mut guard = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let State {
-            ledger,
-            keys,
-            streams,
-        } = &mut *guard;
-        keys.expire(ledger);
-        streams.expire(ledger);
+        let state = &mut *guard;
+        state.keys.expire(&mut state.ledger);
+        state.streams.expire(&mut state.ledger);
         guard
     }
 
     pub(crate) fn strikes(&self, site: SiteIndex, fault: Fault) -> bool {
         self.state().ledger.strikes(site, fault)
+    }
+
+    /// Acts on the ETSI 004 streams.
+    pub(crate) fn streams<T>(&self, act: impl FnOnce(&mut Streams, &mut Ledger) -> T) -> T {
+        let state = &mut *self.state();
+        act(&mut state.streams, &mut state.ledger)
+    }
+
+    /// Whether the KME has `fault`. Unlike [`strikes`](Self::strikes), it uses up none of its times.
+    pub(crate) fn has(&self, site: SiteIndex, fault: Fault) -> bool {
+        self.state().ledger.kmes[site].faults.is_on(fault)
     }
 
     /// Whether the KME queues its calls, and so works on them even if their callers have gone.
@@ -81,7 +88,7 @@ impl Network {
     pub(crate) async fn hold_during(&self, site: SiteIndex, fault: Fault) {
         loop {
             let cleared = self.cleared.notified();
-            if !self.state().ledger.kmes[site].faults.is_on(fault.clone()) {
+            if !self.has(site, fault.clone()) {
                 return;
             }
             cleared.await;

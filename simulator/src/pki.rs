@@ -2,14 +2,13 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use anyhow::{Context, Result};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData,
 };
-
-use crate::Error;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LOOPBACK_NAMES: [&str; 2] = ["localhost", "127.0.0.1"];
@@ -23,14 +22,12 @@ pub(crate) struct Identity {
 }
 
 impl Authority {
-    pub(crate) fn new() -> Result<Self, Error> {
+    pub(crate) fn new() -> Result<Self> {
         let mut params = params("qkdkem simulator CA", &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self(CertifiedIssuer::self_signed(
-            params,
-            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
-        )?))
+        let ca = CertifiedIssuer::self_signed(params, new_key()?);
+        ca.map(Self).context("cannot make a certificate")
     }
 
     pub(crate) fn certificate(&self) -> &Certificate {
@@ -41,19 +38,19 @@ impl Authority {
         self.0.key()
     }
 
-    pub(crate) fn client(&self, sae_id: &str) -> Result<Identity, Error> {
+    pub(crate) fn client(&self, sae_id: &str) -> Result<Identity> {
         self.issue(params(sae_id, &[])?, ExtendedKeyUsagePurpose::ClientAuth)
     }
 
     /// A server certificate for the loopback address.
-    pub(crate) fn server(&self, name: &str) -> Result<Identity, Error> {
+    pub(crate) fn server(&self, name: &str) -> Result<Identity> {
         self.issue(
             params(name, &LOOPBACK_NAMES)?,
             ExtendedKeyUsagePurpose::ServerAuth,
         )
     }
 
-    pub(crate) fn server_without_alt_names(&self, name: &str) -> Result<Identity, Error> {
+    pub(crate) fn server_without_alt_names(&self, name: &str) -> Result<Identity> {
         self.issue(params(name, &[])?, ExtendedKeyUsagePurpose::ServerAuth)
     }
 
@@ -61,16 +58,15 @@ impl Authority {
         &self,
         mut params: CertificateParams,
         purpose: ExtendedKeyUsagePurpose,
-    ) -> Result<Identity, Error> {
+    ) -> Result<Identity> {
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![purpose];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
-        Ok(Identity {
-            certificate: params.signed_by(&key, &self.0)?,
-            key,
-        })
+        let key = new_key()?;
+        let certificate = params.signed_by(&key, &self.0);
+        let certificate = certificate.context("cannot make a certificate")?;
+        Ok(Identity { certificate, key })
     }
 }
 
@@ -82,7 +78,11 @@ impl Identity {
     }
 }
 
-fn params(common_name: &str, alt_names: &[&str]) -> Result<CertificateParams, Error> {
+fn new_key() -> Result<KeyPair> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("cannot make a key")
+}
+
+fn params(common_name: &str, alt_names: &[&str]) -> Result<CertificateParams> {
     let alt_names: Vec<_> = alt_names.iter().map(|&name| name.to_owned()).collect();
     let mut params = CertificateParams::new(alt_names)?;
     params.distinguished_name = DistinguishedName::new();

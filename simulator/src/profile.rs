@@ -10,13 +10,13 @@
 //! | Untrusted client | TLS alert | TLS alert | 400, after the handshake |
 //! | Additional SAEs | 16 | 0 | 9 |
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 /// A kind of KME. The two named after products are models built from public reports: they have
 /// never been compared with the real thing.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Profile {
     /// The standard to the letter, with no delay and keys to spare.
@@ -30,18 +30,6 @@ pub enum Profile {
 }
 
 impl Profile {
-    /// Every profile.
-    pub const ALL: [Self; 3] = [Self::Standard, Self::CerberisXgr, Self::Qukaydee];
-
-    /// The name used in files and on the command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Standard => "standard",
-            Self::CerberisXgr => "cerberis-xgr",
-            Self::Qukaydee => "qukaydee",
-        }
-    }
-
     /// The only name in the KME's certificate, when that is not its address.
     pub fn certificate_name(self) -> Option<&'static str> {
         (self == Self::CerberisXgr).then_some("QKDServer")
@@ -90,18 +78,10 @@ impl Profile {
     }
 }
 
+/// The name used in files and on the command line.
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Profile {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|profile| profile.name() == name);
-        found.ok_or_else(|| format!("the profiles are {}", Self::ALL.map(Self::name).join(", ")))
+        self.serialize(f)
     }
 }
 

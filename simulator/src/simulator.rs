@@ -7,10 +7,11 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 
 use crate::{
-    Api, Counts, Error, Site, Spec, control, files,
+    Api, Counts, Site, Spec, control, files,
     ledger::{SiteIndex, kme_id},
     network::Network,
     pki::Authority,
@@ -29,9 +30,8 @@ pub struct Simulator {
 impl Simulator {
     /// Starts the KMEs on loopback ports and writes each site's files under `dir`, which must be
     /// new, empty, or left by an earlier simulator. They accept connections when this returns.
-    pub fn start(spec: Spec, dir: &Path) -> Result<Self, Error> {
-        let homes = spec.check().and_then(|()| spec.homes());
-        let homes = homes.map_err(Error::Invalid)?;
+    pub fn start(spec: Spec, dir: &Path) -> Result<Self> {
+        let homes = spec.check().and_then(|()| spec.homes())?;
         let dir = claim_dir(dir)?;
         let ca = Authority::new()?;
         files::write_authority(&dir, &ca)?;
@@ -66,7 +66,7 @@ impl Simulator {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
-            .map_err(Error::io("start the simulator's runtime"))?;
+            .context("cannot start the simulator's runtime")?;
         for (site, tls) in servers {
             for port in &site.ports {
                 runtime.spawn(port.clone().serve(network.clone(), site.index, tls.clone()));
@@ -74,7 +74,7 @@ impl Simulator {
         }
         let listener = {
             let _inside = runtime.enter();
-            control::bind(&dir).map_err(Error::io("create the control socket"))?
+            control::bind(&dir).context("cannot create the control socket")?
         };
         runtime.spawn(control::serve(listener, sites.clone()));
 
@@ -82,7 +82,7 @@ impl Simulator {
         let thread = thread::Builder::new()
             .name("qkdkem-sim".into())
             .spawn(move || drop(runtime.block_on(stopped)))
-            .map_err(Error::io("start the simulator's thread"))?;
+            .context("cannot start the simulator's thread")?;
         Ok(Self {
             network,
             sites,
@@ -126,21 +126,15 @@ impl Simulator {
     /// followed by `/INDEX` unless the index is 0.
     pub fn key(&self, id: &str) -> Option<Vec<u8>> {
         let state = self.network.state();
-        let found = state
-            .ledger
-            .history()
-            .find(|(known, _)| known.eq_ignore_ascii_case(id));
+        let mut history = state.ledger.history.iter();
+        let found = history.find(|(known, _)| known.eq_ignore_ascii_case(id));
         found.map(|(_, key)| key.clone())
     }
 
     /// The IDs of the last 8,192 keys drawn, oldest first.
     pub fn key_ids(&self) -> Vec<String> {
-        self.network
-            .state()
-            .ledger
-            .history()
-            .map(|(id, _)| id.clone())
-            .collect()
+        let history = &self.network.state().ledger.history;
+        history.iter().map(|(id, _)| id.clone()).collect()
     }
 }
 
@@ -159,20 +153,19 @@ impl Drop for Simulator {
 }
 
 /// Creates `dir` if need be, and makes sure that nothing of value in it would be overwritten.
-pub(crate) fn claim_dir(dir: &Path) -> Result<PathBuf, Error> {
+pub(crate) fn claim_dir(dir: &Path) -> Result<PathBuf> {
     let name = dir.display();
     let (absolute, mut entries) = fs::create_dir_all(dir)
         .and_then(|()| Ok((dir.canonicalize()?, dir.read_dir()?)))
-        .map_err(Error::io(format!("use the directory {name}")))?;
-    if entries.next().is_some() && !dir.join(files::INDEX).exists() {
-        let why =
-            format!("{name} holds files that are not the simulator's; name an empty directory");
-        return Err(Error::Invalid(why));
-    }
-    if control::is_served(dir) || !control::systems(dir).is_empty() {
-        let why = format!("a simulator is running in {name}; stop it or name another directory");
-        return Err(Error::Invalid(why));
-    }
+        .with_context(|| format!("cannot use the directory {name}"))?;
+    ensure!(
+        entries.next().is_none() || dir.join(files::INDEX).exists(),
+        "{name} holds files that are not the simulator's; name an empty directory"
+    );
+    ensure!(
+        !control::is_served(dir) && control::systems(dir).is_empty(),
+        "a simulator is running in {name}; stop it or name another directory"
+    );
     files::write_index(&absolute, &[])?;
     Ok(absolute)
 }
@@ -183,7 +176,7 @@ fn prepare_kme(
     index: SiteIndex,
     dir: PathBuf,
     ca: &Authority,
-) -> Result<(Site, Arc<Tls>), Error> {
+) -> Result<(Site, Arc<Tls>)> {
     let spec = &network.spec;
     let described = &spec.sites[index];
     let kme = match spec.profile.certificate_name() {
@@ -194,17 +187,21 @@ fn prepare_kme(
         .chain(iter::repeat_n((Api::Etsi014, 0), spec.addresses - 1))
         .chain([(Api::Etsi004, 0), (Api::Etsi004Tcp, 0)])
         .map(|(api, port)| {
-            let action = format!("listen on 127.0.0.1:{port} for {:?}", described.sae_id);
-            Port::bind(api, port)
-                .map(Arc::new)
-                .map_err(Error::io(action))
+            let cause = || {
+                format!(
+                    "cannot listen on 127.0.0.1:{port} for {:?}",
+                    described.sae_id
+                )
+            };
+            Port::bind(api, port).map(Arc::new).with_context(cause)
         });
     let site = Site {
         network: network.clone(),
         index,
-        ports: ports.collect::<Result<_, _>>()?,
+        ports: ports.collect::<Result<_>>()?,
         dir,
         pin: kme.pin(),
     };
-    Ok((site, Arc::new(Tls::new(ca, &kme, spec.profile)?)))
+    let tls = Tls::new(ca, &kme, spec.profile).context("cannot set up TLS")?;
+    Ok((site, Arc::new(tls)))
 }

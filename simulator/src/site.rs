@@ -201,14 +201,10 @@ impl Site {
     /// Restarts the KME: it closes its connections and forgets its streams and drawn keys.
     pub fn restart(&self) {
         self.close_connections();
-        let State {
-            ledger,
-            keys,
-            streams,
-        } = &mut *self.network.state();
+        let state = &mut *self.network.state();
         for site in self.network.sites_at(self.index) {
-            keys.forget(ledger, site);
-            streams.forget(ledger, site);
+            state.keys.forget(&mut state.ledger, site);
+            state.streams.forget(&mut state.ledger, site);
         }
     }
 
@@ -220,7 +216,7 @@ impl Site {
         }
     }
 
-    fn set_fault(&self, fault: Fault, times: Option<u64>) {
+    pub(crate) fn set_fault(&self, fault: Fault, times: Option<u64>) {
         let faults = &mut self.network.state().ledger.kmes[self.index].faults;
         faults.set(fault.clone(), times);
         self.network.cleared.notify_waiters();

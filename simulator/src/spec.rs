@@ -2,10 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    str::FromStr,
     time::Duration,
 };
 
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Deserializer, de::Error as _};
 
 use crate::{Fault, Limit, Profile, profile::Model};
@@ -99,31 +99,21 @@ pub enum Streams {
 }
 
 /// A way to reach a KME.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, clap::ValueEnum)]
 pub enum Api {
     /// ETSI GS QKD 014 over mutual TLS.
     #[default]
     #[serde(rename = "014")]
+    #[value(name = "014")]
     Etsi014,
     /// ETSI GS QKD 004, in QUBIP's format, over mutual TLS.
     #[serde(rename = "004")]
+    #[value(name = "004")]
     Etsi004,
     /// The same without TLS.
     #[serde(rename = "004-tcp")]
+    #[value(name = "004-tcp")]
     Etsi004Tcp,
-}
-
-impl FromStr for Api {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "014" => Ok(Self::Etsi014),
-            "004" => Ok(Self::Etsi004),
-            "004-tcp" => Ok(Self::Etsi004Tcp),
-            _ => Err("the APIs are 014, 004 and 004-tcp".into()),
-        }
-    }
 }
 
 impl Default for Spec {
@@ -212,7 +202,7 @@ impl Spec {
     }
 
     /// For each site, the first site at its KME.
-    pub(crate) fn homes(&self) -> Result<Vec<usize>, String> {
+    pub(crate) fn homes(&self) -> Result<Vec<usize>> {
         let mut homes = Vec::new();
         for (index, site) in self.sites.iter().enumerate() {
             let (sae_id, earlier) = (&site.sae_id, &self.sites[..index]);
@@ -231,67 +221,59 @@ impl Spec {
                     continue;
                 }
             };
-            return Err(format!(
-                "{sae_id:?} uses the KME of {other:?}, and {mistake}"
-            ));
+            bail!("{sae_id:?} uses the KME of {other:?}, and {mistake}");
         }
         Ok(homes)
     }
 
-    pub(crate) fn check(&self) -> Result<(), String> {
-        let require = |holds: bool, why: String| if holds { Ok(()) } else { Err(why) };
+    pub(crate) fn check(&self) -> Result<()> {
         let model = self.model();
-        require(
+        ensure!(
             self.sites.len() >= 2,
-            "a network needs at least two [[site]] tables".into(),
-        )?;
+            "a network needs at least two [[site]] tables"
+        );
         let mut seen = HashSet::new();
         for SiteSpec { sae_id, .. } in &self.sites {
-            require(
+            ensure!(
                 (1..=MAX_SAE_ID_BYTES).contains(&sae_id.len()),
-                format!("sae_id {sae_id:?} must be 1 to {MAX_SAE_ID_BYTES} bytes long"),
-            )?;
-            require(
-                seen.insert(sae_id),
-                format!("two sites have the sae_id {sae_id:?}"),
-            )?;
+                "sae_id {sae_id:?} must be 1 to {MAX_SAE_ID_BYTES} bytes long"
+            );
+            ensure!(seen.insert(sae_id), "two sites have the sae_id {sae_id:?}");
         }
-        require(
+        ensure!(
             model.keys_per_second.is_finite() && model.keys_per_second >= 0.0,
-            "keys_per_second must be a number, zero or more".into(),
-        )?;
+            "keys_per_second must be a number, zero or more"
+        );
         let (min, max) = (model.min_key_bits, model.max_key_bits);
-        require(
+        ensure!(
             (min..=max).contains(&model.key_bits) && model.key_bits.is_multiple_of(8),
-            format!("key_bits must be a multiple of 8 from {min} to {max}"),
-        )?;
-        require(
+            "key_bits must be a multiple of 8 from {min} to {max}"
+        );
+        ensure!(
             (1..=MAX_KEYS_PER_REQUEST).contains(&model.max_keys_per_request),
-            format!("max_keys_per_request must be 1 to {MAX_KEYS_PER_REQUEST}"),
-        )?;
-        require(
+            "max_keys_per_request must be 1 to {MAX_KEYS_PER_REQUEST}"
+        );
+        ensure!(
             (1..=MAX_ADDRESSES).contains(&self.addresses),
-            format!("addresses must be 1 to {MAX_ADDRESSES}"),
-        )?;
+            "addresses must be 1 to {MAX_ADDRESSES}"
+        );
         let durations = [
             self.key_lifetime,
             self.connection_delay,
             self.request_delay,
             self.lateness,
         ];
-        require(
-            durations
-                .into_iter()
-                .flatten()
-                .all(|duration| duration <= MAX_DURATION),
-            "a lifetime or delay may be at most a year".into(),
-        )?;
+        ensure!(
+            durations.iter().flatten().all(|it| *it <= MAX_DURATION),
+            "a lifetime or delay may be at most a year"
+        );
         self.homes()?;
         let prefix = &self.url_prefix;
-        require(
+        ensure!(
             prefix.is_empty() || (prefix.starts_with('/') && !prefix.ends_with('/')),
-            "url_prefix must start with a slash and not end with one, like \"/kms\"".into(),
-        )
+            "url_prefix must start with a slash and not end with one, like \"/kms\""
+        );
+        Ok(())
     }
 }
 

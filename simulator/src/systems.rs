@@ -6,8 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use anyhow::Result;
+
 use crate::{
-    Error, Simulator, Site, SiteSpec, Spec, Streams, files,
+    Simulator, Site, SiteSpec, Spec, Streams, files,
     network_file::check_systems,
     pki::Authority,
     simulator::claim_dir,
@@ -25,8 +27,8 @@ pub struct Systems {
 
 impl Systems {
     /// Starts the systems and writes all files under `dir`, as [`Simulator::start`] does.
-    pub fn start(specs: Vec<Spec>, dir: &Path) -> Result<Self, Error> {
-        check_systems(&specs).map_err(Error::Invalid)?;
+    pub fn start(specs: Vec<Spec>, dir: &Path) -> Result<Self> {
+        check_systems(&specs)?;
         let dir = claim_dir(dir)?;
         let hosts = specs
             .iter()
@@ -38,7 +40,7 @@ impl Systems {
         };
         let started = Self {
             hosts: hosts.collect(),
-            systems: specs.iter().map(start).collect::<Result<_, Error>>()?,
+            systems: specs.iter().map(start).collect::<Result<_>>()?,
         };
         let ca = Authority::new()?;
         for (host, dir) in &started.hosts {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use anyhow::Result;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig,
     SignatureScheme, SupportedProtocolVersion,
     client::danger::HandshakeSignatureValid,
-    crypto::{self, CryptoProvider},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, PrivatePkcs8KeyDer, UnixTime},
     server::{
         WebPkiClientVerifier,
@@ -18,7 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 
 use crate::{
-    Error, Profile,
+    Profile,
     pki::{Authority, Identity},
 };
 
@@ -41,16 +42,15 @@ pub(crate) struct Tls {
 }
 
 impl Tls {
-    pub(crate) fn new(ca: &Authority, kme: &Identity, profile: Profile) -> Result<Self, Error> {
+    pub(crate) fn new(ca: &Authority, kme: &Identity, profile: Profile) -> Result<Self> {
         let provider = Arc::new(crypto::aws_lc_rs::default_provider());
         let mut roots = RootCertStore::empty();
         roots.add(ca.certificate().der().clone())?;
         let clients = Arc::new(Clients {
             webpki: WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
-                .build()
-                .map_err(|error| rustls::Error::General(error.to_string()))?,
+                .build()?,
             ca_key: ca.key().public_key_raw().to_vec(),
-            provider: provider.clone(),
+            algorithms: provider.signature_verification_algorithms,
             refuses_after_handshake: profile == Profile::Qukaydee,
         });
         let acceptor = |versions: &[&'static SupportedProtocolVersion]| {
@@ -59,7 +59,7 @@ impl Tls {
                 .with_protocol_versions(versions)?
                 .with_client_cert_verifier(clients.clone())
                 .with_single_cert(vec![kme.certificate.der().clone()], key.into())?;
-            Ok::<_, Error>(TlsAcceptor::from(Arc::new(config)))
+            anyhow::Ok(TlsAcceptor::from(Arc::new(config)))
         };
         Ok(Self {
             acceptor: acceptor(rustls::ALL_VERSIONS)?,
@@ -87,7 +87,7 @@ impl Tls {
 struct Clients {
     webpki: Arc<dyn ClientCertVerifier>,
     ca_key: Vec<u8>,
-    provider: Arc<CryptoProvider>,
+    algorithms: WebPkiSupportedAlgorithms,
     refuses_after_handshake: bool,
 }
 
@@ -141,17 +141,12 @@ impl ClientCertVerifier for Clients {
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         let leaf = parse(leaf)?;
         let key = &leaf.public_key().subject_public_key.data;
-        let schemes = self
-            .provider
-            .signature_verification_algorithms
-            .mapping
-            .iter();
+        let schemes = self.algorithms.mapping.iter();
         schemes
             .filter(|(scheme, _)| *scheme == signed.scheme)
             .flat_map(|(_, algorithms)| *algorithms)
-            .any(|algorithm| {
-                algorithm
-                    .verify_signature(key, message, signed.signature())
+            .any(|it| {
+                it.verify_signature(key, message, signed.signature())
                     .is_ok()
             })
             .then(HandshakeSignatureValid::assertion)
@@ -164,12 +159,9 @@ impl ClientCertVerifier for Clients {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature_with_raw_key(
-            message,
-            &parse(leaf)?.public_key().raw.into(),
-            signed,
-            &self.provider.signature_verification_algorithms,
-        )
+        let leaf = parse(leaf)?;
+        let key = leaf.public_key().raw.into();
+        crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -17,8 +17,8 @@ use super::files::{Logs, Place};
 use super::findings::{Findings, Kind};
 use super::scope::{Scope, Time};
 
-/// How far apart the manual lets two sites' clocks be.
-const MAX_SKEW: Duration = Duration::from_secs(30);
+/// How far apart two sites' clocks may be.
+const SKEW: Duration = Duration::from_secs(qkdkem_supply::MAX_SKEW);
 
 pub(super) struct Keys {
     sites: Sites,
@@ -106,7 +106,7 @@ impl Keys {
         let (name, unnamed) = (line.site.as_deref(), self.unnamed[place.file as usize]);
         let site = name.map_or(unnamed, |name| self.sites.find(name, true));
         // Other lines may have stood just before or after this one, unless it begins or ends a run.
-        let margin = |is_edge| if is_edge { Duration::ZERO } else { MAX_SKEW };
+        let margin = |is_edge| if is_edge { Duration::ZERO } else { SKEW };
         let first = line.time + margin(matches!(line.event, Event::Start(_)));
         let last = line.time - margin(line.event == Event::Stop);
         self.sites.cover(site, first.into()..=last.into());

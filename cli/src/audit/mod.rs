@@ -43,7 +43,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let mut audit = Audit {
         findings: Findings::new(&logs, scope),
         keys: Keys::new(&logs),
-        runs: Runs::new(),
+        runs: Runs::default(),
         lines: 0,
     };
     logs.read(|place, bytes| audit.take(place, bytes))?;
@@ -51,14 +51,8 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let mut findings = audit.findings;
     let open = audit.runs.check(&mut findings);
     let figures = audit.keys.check(scope, &mut findings)?;
-    let report = Report::new(
-        logs.len(),
-        audit.lines,
-        figures,
-        args.period,
-        findings,
-        open,
-    );
+    let (files, lines) = (logs.len(), audit.lines);
+    let report = Report::new(files, lines, figures, args.period, findings, open);
     match args.json {
         true => println!("{}", serde_json::to_string_pretty(&report)?),
         false => print!("{report}"),

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::findings::{Findings, Group};
 use super::keys::{Day, Figures};
 use super::runs::Open;
-use crate::table::{self, counted};
+use crate::table::{self, counted, printable};
 
 /// The text lists no more open runs than these.
 const MAX_OPEN: usize = 20;
@@ -85,20 +85,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let heads = [
-            "SITE",
-            "PEER",
-            "PERIOD",
-            "HANDSHAKES",
-            "BOTH ENDS",
-            "FRESH",
-            "EXPANDED",
-            "OLDEST",
-            "WASTED",
-        ];
-        let rows = self.rows.iter().map(Row::cells);
-        let rows = [heads.map(String::from)].into_iter().chain(rows);
-        writeln!(f, "{}", table::render(rows))?;
+        writeln!(f, "{}", figures(&self.rows))?;
 
         for (label, groups) in [("FAILED", &self.failures), ("note", &self.notes)] {
             for group in groups {
@@ -140,35 +127,29 @@ impl fmt::Display for Report {
     }
 }
 
-impl Row {
-    fn cells(&self) -> [String; 9] {
-        let it = &self.figures;
-        let (expanded, oldest) = match it.expanded {
-            0 => ("0".into(), "-".into()),
-            count => (
-                format!("{count} from {}", counted(it.expanded_keys, "key")),
-                format!("{:.1} s", f64::from(it.oldest_key_ms) / 1000.0),
-            ),
-        };
-        [
-            printable(&self.site),
-            printable(&self.peer),
-            self.period.clone(),
-            it.handshakes.to_string(),
-            it.both_ends.to_string(),
-            it.fresh.to_string(),
-            expanded,
-            oldest,
-            (it.expired + it.lost).to_string(),
-        ]
-    }
-}
-
-/// A log may come from another site, so its text must not steer the terminal or forge a line.
-fn printable(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
+/// A log may come from another site, so its names are escaped.
+fn figures(rows: &[Row]) -> String {
+    let expanded = |it: &Figures| match it.expanded {
+        0 => "0".into(),
+        count => format!("{count} from {}", counted(it.expanded_keys, "key")),
     };
-    text.chars().map(escape).collect()
+    let oldest = |it: &Figures| match it.expanded {
+        0 => "-".into(),
+        _ => format!("{:.1} s", f64::from(it.oldest_key_ms) / 1000.0),
+    };
+    let wasted = |it: &Figures| it.expired + it.lost;
+    table::of(
+        rows,
+        [
+            ("SITE", &|it| printable(&it.site)),
+            ("PEER", &|it| printable(&it.peer)),
+            ("PERIOD", &|it| it.period.clone()),
+            ("HANDSHAKES", &|it| it.figures.handshakes.to_string()),
+            ("BOTH ENDS", &|it| it.figures.both_ends.to_string()),
+            ("FRESH", &|it| it.figures.fresh.to_string()),
+            ("EXPANDED", &|it| expanded(&it.figures)),
+            ("OLDEST", &|it| oldest(&it.figures)),
+            ("WASTED", &|it| wasted(&it.figures).to_string()),
+        ],
+    )
 }

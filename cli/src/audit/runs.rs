@@ -14,6 +14,7 @@ use super::files::Place;
 use super::findings::{Findings, Kind};
 use super::scope::Time;
 
+#[derive(Default)]
 pub(super) struct Runs {
     stretches: Vec<Stretch>,
     /// For each run that has not stopped, the position of the stretch that was read last.
@@ -55,17 +56,6 @@ pub(super) struct Open {
 }
 
 impl Runs {
-    pub(super) fn new() -> Self {
-        Self {
-            stretches: Vec::new(),
-            latest: HashMap::new(),
-            writers: HashMap::new(),
-            continuations: HashSet::new(),
-            agents: HashMap::new(),
-            here: Here::look(),
-        }
-    }
-
     pub(super) fn take(
         &mut self,
         link: Link,
@@ -208,8 +198,8 @@ struct Here {
     pids: HashSet<u32>,
 }
 
-impl Here {
-    fn look() -> Self {
+impl Default for Here {
+    fn default() -> Self {
         let time = SystemTime::now().into();
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|it| it.file_name().to_str()?.parse().ok());
@@ -219,7 +209,9 @@ impl Here {
             pids: pids.collect(),
         }
     }
+}
 
+impl Here {
     /// `None` if that cannot be seen from here.
     fn is_running(&self, process: &Process, last_line: Time) -> Option<bool> {
         let place = |it: &Process| it.machine.clone().zip(it.pid_namespace);

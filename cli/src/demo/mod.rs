@@ -2,20 +2,18 @@
 
 mod linked;
 mod programs;
-mod runner;
 
 use std::{
     fs,
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use qkdkem_harness::audit;
 use qkdkem_hybrid::Group;
-use qkdkem_simulator::{Api, Fault, Simulator, Spec};
-
-use self::runner::{Outcome, Runner};
+use qkdkem_simulator::{Api, Fault, Simulator, Site, Spec};
 
 const AUDIT_LOG: &str = "audit.jsonl";
 
@@ -37,13 +35,23 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     match qkdkem_harness::module::find(args.module.as_deref())?.filter(|_| !args.linked_in) {
-        Some(module) => show(&programs::Programs::new(args.openssl, module, args.group)?)?,
-        None => show(&linked::Linked(args.group))?,
+        Some(module) => {
+            let programs = programs::Programs::new(args.openssl, module, args.group)?;
+            show(&programs.describe(), |a, b| programs.handshake(a, b))?
+        }
+        None => show(&linked::describe(), |a, b| {
+            linked::handshake(args.group, a, b)
+        })?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn show(runner: &dyn Runner) -> Result<()> {
+/// `handshake` makes one between a client's site and a server's in the `way` described, and leaves
+/// nothing running. It gives the time that it took, or the client's reason for its failure.
+fn show(
+    way: &str,
+    handshake: impl Fn(&Site, &Site) -> Result<Result<Duration, String>>,
+) -> Result<()> {
     let dir = tempfile::Builder::new().prefix("qkdkem-demo-").tempdir()?;
     let network = Simulator::start(Spec::default(), dir.path())?;
     let (alice, bob) = (network.site("alice"), network.site("bob"));
@@ -60,11 +68,8 @@ fn show(runner: &dyn Runner) -> Result<()> {
         );
     }
 
-    println!("\n1. A TLS 1.3 handshake: {}", runner.describe());
-    let time = match runner.handshake(alice, bob)? {
-        Outcome::Completed(time) => time,
-        Outcome::Failed(reason) => bail!("the handshake failed: {reason}"),
-    };
+    println!("\n1. A TLS 1.3 handshake: {way}");
+    let time = handshake(alice, bob)?.map_err(|it| anyhow!("the handshake failed: {it}"))?;
     let (drawn, collected) = (UsedKey::read(bob.dir())?, UsedKey::read(alice.dir())?);
     ensure!(
         drawn == collected,
@@ -85,7 +90,7 @@ fn show(runner: &dyn Runner) -> Result<()> {
 
     println!("\n2. The same, but alice's KME now gives other bytes for the key's ID");
     alice.inject(Fault::DifferentKeys);
-    let Outcome::Failed(reason) = runner.handshake(alice, bob)? else {
+    let Err(reason) = handshake(alice, bob)? else {
         bail!("the handshake completed although the keys differ; please report this");
     };
     ensure!(

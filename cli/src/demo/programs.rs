@@ -3,7 +3,7 @@
 use std::{
     path::PathBuf,
     process::{Command, Stdio},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +11,6 @@ use qkdkem_harness::Process;
 use qkdkem_hybrid::Group;
 use qkdkem_simulator::Site;
 
-use super::runner::{Outcome, Runner};
 use crate::sim;
 
 pub(super) struct Programs {
@@ -27,18 +26,12 @@ impl Programs {
             .arg("version")
             .env("OPENSSL_CONF", "/dev/null")
             .output();
-        let output = output.with_context(|| {
-            format!(
-                "cannot run {}; install it, or name it with --openssl",
-                openssl.display()
-            )
-        })?;
+        let name = openssl.display();
+        let output = output
+            .with_context(|| format!("cannot run {name}; install it, or name it with --openssl"))?;
         let version = match Vec::from_iter(String::from_utf8_lossy(&output.stdout).split(' '))[..] {
             ["OpenSSL", number, ..] if !number.starts_with(['0', '1']) => number.to_owned(),
-            _ => bail!(
-                "{} is not OpenSSL 3.0 or later; name one with --openssl",
-                openssl.display()
-            ),
+            _ => bail!("{name} is not OpenSSL 3.0 or later; name one with --openssl"),
         };
         Ok(Self {
             openssl,
@@ -49,7 +42,7 @@ impl Programs {
     }
 
     fn command(&self, site: &Site, subcommand: &str) -> Result<Command> {
-        let cnf = sim::write_openssl_cnf(site, Some(&self.module), self.group.name)?;
+        let cnf = sim::write_openssl_cnf(site.dir(), Some(&self.module), self.group.name)?;
         let mut command = Command::new(&self.openssl);
         command
             .arg(subcommand)
@@ -58,17 +51,19 @@ impl Programs {
             .stdin(Stdio::null());
         Ok(command)
     }
-}
 
-impl Runner for Programs {
-    fn describe(&self) -> String {
+    pub(super) fn describe(&self) -> String {
         format!(
             "unmodified openssl {} s_client and s_server, through openssl.cnf",
             self.version
         )
     }
 
-    fn handshake(&self, client: &Site, server: &Site) -> Result<Outcome> {
+    pub(super) fn handshake(
+        &self,
+        client: &Site,
+        server: &Site,
+    ) -> Result<Result<Duration, String>> {
         let mut command = self.command(server, "s_server")?;
         command.args(["-www", "-naccept", "1", "-accept", "127.0.0.1:0"]);
         command
@@ -95,14 +90,14 @@ impl Runner for Programs {
         if let Err(error) = s_client.wait_for("CONNECTION ESTABLISHED") {
             // A client that hangs must not pass for a refused handshake.
             ensure!(!s_client.is_running(), error);
-            return Ok(Outcome::Failed(reason(&s_client.text()).to_owned()));
+            return Ok(Err(reason(&s_client.text()).to_owned()));
         }
         // Its shutdown is no part of the time.
         let time = started.elapsed();
         // Each has written its audit log by the time that it ends.
         s_client.wait()?;
         s_server.wait()?;
-        Ok(Outcome::Completed(time))
+        Ok(Ok(time))
     }
 }
 

@@ -1,17 +1,11 @@
 //! The subcommands that act on a running network.
 
-use std::{
-    collections::BTreeMap,
-    iter,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use qkdkem_simulator::{
-    Counts, Fault, KeyCounts, Limit,
-    control::{self, Change},
-};
+use qkdkem_simulator::control::{self, Change};
+use qkdkem_simulator::{Counts, Fault, KmeCounts};
 
 use crate::table;
 
@@ -25,55 +19,8 @@ pub(super) enum Command {
     },
     /// List the synthetic faults
     Faults,
-    /// Switch a fault on at a site's KME
-    Inject {
-        /// The site's SAE ID
-        site: String,
-        /// One of those that `qkdkem sim faults` lists
-        fault: Fault,
-        /// Switch it off again after it has struck so often
-        #[arg(long, value_name = "N")]
-        times: Option<u64>,
-    },
-    /// Switch a fault off
-    Clear {
-        /// The site's SAE ID
-        site: String,
-        /// [default: all]
-        fault: Option<Fault>,
-    },
-    /// Restart a site's KME, which closes its connections and forgets drawn keys
-    Restart {
-        /// The site's SAE ID
-        site: String,
-    },
-    /// Have a site's KME silently forget the keys that wait to be collected there
-    Forget {
-        /// The site's SAE ID
-        site: String,
-    },
-    /// Limit what a site's KME takes on
-    Limit {
-        /// The site's SAE ID
-        site: String,
-        /// calls, calls-per-second, proxy-calls, proxy-calls-per-second or connections
-        limit: Limit,
-        /// The most that it takes [default: no limit]
-        #[arg(value_name = "N")]
-        most: Option<u32>,
-    },
-    /// Change a KME's delays
-    Delay {
-        /// The site's SAE ID
-        site: String,
-        /// The wait before each TLS handshake, such as 50ms
-        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-        connection: Option<Duration>,
-        /// The wait before each reply
-        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-        #[arg(required_unless_present = "connection")]
-        request: Option<Duration>,
-    },
+    #[command(flatten)]
+    Change(Change),
 }
 
 pub(super) fn run(dir: &Path, system: Option<&str>, command: Command) -> Result<()> {
@@ -95,8 +42,7 @@ pub(super) fn run(dir: &Path, system: Option<&str>, command: Command) -> Result<
 }
 
 fn count_all(systems: &BTreeMap<String, PathBuf>, json: bool) -> Result<()> {
-    let read =
-        |(name, dir): (_, &PathBuf)| Ok((name, control::send(dir, &control::Command::Counts)?));
+    let read = |(name, dir): (_, &PathBuf)| Ok((name, control::send(dir, None)?));
     let counts: BTreeMap<_, _> = systems.iter().map(read).collect::<Result<_>>()?;
     let section = |(name, counts)| format!("System {name}\n\n{}", tables(counts));
     match json {
@@ -107,38 +53,20 @@ fn count_all(systems: &BTreeMap<String, PathBuf>, json: bool) -> Result<()> {
 }
 
 fn run_in(dir: &Path, command: Command) -> Result<()> {
-    let (site, change) = match command {
-        Command::Counts { json } => {
-            let counts = control::send(dir, &control::Command::Counts)?;
-            match json {
-                true => println!("{}", serde_json::to_string_pretty(&counts)?),
-                false => print!("{}", tables(&counts)),
-            }
-            return Ok(());
+    match command {
+        Command::Counts { json: true } => {
+            println!(
+                "{}",
+                serde_json::to_string_pretty(&control::send(dir, None)?)?
+            )
         }
+        Command::Counts { json: false } => print!("{}", tables(&control::send(dir, None)?)),
         Command::Faults => {
             let row = |fault: Fault| [fault.to_string(), fault.description().into()];
             print!("{}", table::render(Fault::all("PEER").into_iter().map(row)));
-            return Ok(());
         }
-        Command::Inject { site, fault, times } => (site, Change::Inject(fault, times)),
-        Command::Clear { site, fault } => (site, Change::Clear(fault)),
-        Command::Forget { site } => (site, Change::ForgetKeys),
-        Command::Limit { site, limit, most } => (site, Change::Limit(limit, most)),
-        Command::Restart { site } => (site, Change::Restart),
-        Command::Delay {
-            site,
-            connection,
-            request,
-        } => (
-            site,
-            Change::Delay {
-                connection,
-                request,
-            },
-        ),
-    };
-    control::send(dir, &control::Command::Change(site, change))?;
+        Command::Change(change) => drop(control::send(dir, Some(change))?),
+    }
     Ok(())
 }
 
@@ -147,83 +75,53 @@ fn tables(counts: &Counts) -> String {
 }
 
 fn requests(counts: &Counts) -> String {
-    let heads = [
-        "KME",
-        "connections",
-        "requests",
-        "failed lookups",
-        "open streams",
-        "faults",
-    ];
-    let kmes = counts.kmes.iter().map(|(name, kme)| {
-        let faults: Vec<_> = kme.faults.iter().map(Fault::to_string).collect();
+    let faults = |kme: &KmeCounts| Vec::from_iter(kme.faults.iter().map(Fault::to_string));
+    table::of(
+        &counts.kmes,
         [
-            name.clone(),
-            kme.connections.to_string(),
-            kme.requests.total().to_string(),
-            kme.failed_lookups.to_string(),
-            kme.open_streams.to_string(),
-            faults.join(", "),
-        ]
-    });
-    table::render(iter::once(heads.map(String::from)).chain(kmes))
+            ("KME", &|(name, _)| name.to_string()),
+            ("connections", &|(_, kme)| kme.connections.to_string()),
+            ("requests", &|(_, kme)| kme.requests.total().to_string()),
+            ("failed lookups", &|(_, kme)| kme.failed_lookups.to_string()),
+            ("open streams", &|(_, kme)| kme.open_streams.to_string()),
+            ("faults", &|(_, kme)| faults(kme).join(", ")),
+        ],
+    )
 }
 
 fn traffic(counts: &Counts) -> String {
-    let heads = [
-        "Traffic",
-        "peak calls",
-        "turned away",
-        "peak connections",
-        "turned away",
-        "limits",
-    ];
-    let kmes = counts.kmes.iter().map(|(name, kme)| {
-        let limits = kme
-            .limits
-            .iter()
-            .map(|(limit, most)| format!("{limit} {most}"));
+    let limit = |(limit, most)| format!("{limit} {most}");
+    table::of(
+        &counts.kmes,
         [
-            name.clone(),
-            kme.peak_calls.to_string(),
-            kme.calls_turned_away.to_string(),
-            kme.peak_connections.to_string(),
-            kme.connections_turned_away.to_string(),
-            Vec::from_iter(limits).join(", "),
-        ]
-    });
-    table::render(iter::once(heads.map(String::from)).chain(kmes))
+            ("Traffic", &|(name, _)| name.to_string()),
+            ("peak calls", &|it| it.1.peak_calls.to_string()),
+            ("turned away", &|it| it.1.calls_turned_away.to_string()),
+            ("peak connections", &|it| it.1.peak_connections.to_string()),
+            ("turned away", &|it| {
+                it.1.connections_turned_away.to_string()
+            }),
+            ("limits", &|it| {
+                Vec::from_iter(it.1.limits.iter().map(limit)).join(", ")
+            }),
+        ],
+    )
 }
 
 fn keys(counts: &Counts) -> String {
-    let row = |name: String, keys: KeyCounts, stock: String| {
-        let KeyCounts {
-            drawn,
-            collected,
-            expired,
-            forgotten,
-            waiting,
-        } = keys;
-        let [a, b, c, d, e] =
-            [drawn, collected, expired, forgotten, waiting].map(|n| n.to_string());
-        [name, a, b, c, d, e, stock]
-    };
-    let heads = [
-        "Keys",
-        "drawn",
-        "collected",
-        "expired",
-        "forgotten",
-        "waiting",
-        "stock",
-    ];
-    let kmes = counts
-        .kmes
-        .iter()
-        .map(|(name, kme)| row(name.clone(), kme.keys, String::new()));
-    let links = counts
-        .links
-        .iter()
-        .map(|link| row(link.sites.join(" - "), link.keys, link.stock.to_string()));
-    table::render(iter::once(heads.map(String::from)).chain(kmes).chain(links))
+    let (kmes, links) = (counts.kmes.iter(), counts.links.iter());
+    let kmes = kmes.map(|(name, kme)| (name.clone(), kme.keys, String::new()));
+    let links = links.map(|it| (it.sites.join(" - "), it.keys, it.stock.to_string()));
+    table::of(
+        kmes.chain(links),
+        [
+            ("Keys", &|(name, ..)| name.clone()),
+            ("drawn", &|(_, keys, _)| keys.drawn.to_string()),
+            ("collected", &|(_, keys, _)| keys.collected.to_string()),
+            ("expired", &|(_, keys, _)| keys.expired.to_string()),
+            ("forgotten", &|(_, keys, _)| keys.forgotten.to_string()),
+            ("waiting", &|(_, keys, _)| keys.waiting.to_string()),
+            ("stock", &|(.., stock)| stock.clone()),
+        ],
+    )
 }

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{SigSet, Signal};
-use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Site, Spec, Systems};
+use qkdkem_simulator::{Api, NetworkFile, Profile, Simulator, Spec, Systems};
 
 use crate::init::cnf::Rules;
 
@@ -42,10 +42,10 @@ struct Start {
     /// A TOML file that describes the network [default: the sites alice and bob]
     #[arg(long, value_name = "FILE")]
     network: Option<PathBuf>,
-    /// The kind of KME: standard, or a model of cerberis-xgr or qukaydee
+    /// The kind of KME
     #[arg(long)]
     profile: Option<Profile>,
-    /// The API that the written settings use: 014, 004 or 004-tcp
+    /// The API that the written settings use
     #[arg(long)]
     api: Option<Api>,
     /// The wait before each TLS handshake, such as 50ms
@@ -79,16 +79,12 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Writes a site's `openssl.cnf` and returns its path.
+/// Writes the `openssl.cnf` of the site in `dir`, and returns its path.
 pub(crate) fn write_openssl_cnf(
-    site: &Site,
+    dir: &Path,
     module: Option<&Path>,
     groups: &str,
 ) -> Result<PathBuf> {
-    write_openssl_cnf_in(site.dir(), module, groups)
-}
-
-fn write_openssl_cnf_in(dir: &Path, module: Option<&Path>, groups: &str) -> Result<PathBuf> {
     let path = dir.join("openssl.cnf");
     let settings = dir.join("qkdkem.toml");
     let cnf = Cnf {
@@ -122,7 +118,7 @@ fn serve(dir: &Path, start: &Start) -> Result<()> {
     stop.thread_block()?;
     let equip = |sites: BTreeMap<&str, &Path>| {
         for dir in sites.values() {
-            write_openssl_cnf_in(dir, module.as_deref(), &start.groups)?;
+            write_openssl_cnf(dir, module.as_deref(), &start.groups)?;
         }
         admission::introduce(&sites)
     };

@@ -99,7 +99,7 @@ impl Streams {
         site: SiteIndex,
         ksid: Uuid,
         index: u32,
-        metadata_capacity: usize,
+        metadata_capacity: u32,
     ) -> Response {
         if self.times_out(ledger, site, ksid) {
             return Response::Status(Status::Timeout);
@@ -125,7 +125,7 @@ impl Streams {
             metadata = br#"{"hops": 0}"#.to_vec();
             metadata.resize(LARGE_METADATA_BYTES, b' ');
         }
-        if metadata.len() > metadata_capacity {
+        if metadata.len() > metadata_capacity as usize {
             return Response::MetadataNeeds(metadata.len());
         }
         match stream.read(ledger, ksid, end, index) {
@@ -193,16 +193,14 @@ impl Streams {
     fn insert(&mut self, ksid: Uuid, sites: [SiteIndex; 2], qos: Qos) {
         let deadline = Instant::now() + Duration::from_secs(qos.ttl_s.into());
         let ends = [End::Open, End::Absent];
-        self.by_ksid.insert(
-            ksid,
-            Stream {
-                sites,
-                ends,
-                qos,
-                deadline,
-                keys: HashMap::new(),
-            },
-        );
+        let stream = Stream {
+            sites,
+            ends,
+            qos,
+            deadline,
+            keys: HashMap::new(),
+        };
+        self.by_ksid.insert(ksid, stream);
         self.by_deadline.insert((deadline, ksid));
     }
 
@@ -266,14 +264,12 @@ impl Stream {
         };
         ledger.record_drawn(opener, &[joiner], &id, &bytes);
         let delivered = ledger.deliver(site, &bytes);
-        self.keys.insert(
-            index,
-            Key {
-                bytes,
-                drawn_at: Instant::now(),
-                read: [end == 0, end == 1],
-            },
-        );
+        let key = Key {
+            bytes,
+            drawn_at: Instant::now(),
+            read: [end == 0, end == 1],
+        };
+        self.keys.insert(index, key);
         Some(delivered)
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use super::refusal::Refusal;
+use super::reply::Refusal;
 use crate::{
     Fault,
     ledger::{Ledger, Loss, SiteIndex, random_uuid},

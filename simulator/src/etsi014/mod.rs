@@ -1,7 +1,6 @@
 //! ETSI GS QKD 014: its requests, its replies and the keys that wait. Nothing here does I/O.
 
 pub(crate) mod keys;
-pub(crate) mod refusal;
 pub(crate) mod reply;
 pub(crate) mod request;
 pub(crate) mod routes;

@@ -1,11 +1,12 @@
 //! What an SAE may ask.
 
+use form_urlencoded::Parse;
 use hyper::{Method, header::CONTENT_TYPE, http::request::Parts};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
-use super::refusal::Refusal;
+use super::reply::Refusal;
 
 type Object = Map<String, Value>;
 
@@ -34,7 +35,7 @@ impl Target {
         };
         Some(Self {
             route,
-            peer: decode(peer),
+            peer: percent_decode_str(peer).decode_utf8_lossy().into(),
         })
     }
 }
@@ -62,12 +63,12 @@ impl KeyRequest {
         }
         let mut request = Self::default();
         for (name, value) in query(head) {
-            let field = match name {
+            let field = match &*name {
                 "number" => &mut request.number,
                 "size" => &mut request.size,
                 _ => return Err(Refusal::bad_request("GET takes only number and size")),
             };
-            let invalid = |_| Refusal::parameter(name, &value, "a whole number");
+            let invalid = |_| Refusal::parameter(&name, &value, "a whole number");
             *field = Some(value.parse().map_err(invalid)?);
         }
         Ok(request)
@@ -91,7 +92,7 @@ pub(super) fn key_ids(head: &Parts, body: &[u8]) -> Result<Vec<String>, Refusal>
         return ids.ok_or_else(|| Refusal::bad_request("each of key_IDs needs a key_ID string"));
     }
     match query(head).collect::<Vec<_>>().as_slice() {
-        [("key_ID", id)] => Ok(vec![id.clone()]),
+        [(name, id)] if name == "key_ID" => Ok(vec![id.to_string()]),
         _ => Err(Refusal::bad_request("GET takes exactly one key_ID")),
     }
 }
@@ -115,19 +116,6 @@ fn json<T: DeserializeOwned>(head: &Parts, body: &[u8]) -> Result<T, Refusal> {
     serde_json::from_value(object.into()).map_err(invalid)
 }
 
-fn query(head: &Parts) -> impl Iterator<Item = (&str, String)> {
-    let pairs = head
-        .uri
-        .query()
-        .unwrap_or_default()
-        .split('&')
-        .filter(|pair| !pair.is_empty());
-    pairs.map(|pair| {
-        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-        (name, decode(&value.replace('+', " ")))
-    })
-}
-
-fn decode(text: &str) -> String {
-    percent_decode_str(text).decode_utf8_lossy().into_owned()
+fn query(head: &Parts) -> Parse<'_> {
+    form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     keys::Keys,
-    refusal::Refusal,
+    reply::Refusal,
     request::{self, KeyRequest, Route, Target},
 };
 use crate::{
@@ -119,11 +119,7 @@ fn enc_keys(
     let bits = bits.unwrap_or(model.key_bits);
     let (min, max) = (model.min_key_bits, model.max_key_bits);
     if !(min..=max).contains(&bits) {
-        return Err(Refusal::parameter(
-            "size",
-            bits,
-            format!("Integer, between {min} and {max}"),
-        ));
+        return Err(Refusal::out_of_range("size", bits, min, max));
     }
     if !bits.is_multiple_of(8) {
         return Err(Refusal::bad_request("size shall be a multiple of 8"));
@@ -132,11 +128,8 @@ fn enc_keys(
 
     let (count, most) = (request.additional_saes.len(), model.max_additional_saes);
     if count > most {
-        return Err(Refusal::parameter(
-            "additional_slave_SAE_IDs",
-            count,
-            format!("at most {most}"),
-        ));
+        let (name, allowed) = ("additional_slave_SAE_IDs", format!("at most {most}"));
+        return Err(Refusal::parameter(name, count, &allowed));
     }
     let mut receivers = vec![peer];
     for sae_id in &request.additional_saes {
@@ -213,11 +206,7 @@ fn check_batch(
     };
     match (1..=most).contains(&count) {
         true => Ok(()),
-        false => Err(Refusal::parameter(
-            name,
-            count,
-            format!("Integer, between 1 and {most}"),
-        )),
+        false => Err(Refusal::out_of_range(name, count, 1, most)),
     }
 }
 

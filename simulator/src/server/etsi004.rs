@@ -23,7 +23,7 @@ use crate::{
     etsi004::frame::{self, Open, Request, Response, Status},
     fault::OVERSIZED_BYTES,
     ledger::SiteIndex,
-    network::{InUse, Network, State},
+    network::{InUse, Network},
     tls::Caller,
 };
 
@@ -103,23 +103,13 @@ async fn answer(network: &Network, site: SiteIndex, request: Request) -> Respons
             ksid,
             index,
             metadata_capacity,
-        } => {
-            let State {
-                ledger, streams, ..
-            } = &mut *network.state();
-            streams.get_key(ledger, site, ksid, index, metadata_capacity as usize)
-        }
+        } => network.streams(|it, ledger| it.get_key(ledger, site, ksid, index, metadata_capacity)),
         Request::Close(ksid) => Response::Status(close(network, site, ksid)),
     }
 }
 
 async fn open_connect(network: &Network, site: SiteIndex, open: Open) -> Response {
-    let response = {
-        let State {
-            ledger, streams, ..
-        } = &mut *network.state();
-        streams.open(ledger, site, open)
-    };
+    let response = network.streams(|it, ledger| it.open(ledger, site, open));
     network.stream_joined.notify_waiters();
     if let Response::Stream {
         status: Status::Success,
@@ -152,8 +142,5 @@ async fn joined(network: &Network, ksid: Uuid) {
 }
 
 fn close(network: &Network, site: SiteIndex, ksid: Uuid) -> Status {
-    let State {
-        ledger, streams, ..
-    } = &mut *network.state();
-    streams.close(ledger, site, ksid)
+    network.streams(|it, ledger| it.close(ledger, site, ksid))
 }

@@ -13,7 +13,7 @@ use std::{
 
 use http_body_util::{BodyExt, Limited};
 use hyper::{
-    Request, StatusCode,
+    Request,
     body::{Bytes, Incoming},
     header::{AUTHORIZATION, HeaderValue, LOCATION, SERVER},
     http::request::Parts,
@@ -27,8 +27,7 @@ use super::folding::{Folding, TO_FOLD};
 use crate::{
     Fault,
     etsi014::{
-        refusal::Refusal,
-        reply::{Reply, reply},
+        reply::{Refusal, Reply, reply},
         request::{Route, Target},
         routes,
     },
@@ -39,6 +38,7 @@ use crate::{
 };
 
 const MAX_REQUEST_BYTES: usize = 1 << 20;
+const RUBBISH: &[u8] = b"{\"keys\":[{\xff\x00\x1b[2J%s%n";
 
 /// Serves one connection until either end closes it.
 pub(super) async fn serve(
@@ -142,7 +142,7 @@ impl Connection {
                 routes::answer(ledger, keys, self.site, &target, head, &body?)
             });
             match answer {
-                Ok(json) => reply(StatusCode::OK, "application/json", json),
+                Ok(json) => reply(200, "application/json", json),
                 Err(refusal) => refusal.into_reply(self.network.spec.profile),
             }
         });
@@ -171,19 +171,11 @@ impl Connection {
 
     fn faulty_reply(&self, head: &Parts) -> Option<Reply> {
         if self.strikes(Fault::Rubbish) {
-            Some(reply(
-                StatusCode::OK,
-                "application/json",
-                &b"{\"keys\":[{\xff\x00\x1b[2J%s%n"[..],
-            ))
+            Some(reply(200, "application/json", RUBBISH))
         } else if self.strikes(Fault::Oversized) {
-            Some(reply(
-                StatusCode::OK,
-                "application/json",
-                vec![b' '; OVERSIZED_BYTES],
-            ))
+            Some(reply(200, "application/json", vec![b' '; OVERSIZED_BYTES]))
         } else if self.strikes(Fault::Redirect) {
-            let mut moved = reply(StatusCode::TEMPORARY_REDIRECT, "text/plain", "moved");
+            let mut moved = reply(307, "text/plain", "moved");
             let location = format!("/moved{}", head.uri.path());
             moved.headers_mut().insert(LOCATION, location.parse().ok()?);
             Some(moved)

@@ -36,9 +36,7 @@ pub(crate) async fn serve(
     let Some(_open) = InUse::connection(&network, site) else {
         return Ok(());
     };
-    let minds_size = network.state().ledger.kmes[site]
-        .faults
-        .is_on(Fault::HangsOnLargeHello);
+    let minds_size = network.has(site, Fault::HangsOnLargeHello);
     let is_too_large =
         minds_size && api != Api::Etsi004Tcp && hello_len(&stream).await? > SMALL_HELLO;
     if network.strikes(site, Fault::Silent)

@@ -123,7 +123,9 @@ fn limits_and_lasting_faults_can_be_set_and_read() {
     tell("inject bob bad-gateway --times 1")
         .failed()
         .says("until it is cleared");
-    tell("limit bob speed 1").failed().says("the limits are");
+    tell("limit bob speed 1")
+        .failed()
+        .says("possible values: calls, calls-per-second,");
 }
 
 #[test]
@@ -164,7 +166,7 @@ fn the_manual_lists_every_fault_and_limit() {
     let page = fs::read_to_string(root().join("docs/simulator.md")).unwrap();
     let faults = Fault::all("PEER").into_iter();
     let faults = faults.map(|it| format!("| `{it}` | {} |", it.description()));
-    let limits = Limit::ALL.iter().map(|it| format!("| `{it}` |"));
+    let limits = Limit::all().iter().map(|it| format!("| `{it}` |"));
     for row in faults.chain(limits) {
         assert!(page.contains(&row), "docs/simulator.md lacks {row}");
     }
