@@ -234,6 +234,12 @@ pub(crate) struct Waited {
     pub(crate) server: bool,
 }
 
+impl Waited {
+    pub(crate) fn either(self) -> bool {
+        self.client || self.server
+    }
+}
+
 impl Ends {
     /// Each handshake so far, in order, from the two audit logs.
     pub(crate) fn waits(&self) -> Result<Vec<Waited>> {

@@ -1,5 +1,6 @@
 //! What one suite has measured, and the files that it goes into.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -63,7 +64,7 @@ pub(crate) struct Results {
     series: Vec<Series>,
     targets: Vec<Target>,
     /// Further CSV files, by name.
-    tables: Vec<(String, Vec<Vec<String>>)>,
+    tables: BTreeMap<String, Vec<Vec<String>>>,
 }
 
 impl Results {
@@ -119,13 +120,9 @@ impl Results {
 
     /// Adds a row to the CSV file `name`, which starts with `header`.
     pub(crate) fn row(&mut self, name: &str, header: &[&str], row: Vec<String>) {
-        match self.tables.iter_mut().find(|(known, _)| known == name) {
-            Some((_, rows)) => rows.push(row),
-            None => {
-                let header = header.iter().map(ToString::to_string).collect();
-                self.tables.push((name.into(), vec![header, row]));
-            }
-        }
+        let start = || vec![header.iter().map(ToString::to_string).collect()];
+        let rows = self.tables.entry(name.into()).or_insert_with(start);
+        rows.push(row);
     }
 
     pub(crate) fn failures(&self) -> usize {

@@ -5,18 +5,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use qkdkem_harness::module;
 use qkdkem_simulator::Spec;
 use qkdkem_supply::settings::Flow;
 
-use crate::link::Link;
-use crate::programs::{Certificate, CertificateKind, Stack};
-use crate::schedule::Schedule;
-use qkdkem_harness::module;
-
 use crate::args::Args;
 use crate::groups;
-use crate::link::Ends;
-use crate::programs::Server;
+use crate::link::{Ends, Link};
+use crate::programs::{Certificate, CertificateKind, Server, Stack};
+use crate::schedule::Schedule;
 use crate::scratch::Scratch;
 
 /// What every suite needs.
@@ -63,11 +60,7 @@ impl Run {
     }
 
     pub(crate) fn why_not_judged(&self) -> Option<&'static str> {
-        let is_ecdsa = self
-            .args
-            .cert
-            .first()
-            .is_none_or(|it| *it == CertificateKind::Ecdsa);
+        let is_ecdsa = matches!(self.args.cert[..], [] | [CertificateKind::Ecdsa, ..]);
         let reasons = [
             (self.args.quick, "a quick run has too few samples"),
             (cfg!(debug_assertions), "this is a debug build"),
@@ -106,12 +99,8 @@ impl Run {
 
     /// An nginx with our module and the server's settings.
     pub(crate) fn nginx(&self, ends: &Ends, groups: &[&str]) -> Result<Server> {
-        Server::nginx(
-            &self.stack(&ends.server)?,
-            &self.certificate,
-            groups,
-            &self.scratch,
-        )
+        let stack = self.stack(&ends.server)?;
+        Server::nginx(&stack, &self.certificate, groups, &self.scratch)
     }
 
     pub(crate) fn schedule(&self, rounds: usize) -> Schedule {
@@ -126,7 +115,9 @@ impl Run {
     /// Our module with these settings.
     pub(crate) fn stack(&self, settings: &Path) -> Result<Stack> {
         let variables = vec![("QKDKEM_CONFIG".into(), settings.into())];
-        Stack::with_module(self.module()?, variables, &self.scratch)
+        let module = self.args.module.as_deref();
+        let module = module.context("cannot find our module; name it with --module")?;
+        Stack::with_module(module, variables, &self.scratch)
     }
 
     /// The reference's module for `flow`, if there is one.
@@ -140,10 +131,5 @@ impl Run {
     pub(crate) fn reference_stack(&self, flow: Flow, link: &Link) -> Result<Option<Stack>> {
         let stack = |module| Stack::with_module(module, link.reference_variables()?, &self.scratch);
         self.reference(flow).map(stack).transpose()
-    }
-
-    pub(crate) fn module(&self) -> Result<&Path> {
-        let found = self.args.module.as_deref();
-        found.context("cannot find our module; name it with --module")
     }
 }

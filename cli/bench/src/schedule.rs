@@ -1,5 +1,6 @@
 //! Taking samples of several arms in turn, so that a change in the machine's speed hits all alike.
 
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -86,6 +87,21 @@ impl Schedule {
         }
         Ok(())
     }
+}
+
+/// Does `work` on each item in a thread of its own. All begin at one instant, which they are told.
+pub(crate) fn side_by_side<T: Send, U: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T, Instant) -> U + Sync,
+) -> Vec<U> {
+    let start = OnceLock::new();
+    thread::scope(|scope| {
+        let spawn = |item| scope.spawn(|| work(item, *start.wait()));
+        let threads = Vec::from_iter(items.into_iter().map(spawn));
+        start.get_or_init(Instant::now);
+        let outcomes = threads.into_iter().map(|thread| thread.join());
+        Vec::from_iter(outcomes.map(|it| it.unwrap_or_else(|it| std::panic::resume_unwind(it))))
+    })
 }
 
 /// A bar on standard error, if that is a terminal.

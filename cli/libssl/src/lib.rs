@@ -21,7 +21,7 @@ use openssl::ssl::{SslContextBuilder, SslMethod, SslRef, SslVersion};
 use qkdkem_harness::Cnf;
 
 pub use self::conf::Conf;
-pub use self::messages::{Message, Recorder};
+pub use self::messages::Recorder;
 pub use self::ticket::Ticket;
 
 /// An OpenSSL library context with the default provider and an instance of ours: one SAE.

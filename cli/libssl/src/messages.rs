@@ -16,12 +16,9 @@ const MAX_MESSAGES: usize = 32;
 
 static INDEX: OnceLock<Index<Ssl, Recorder>> = OnceLock::new();
 
-/// A handshake message, from its type byte on.
-pub struct Message(pub Vec<u8>);
-
 /// Keeps the first handshake messages that a connection sends and receives.
 #[derive(Clone, Default)]
-pub struct Recorder(Arc<Mutex<Vec<Message>>>);
+pub struct Recorder(Arc<Mutex<Vec<Vec<u8>>>>);
 
 impl Recorder {
     /// Starts to record on `ssl`.
@@ -37,8 +34,8 @@ impl Recorder {
         Ok(recorder)
     }
 
-    /// The messages so far, in order.
-    pub fn take(&self) -> Vec<Message> {
+    /// The messages so far, in order, each from its type byte on.
+    pub fn take(&self) -> Vec<Vec<u8>> {
         mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
@@ -65,7 +62,7 @@ unsafe extern "C" fn record(
     if let Some(recorder) = INDEX.get().and_then(|index| ssl.ex_data(*index)) {
         let mut messages = recorder.0.lock().unwrap_or_else(PoisonError::into_inner);
         if messages.len() < MAX_MESSAGES {
-            messages.push(Message(bytes.to_vec()));
+            messages.push(bytes.to_vec());
         }
     }
 }

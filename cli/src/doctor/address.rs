@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use etsi_client::tls::CertificateInfo;
 use etsi_client::v004::StreamId;
 use etsi_client::{Error, ErrorKind, LinkInfo, v004, v014};
 use qkdkem_supply::settings::KmeSettings;
@@ -178,10 +179,8 @@ async fn examine<A: Address>(
     } else if link.protocol.is_some() {
         report.warn(
             "tls",
-            Problem::new(
-                "the KME answers without having seen our certificate, so it may serve others too",
-                "have it require a client certificate in the TLS handshake",
-            ),
+            "the KME answers without having seen our certificate, so it may serve others too",
+            "have it require a client certificate in the TLS handshake",
         );
     }
 
@@ -204,17 +203,14 @@ async fn examine<A: Address>(
     );
     match is_far(round_trip, connecting) {
         false => report.ok("distance", distance),
-        true => report.warn("distance", Problem::new(
+        true => report.warn(
+            "distance",
             format!("the KME seems far away ({distance}), so keys cross a classical network and are only as safe as that link"),
             "outside a test, keep this host and its KME in one secure site",
-        )),
+        ),
     }
-    check_latency(
-        calling,
-        connecting + A::CALLS * calling,
-        access.settings,
-        report,
-    );
+    let first = connecting + A::CALLS * calling;
+    check_latency(calling, first, access.settings, report);
     Ok(())
 }
 
@@ -249,26 +245,16 @@ async fn needs_small_hello<A: Address>(address: &A, access: &Access<'_>) -> bool
 fn describe_tls(link: &LinkInfo, report: &mut Report) {
     let Some(certificate) = &link.certificate else {
         let cause = "there is no TLS, so keys travel in clear and the KME is not verified";
-        return report.warn(
-            "tls",
-            Problem::new(cause, "use tls:// anywhere but in a lab"),
-        );
+        return report.warn("tls", cause, "use tls:// anywhere but in a lab");
     };
     let protocol = link.protocol.unwrap_or("TLS").replace("v1_", " 1.");
     let group = link.group.unwrap_or("an unknown group");
-    report.ok(
-        "tls",
-        format!(
-            "verified \"{}\" over {protocol} with {group}; its pin is {}",
-            certificate.subject, certificate.pin
-        ),
-    );
+    let CertificateInfo { subject, pin, .. } = certificate;
+    let message = format!("verified \"{subject}\" over {protocol} with {group}; its pin is {pin}");
+    report.ok("tls", message);
     // The certificate was accepted. If it has expired, only a pin is checked, so that is a warning.
-    report.expiry(
-        "the KME's certificate",
-        certificate.not_after,
-        Verdict::Warning,
-    );
+    let what = "the KME's certificate";
+    report.expiry(what, certificate.not_after, Verdict::Warning);
 }
 
 /// `first` is what a process's first handshake waits for.
@@ -286,8 +272,8 @@ fn check_latency(call: Duration, first: Duration, kme: &KmeSettings, report: &mu
         kme.section()
     );
     match first {
-        _ if first > timeout => report.fail("latency", Problem::new(message, fix)),
-        _ if first > timeout / 2 => report.warn("latency", Problem::new(message, fix)),
+        _ if first > timeout => report.fail("latency", message, fix),
+        _ if first > timeout / 2 => report.warn("latency", message, fix),
         _ => report.ok("latency", message),
     }
 }

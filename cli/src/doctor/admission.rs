@@ -4,7 +4,7 @@ use qkdkem_supply::Settings;
 use qkdkem_supply::admission::{PublicKey, Rules};
 use qkdkem_supply::agent::Status;
 
-use super::report::{Problem, Report};
+use super::report::Report;
 use crate::admission_key;
 use crate::table::counted;
 
@@ -28,12 +28,12 @@ pub(super) fn examine(
     if let Some(next) = admission_key::waiting(settings) {
         let cause = format!("the next key still waits in {}", next.display());
         let fix = "once every peer has the new card, run `qkdkem admission-key --switch`";
-        report.warn("admission", Problem::new(cause, fix));
+        report.warn("admission", cause, fix);
     }
     check_peers(&rules, report);
     if let Some(difference) = running.and_then(|running| difference(&rules, running)) {
         let cause = format!("the agent runs with other admission than this file's: {difference}");
-        report.fail("admission", Problem::new(cause, "run `qkdkem reload`"));
+        report.fail("admission", cause, "run `qkdkem reload`");
     }
     rules
 }
@@ -52,13 +52,13 @@ fn check_peers(rules: &Rules, report: &mut Report) {
     };
     if rules.required {
         let cause = format!("{whose} no admission key here, and will be refused");
-        report.warn("admission", Problem::new(cause, ADD_CARD));
+        report.warn("admission", cause, ADD_CARD);
     } else if keyless.len() < rules.peers.len() {
         let cause = format!(
             "{whose} no admission key, which leaves the KME open to strangers although {closed} must sign"
         );
         let fix = format!("{ADD_CARD}, and set required = true under [admission]");
-        report.warn("admission", Problem::new(cause, fix));
+        report.warn("admission", cause, fix);
     }
 }
 
@@ -101,5 +101,5 @@ pub(super) fn check_pair(
         }
     };
     let cause = format!("{b:?} refuses the hellos of {a:?}: {cause}");
-    report.fail("admission", Problem::new(cause, fix));
+    report.fail("admission", cause, fix);
 }

@@ -4,7 +4,7 @@ use humantime::format_duration;
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::PeerSettings;
 
-use super::report::{Problem, Report};
+use super::report::Report;
 use crate::table::counted;
 
 /// A KME does not report its key rate, so a store of at most this many keys is taken to mean a slow
@@ -24,7 +24,7 @@ pub(super) fn describe_expansion(settings: &Settings, report: &mut Report) {
     );
     report.ok("expansion", message);
     if let Some(line) = settings.idle_expansion() {
-        report.warn("expansion", Problem::from_line(&line));
+        report.warn_of("expansion", &line);
     }
 }
 
@@ -44,10 +44,8 @@ pub(super) fn compare_with_store(
     match budget.map(|rate| u64::from(rate.burst)) {
         Some(burst) if burst > store => report.warn(
             "budget",
-            Problem::new(
-                format!("{peer:?}: a burst of {burst} can empty the KME's store of {store}"),
-                format!("set burst = {advised} under {place}"),
-            ),
+            format!("{peer:?}: a burst of {burst} can empty the KME's store of {store}"),
+            format!("set burst = {advised} under {place}"),
         ),
         Some(burst) if burst < store / 2 && !expands => {
             let fix = match store <= SMALL_STORE {

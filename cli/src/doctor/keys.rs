@@ -31,36 +31,29 @@ struct Exchange {
 
 /// Checks that the two sites' settings fit together.
 pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool {
-    let mut problems = Vec::new();
+    let mut fit = true;
     let (ours, theirs) = (&here.settings, &there.settings);
     if ours.sae_id == theirs.sae_id {
         let cause = format!("both settings are those of {:?}", ours.sae_id);
-        report.fail(
-            "pair",
-            Problem::new(cause, "give --peer-config the other site's file"),
-        );
+        report.fail("pair", cause, "give --peer-config the other site's file");
         return false;
     }
     if let (Some(a), Some(b)) = (kme_towards(ours, theirs), kme_towards(theirs, ours))
         && api(a) != api(b)
     {
-        problems.push(Problem::new(
-            format!("one site uses {} and the other {}", api(a), api(b)),
-            format!(
-                "set the same `api` and `streams` under [{}] here and [{}] there",
-                a.section(),
-                b.section()
-            ),
-        ));
+        let cause = format!("one site uses {} and the other {}", api(a), api(b));
+        let (a, b) = (a.section(), b.section());
+        let fix = format!("set the same `api` and `streams` under [{a}] here and [{b}] there");
+        report.fail("pair", cause, fix);
+        fit = false;
     }
     for (a, b) in [(ours, theirs), (theirs, ours)] {
         let (a_id, b_id) = (&a.sae_id, &b.sae_id);
         if a.peers.position(b_id).is_none() {
             let fix = format!("give `qkdkem peer add` there the card of {b_id:?}");
-            problems.push(Problem::new(
-                format!("{a_id:?} does not list {b_id:?} as a peer"),
-                fix,
-            ));
+            let cause = format!("{a_id:?} does not list {b_id:?} as a peer");
+            report.fail("pair", cause, fix);
+            fit = false;
         }
         check_name(a, b, report);
         if !b.accept_flows.contains(&a.flow) {
@@ -70,22 +63,14 @@ pub(super) fn are_a_pair(here: &Site, there: &Site, report: &mut Report) -> bool
             );
             report.warn(
                 "pair",
-                Problem::new(
-                    cause,
-                    "if it is to be one, change its `flow` or the other's `accept_flows`",
-                ),
+                cause,
+                "if it is to be one, change its `flow` or the other's `accept_flows`",
             );
         }
     }
-    let fit = problems.is_empty();
-    problems
-        .into_iter()
-        .for_each(|problem| report.fail("pair", problem));
     if fit {
-        report.ok(
-            "pair",
-            format!("{:?} and {:?} name each other", ours.sae_id, theirs.sae_id),
-        );
+        let message = format!("{:?} and {:?} name each other", ours.sae_id, theirs.sae_id);
+        report.ok("pair", message);
     }
     let (here, there) = ((ours, &here.admission), (theirs, &there.admission));
     admission::check_pair(here, there, report);
@@ -108,7 +93,7 @@ fn check_name(a: &Settings, b: &Settings, report: &mut Report) {
             a.sae_id, peer.kme_sae_id, b.sae_id, kme.sae_id
         );
         let fix = "correct `kme_sae_id` at the one, or `sae_id` under [kmes.NAME] at the other";
-        report.warn("pair", Problem::new(cause, fix));
+        report.warn("pair", cause, fix);
     }
 }
 
@@ -181,10 +166,8 @@ fn judge(exchange: &Exchange, route: &str, report: &mut Report) -> bool {
         let cause = format!("{route}: the two KMEs gave different bytes for {id}");
         report.fail(
             "keys",
-            Problem::new(
-                cause,
-                "check that they are the two ends of one QKD link, and resynchronise them",
-            ),
+            cause,
+            "check that they are the two ends of one QKD link, and resynchronise them",
         );
         return false;
     }
@@ -197,15 +180,18 @@ fn judge(exchange: &Exchange, route: &str, report: &mut Report) -> bool {
             "{route}: the key was still missing at the far KME after {}, longer than a server waits",
             millis(exchange.delay)
         );
-        report.warn("keys", Problem::new(cause, "speed up the link between the KMEs, or use the server flow with a pool, whose keys are older"));
+        let fix = "speed up the link between the KMEs, or use the server flow with a pool, whose \
+                   keys are older";
+        report.warn("keys", cause, fix);
     }
     match &exchange.again {
         Ok(false) => report.ok("single-use", format!("{route}: a second request for it is refused")),
-        Ok(true) => report.warn("single-use", Problem::new(
+        Ok(true) => report.warn(
+            "single-use",
             format!("{route}: the KME grants the same ID twice, so only this provider's memory of recent keys stops a replay"),
             "have the KME delete what it has delivered, and run `qkdkem agent` so that all processes share that memory",
-        )),
-        Err(error) => report.warn("single-use", error.clone()),
+        ),
+        Err(error) => report.problem("single-use", Verdict::Warning, error.clone()),
     }
     true
 }
@@ -245,7 +231,7 @@ impl<'a> End<'a> {
 
     async fn close(&self, id: &KeyId, report: &mut Report) {
         if let Err(failure) = self.call(Request::Close(id.clone())).await {
-            report.warn("keys", failure);
+            report.problem("keys", Verdict::Warning, failure);
         }
     }
 }

@@ -9,7 +9,7 @@ use qkdkem_supply::settings::{Api, KmeSettings};
 use qkdkem_supply::{Origin, Settings};
 
 use super::access::Access;
-use super::report::{Problem, Report, Verdict, date};
+use super::report::{Report, Verdict, date};
 use super::{address, peers};
 
 /// A KME that answers.
@@ -69,29 +69,19 @@ pub(super) async fn connect(
 
 fn describe_credentials(credentials: &Credentials, report: &mut Report) {
     if let Some(ours) = credentials.identity.certificate() {
-        report.ok(
-            "credentials",
-            format!(
-                "the key belongs to \"{}\", issued by \"{}\"",
-                ours.subject, ours.issuer
-            ),
-        );
+        let (subject, issuer) = (ours.subject, ours.issuer);
+        let message = format!("the key belongs to \"{subject}\", issued by \"{issuer}\"");
+        report.ok("credentials", message);
         if ours.not_before > SystemTime::now() {
             let cause = format!(
                 "our certificate is not valid before {}",
                 date(ours.not_before)
             );
-            report.warn(
-                "expiry",
-                Problem::new(cause, "wait, or correct this machine's clock"),
-            );
+            report.warn("expiry", cause, "wait, or correct this machine's clock");
         }
     }
-    report.expiry(
-        "our certificate",
-        credentials.identity.not_after(),
-        Verdict::Failed,
-    );
+    let not_after = credentials.identity.not_after();
+    report.expiry("our certificate", not_after, Verdict::Failed);
     if let Some(not_after) = credentials.trust.not_after() {
         // A trust anchor's own dates are not enforced.
         report.expiry("the CA certificate", not_after, Verdict::Warning);
@@ -99,13 +89,11 @@ fn describe_credentials(credentials: &Credentials, report: &mut Report) {
     match credentials.trust.crl_next_update() {
         Some(due) if due < SystemTime::now() => report.warn(
             "expiry",
-            Problem::new(
-                format!(
-                    "the CRL was due to be replaced on {}, and later revocations are missed",
-                    date(due)
-                ),
-                "fetch the CA's current CRL, and reload the agent or restart the program",
+            format!(
+                "the CRL was due to be replaced on {}, and later revocations are missed",
+                date(due)
             ),
+            "fetch the CA's current CRL, and reload the agent or restart the program",
         ),
         Some(due) => report.ok("expiry", format!("the CRL is current until {}", date(due))),
         None => {}

@@ -59,11 +59,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     runtime.shutdown_background();
     module::examine(args.module.as_deref(), &mut report);
     openssl_conf::examine(args.openssl_conf.as_deref(), &mut report);
-    Ok(if report.finish() {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(ExitCode::from(u8::from(!report.finish())))
 }
 
 async fn examine(args: &Args, report: &mut Report) {

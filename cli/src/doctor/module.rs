@@ -2,11 +2,12 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
-use std::process::Command;
+
+use qkdkem_harness::module::usual_places;
 
 use super::report::{Problem, Report};
+use super::trial;
 use crate::table::counted;
-use qkdkem_harness::module::usual_places;
 
 pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     report.section("OpenSSL");
@@ -15,10 +16,8 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
         Err(cause) => {
             return report.warn(
                 "openssl",
-                Problem::new(
-                    cause,
-                    "install the openssl program, so that the module can be tried",
-                ),
+                cause,
+                "install the openssl program, so that the module can be tried",
             );
         }
     };
@@ -26,45 +25,31 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
     if !has_providers(version) {
         return report.fail(
             "openssl",
-            Problem::new(
-                format!("{version} cannot load providers"),
-                "use OpenSSL 3.0 or later",
-            ),
+            format!("{version} cannot load providers"),
+            "use OpenSSL 3.0 or later",
         );
     }
     report.ok("openssl", version);
 
     let places = named.map_or_else(usual_places, |path| vec![path.to_owned()]);
-    let found: Vec<_> = places
-        .iter()
-        .filter_map(|path| path.canonicalize().ok())
-        .collect();
+    let found = Vec::from_iter(places.iter().filter_map(|path| path.canonicalize().ok()));
     if found.is_empty() {
-        let places: Vec<_> = places
-            .iter()
-            .map(|path| path.display().to_string())
-            .collect();
+        let places = Vec::from_iter(places.iter().map(|path| path.display().to_string()));
         let cause = format!("there is no module at {}", places.join(" or "));
         if named.is_some() {
             let fix = "build it with `cargo build --release --workspace`, or name it with --module";
-            report.fail("module", Problem::new(cause, fix));
+            report.fail("module", cause, fix);
         } else {
             // As after `cargo install`.
             let fix = "this command has the provider linked in; for other programs, install the \
                        package or run `make install`, or name the module with --module";
-            report.warn("module", Problem::new(cause, fix));
+            report.warn("module", cause, fix);
         }
     }
     for module in found {
         if let Some(groups) = report.require("module", load(&module)) {
-            report.ok(
-                "module",
-                format!(
-                    "{} loads, with {}",
-                    module.display(),
-                    counted(groups, "group")
-                ),
-            );
+            let (module, groups) = (module.display(), counted(groups, "group"));
+            report.ok("module", format!("{module} loads, with {groups}"));
         }
     }
 }
@@ -86,10 +71,8 @@ fn load(module: &Path) -> Result<u64, Problem> {
     ];
     let failure = |cause: &str| {
         let cause = format!("{} does not load: {cause}", module.display());
-        Problem::new(
-            cause,
-            "rebuild it on this machine with `cargo build --release --workspace`",
-        )
+        let fix = "rebuild it on this machine with `cargo build --release --workspace`";
+        Problem::new(cause, fix)
     };
     let listing = openssl(arguments).map_err(|cause| failure(&cause))?;
     let is_group = |line: &&str| {
@@ -105,10 +88,7 @@ fn load(module: &Path) -> Result<u64, Problem> {
 
 /// Runs `openssl` without any `openssl.cnf`, and returns its output or why it failed.
 fn openssl(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String, String> {
-    let output = Command::new("openssl")
-        .args(arguments)
-        .env("OPENSSL_CONF", "/dev/null")
-        .output();
+    let output = trial::openssl("/dev/null").args(arguments).output();
     let output = output.map_err(|error| format!("cannot run openssl: {error}"))?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use qkdkem_supply::Settings;
 use qkdkem_supply::settings::read_bytes;
 
-use super::report::{Problem, Report};
+use super::report::{Problem, Report, Verdict};
 use super::trial::{self, Server};
 use crate::init::cnf::LOCKED_NAME;
 use crate::probe::downgrades::{CLASSICAL_GROUPS, Hello, chosen_group};
@@ -37,20 +37,20 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
         return;
     };
     match (our_line(&conf, c"lock").is_some(), left_open(&path)) {
-        (_, Err(problem)) => report.fail(LOCK, problem),
+        (_, Err(problem)) => report.problem(LOCK, Verdict::Failed, problem),
         (true, Ok(None)) => report.ok(LOCK, format!(
             "under this file, a key exchange without QKD fails even if the program asks for it, often with \"no \
              suitable groups\"; if it needs ordinary TLS too, {WRITE_ANEW} and --allow-other-tls"
         )),
         (true, Ok(Some(open))) => {
             let cause = format!("the file asks for the lock, but leaves {open} open");
-            report.fail(LOCK, Problem::new(cause, WRITE_ANEW));
+            report.fail(LOCK, cause, WRITE_ANEW);
         }
         (false, Ok(open)) => {
             let open = open.unwrap_or_else(|| "other groups".to_owned());
             let cause = format!("the file does not lock, so a program that asks for {open} gets no QKD");
             let fix = format!("unless it needs ordinary TLS too, {WRITE_ANEW}");
-            report.warn(LOCK, Problem::new(cause, fix));
+            report.warn(LOCK, cause, fix);
         }
     }
     let Some(others) = report.require(CHECK, ways_around(&server, &conf)) else {
@@ -62,7 +62,7 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
         Some(other) if means_qkd_alone(&path) => {
             let cause =
                 format!("{gives}, but also allows {other}, which its own `Groups` line does not");
-            report.fail(CHECK, Problem::new(cause, LOOK_FURTHER_DOWN));
+            report.fail(CHECK, cause, LOOK_FURTHER_DOWN);
         }
         // The policy "prefer" allows classical groups on purpose.
         Some(other) => {
@@ -71,7 +71,7 @@ pub(super) fn examine(named: Option<&Path>, report: &mut Report) {
                 "unless you chose the policy \"prefer\", list QKD groups alone in `Groups`, and \
                  {LOOK_FURTHER_DOWN}"
             );
-            report.warn(CHECK, Problem::new(cause, fix));
+            report.warn(CHECK, cause, fix);
         }
     }
 }
@@ -114,16 +114,12 @@ fn gives_qkd(path: &Path, conf: &Conf) -> Result<(Server, String), Problem> {
         ));
     }
     if let Some(settings) = our_line(conf, c"config") {
-        let settings =
-            Settings::load(Path::new(OsStr::from_bytes(settings.to_bytes()))).map_err(|error| {
-                fails(
-                    &format!(
-                        "the settings that it names cannot be used: {}",
-                        Problem::from(error).0
-                    ),
-                    "correct them, or the `config =` line",
-                )
-            })?;
+        let settings = Settings::load(Path::new(OsStr::from_bytes(settings.to_bytes())));
+        let settings = settings.map_err(|error| {
+            let Problem(cause, _) = error.into();
+            let cause = format!("the settings that it names cannot be used: {cause}");
+            fails(&cause, "correct them, or the `config =` line")
+        })?;
         if let Some(peer) = unlisted_only_peer(conf, &settings) {
             return Err(fails(
                 &format!("its only-peer {peer:?} is not in the settings"),
@@ -144,8 +140,7 @@ fn gives_qkd(path: &Path, conf: &Conf) -> Result<(Server, String), Problem> {
 
 /// Settings without a KME leave the peers to the agent.
 fn unlisted_only_peer(conf: &Conf, settings: &Settings) -> Option<String> {
-    let line = |n| our_line(conf, &CString::new(format!("only_peer_{n}")).ok()?);
-    let mut peers = (1..=u8::MAX).filter_map(line).map(CStr::to_string_lossy);
+    let mut peers = qkdkem::only_peers(|name| our_line(conf, &CString::new(name).ok()?));
     let unlisted = peers.find(|it| !settings.kmes.is_empty() && settings.peers.find(it).is_none());
     unlisted.map(String::from)
 }
@@ -177,10 +172,7 @@ fn left_open(path: &Path) -> Result<Option<String>, Problem> {
 
 fn parse(path: &Path) -> Result<Conf, Problem> {
     // This refuses what is no regular file of a bounded size, which OpenSSL would not.
-    let readable = read_bytes(path).map(drop);
-    readable.map_err(|cause| {
-        Problem::new(cause.to_string(), "name the file that `qkdkem init` wrote")
-    })?;
+    read_bytes(path).map_err(|it| Problem::new(it, "name the file that `qkdkem init` wrote"))?;
     Conf::load(path).map_err(|error| {
         Problem::new(
             format!("programs ignore or refuse {}: {error}", path.display()),

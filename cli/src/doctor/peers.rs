@@ -7,7 +7,7 @@ use qkdkem_supply::settings::{DEFAULT_KME, KmeSettings, PeerSettings};
 
 use super::access::{Access, KEY_BITS, deadline};
 use super::capacity::compare_with_store;
-use super::report::{Problem, Report};
+use super::report::Report;
 use crate::table::counted;
 
 /// A well-formed ID that no key has.
@@ -55,11 +55,11 @@ pub(super) async fn examine(kme: &Kme, access: &Access<'_>, report: &mut Report)
                     let cause =
                         format!("{name:?}: there is no status, so the stock is unknown: {problem}");
                     let fix = "handshakes need none; try a real key with --spend-keys";
-                    report.warn("status", Problem::new(cause, fix));
+                    report.warn("status", cause, fix);
                 }
                 Err(error) => {
                     let cause = format!("{name:?}: {}", error.problem());
-                    report.fail("status", Problem::new(cause, error.fix()));
+                    report.fail("status", cause, error.fix());
                     if matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::Timeout) {
                         return false;
                     }
@@ -128,7 +128,7 @@ fn describe(
                 "set sae_id = {ours:?} under [kmes.{label}], and as kme_sae_id in the peers' settings"
             ),
         };
-        report.warn("status", Problem::new(cause, fix));
+        report.warn("status", cause, fix);
     }
     let bits = u64::from(KEY_BITS);
     if stated(status.max_key_size).is_some_and(|max| max < bits)
@@ -141,10 +141,8 @@ fn describe(
         );
         report.warn(
             "status",
-            Problem::new(
-                cause,
-                "allow such a size at the KME, and confirm with --spend-keys",
-            ),
+            cause,
+            "allow such a size at the KME, and confirm with --spend-keys",
         );
     }
 
@@ -154,10 +152,8 @@ fn describe(
         }
         (Some(0), Some(_)) => report.warn(
             "stock",
-            Problem::new(
-                format!("{peer:?}: the KME reports that it is out of keys"),
-                "wait for it to refill, or check its QKD link and who else draws from it",
-            ),
+            format!("{peer:?}: the KME reports that it is out of keys"),
+            "wait for it to refill, or check its QKD link and who else draws from it",
         ),
         (Some(stock), Some(capacity)) => report.ok(
             "stock",

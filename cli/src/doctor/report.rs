@@ -3,8 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
-use crate::table::counted;
 use serde::Serialize;
+
+use crate::table::{self, counted};
 
 /// How long before its expiry a certificate earns a warning.
 const EXPIRY_NOTICE: Duration = Duration::from_secs(30 * DAY);
@@ -112,12 +113,27 @@ impl Report {
         self.add(check, Verdict::Skipped, why, None);
     }
 
-    pub(super) fn warn(&mut self, check: &'static str, problem: impl Into<Problem>) {
-        self.problem(check, Verdict::Warning, problem);
+    pub(super) fn warn(
+        &mut self,
+        check: &'static str,
+        cause: impl AsRef<str>,
+        fix: impl AsRef<str>,
+    ) {
+        self.add(check, Verdict::Warning, cause.as_ref(), Some(fix.as_ref()));
     }
 
-    pub(super) fn fail(&mut self, check: &'static str, problem: impl Into<Problem>) {
-        self.problem(check, Verdict::Failed, problem);
+    /// Warns with a message of the form "cause; fix".
+    pub(super) fn warn_of(&mut self, check: &'static str, line: &str) {
+        self.problem(check, Verdict::Warning, Problem::from_line(line));
+    }
+
+    pub(super) fn fail(
+        &mut self,
+        check: &'static str,
+        cause: impl AsRef<str>,
+        fix: impl AsRef<str>,
+    ) {
+        self.add(check, Verdict::Failed, cause.as_ref(), Some(fix.as_ref()));
     }
 
     pub(super) fn problem(
@@ -136,29 +152,23 @@ impl Report {
         check: &'static str,
         result: Result<T, impl Into<Problem>>,
     ) -> Option<T> {
-        result.map_err(|problem| self.fail(check, problem)).ok()
+        let fail = |problem| self.problem(check, Verdict::Failed, problem);
+        result.map_err(fail).ok()
     }
 
     /// Reports when `what` expires. `if_expired` is how bad it is if it has.
     pub(super) fn expiry(&mut self, what: &str, not_after: SystemTime, if_expired: Verdict) {
         let date = date(not_after);
-        let problem =
-            |cause| Problem::new(cause, "have it renewed, or correct this machine's clock");
         match not_after.duration_since(SystemTime::now()) {
-            Err(_) => self.problem(
-                "expiry",
-                if_expired,
-                problem(format!("{what} expired on {date}")),
-            ),
+            Err(_) => {
+                let cause = format!("{what} expired on {date}");
+                let fix = "have it renewed, or correct this machine's clock";
+                self.add("expiry", if_expired, &cause, Some(fix));
+            }
             Ok(left) if left < EXPIRY_NOTICE => {
                 let days = counted(left.as_secs() / DAY, "day");
-                self.warn(
-                    "expiry",
-                    Problem::new(
-                        format!("{what} expires on {date}, in {days}"),
-                        "have it renewed",
-                    ),
-                );
+                let cause = format!("{what} expires on {date}, in {days}");
+                self.warn("expiry", cause, "have it renewed");
             }
             Ok(_) => self.ok("expiry", format!("{what} is valid until {date}")),
         }
@@ -166,12 +176,8 @@ impl Report {
 
     /// Prints the summary, or the whole JSON document. Returns whether nothing failed.
     pub(super) fn finish(self) -> bool {
-        let count = |verdict| {
-            self.findings
-                .iter()
-                .filter(|it| it.verdict == verdict)
-                .count() as u64
-        };
+        let verdicts = || self.findings.iter().map(|it| it.verdict);
+        let count = |verdict| verdicts().filter(|it| *it == verdict).count() as u64;
         let (failures, warnings) = (count(Verdict::Failed), count(Verdict::Warning));
         if self.json {
             let document = serde_json::json!({
@@ -183,12 +189,9 @@ impl Report {
             });
             print(&format!("{document:#}"));
         } else {
+            let (failures, warnings) = (counted(failures, "failure"), counted(warnings, "warning"));
             let spent = counted(self.keys_spent as u64, "key");
-            print(&format!(
-                "\n{}, {}, {spent} spent",
-                counted(failures, "failure"),
-                counted(warnings, "warning")
-            ));
+            print(&format!("\n{failures}, {warnings}, {spent} spent"));
         }
         failures == 0
     }
@@ -240,9 +243,5 @@ fn print(line: &str) {
 
 /// Certificates and KMEs supply some of the text, so it is escaped and bounded.
 fn printable(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    };
-    text.chars().take(1000).map(escape).collect()
+    table::printable(&String::from_iter(text.chars().take(1000)))
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use qkdkem_supply::admission::{PublicKey, Rules, SigningKey};
 use qkdkem_supply::agent::Status;
-use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow, KmeSettings};
+use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow, KmeSettings, Rate};
 use qkdkem_supply::{Origin, Settings, agent};
 
 use super::kme::{Kme, connect};
@@ -41,7 +41,7 @@ pub(super) async fn examine(path: Option<&Path>, title: &str, report: &mut Repor
     check_logs(&settings, report);
     if settings.peers.is_empty() {
         let fix = "give `qkdkem peer add` another site's card, and run this again to check the KME";
-        report.warn("settings", Problem::new("there is no peer yet", fix));
+        report.warn("settings", "there is no peer yet", fix);
         return None;
     }
     let key = admission_key(&settings, report);
@@ -98,13 +98,9 @@ fn describe(settings: &Settings, report: &mut Report) {
         ref kmes => counted(kmes.len() as u64, "KME"),
     };
     let peers = counted(settings.peers.len() as u64, "peer");
-    report.ok(
-        "settings",
-        format!(
-            "{source}: {:?}, {kmes}, {} flow, {peers}",
-            settings.sae_id, settings.flow
-        ),
-    );
+    let (sae_id, flow) = (&settings.sae_id, settings.flow);
+    let message = format!("{source}: {sae_id:?}, {kmes}, {flow} flow, {peers}");
+    report.ok("settings", message);
 }
 
 /// Returns whether the KME has any peer.
@@ -115,7 +111,7 @@ fn describe_one_of_several(settings: &Settings, kme: &KmeSettings, report: &mut 
             "set kme = {:?} under a [[peer]], or remove the section",
             kme.label
         );
-        report.warn("settings", Problem::new("no peer uses this KME", fix));
+        report.warn("settings", "no peer uses this KME", fix);
     } else {
         let peers = counted(peers, "peer");
         report.ok(
@@ -135,18 +131,12 @@ pub(super) fn api(kme: &KmeSettings) -> &'static str {
 }
 
 fn check_agent(settings: &Settings, report: &mut Report) -> Option<Status> {
-    let named = settings.agent.as_ref()?;
+    let socket = settings.agent.as_ref()?.socket.display();
     let status = report.require("agent", agent::status(settings))?;
-    report.ok(
-        "agent",
-        format!(
-            "answers at {} as {:?}",
-            named.socket.display(),
-            status.sae_id
-        ),
-    );
+    let message = format!("answers at {socket} as {:?}", status.sae_id);
+    report.ok("agent", message);
     for error in status.kmes.values().flat_map(|kme| &kme.error) {
-        report.fail("agent", Problem::from_line(error));
+        report.problem("agent", Verdict::Failed, Problem::from_line(error));
     }
     if !settings.kmes.is_empty() && !runs_with(&status, settings) {
         let addresses = status.kmes.values().map(|kme| kme.addresses.join(", "));
@@ -155,10 +145,7 @@ fn check_agent(settings: &Settings, report: &mut Report) -> Option<Status> {
             status.sae_id,
             Vec::from_iter(addresses).join(" and ")
         );
-        report.warn(
-            "agent",
-            Problem::new(cause, "reload or restart it with this file"),
-        );
+        report.warn("agent", cause, "reload or restart it with this file");
     }
     Some(status)
 }
@@ -180,50 +167,34 @@ fn check_policy(settings: &Settings, report: &mut Report) {
         report.ok("budget", format!("there is one of its own for {peers}"));
     }
     match settings.key_budget {
-        Some(rate) => report.ok(
+        Some(Rate { per_second, burst }) => report.ok(
             "budget",
-            format!(
-                "{} keys a second for each peer, {} at once",
-                rate.per_second, rate.burst
-            ),
+            format!("{per_second} keys a second for each peer, {burst} at once"),
         ),
         None if own == settings.peers.len() => {}
         None => report.warn(
             "budget",
-            Problem::new(
-                "there is no [budget], so whoever can start a handshake can drain the KME",
-                "add [budget] with keys_per_second and burst, within what the QKD link makes",
-            ),
+            "there is no [budget], so whoever can start a handshake can drain the KME",
+            "add [budget] with keys_per_second and burst, within what the QKD link makes",
         ),
     }
     capacity::describe_expansion(settings, report);
     check_flows(settings, report);
-    for kme in settings
-        .kmes
-        .iter()
-        .filter(|it| it.danger_allow_repeated_keys)
-    {
-        report.warn(
-            "danger",
-            Problem::new(
-                format!(
-                    "{}.danger_allow_repeated_keys is on, so one QKD key may serve many handshakes",
-                    kme.section()
-                ),
-                "remove it anywhere but in a lab",
-            ),
-        );
+    let fix = "remove it anywhere but in a lab";
+    for kme in &settings.kmes {
+        if kme.danger_allow_repeated_keys {
+            let cause =
+                "danger_allow_repeated_keys is on, so one QKD key may serve many handshakes";
+            report.warn("danger", format!("{}.{cause}", kme.section()), fix);
+        }
     }
     if settings.admits_paper_groups {
         let cause = "admission.danger_allow_paper_groups is on, so anyone can spend keys at a server \
                      that allows one of those groups";
-        report.warn(
-            "danger",
-            Problem::new(cause, "remove it anywhere but in a lab"),
-        );
+        report.warn("danger", cause, fix);
     }
     for line in settings.exposed_secrets() {
-        report.warn("permissions", Problem::from_line(&line));
+        report.warn_of("permissions", &line);
     }
 }
 
@@ -237,7 +208,7 @@ fn admission_key(settings: &Settings, report: &mut Report) -> Option<PublicKey> 
 
 fn check_flows(settings: &Settings, report: &mut Report) {
     for line in settings.flow_conflicts() {
-        report.warn("flows", Problem::from_line(&line));
+        report.warn_of("flows", &line);
     }
     // In the client flow, anyone who sends a hello can make the server wait for its KME.
     let accepts = |flow| settings.accept_flows.contains(&flow);

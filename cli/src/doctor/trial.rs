@@ -1,6 +1,6 @@
 //! The `openssl` program under a service's `openssl.cnf`, where a faulty file can do us no harm.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -89,7 +89,7 @@ impl Server {
     }
 }
 
-fn openssl(cnf: &Path) -> Command {
+pub(super) fn openssl(cnf: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("openssl");
     command.env("OPENSSL_CONF", cnf).stdin(Stdio::null());
     command

@@ -18,25 +18,11 @@ pub(super) fn make(
     hash: Hash,
     message: &[u8],
 ) -> Result<Vec<u8>> {
+    use Mechanism::{Sha256RsaPkcs, Sha384RsaPkcs, Sha512RsaPkcs};
     let (algorithm, hash_alg, mgf, pkcs1) = match hash {
-        Hash::Sha256 => (
-            &SHA256,
-            Type::SHA256,
-            Mgf::MGF1_SHA256,
-            Mechanism::Sha256RsaPkcs,
-        ),
-        Hash::Sha384 => (
-            &SHA384,
-            Type::SHA384,
-            Mgf::MGF1_SHA384,
-            Mechanism::Sha384RsaPkcs,
-        ),
-        Hash::Sha512 => (
-            &SHA512,
-            Type::SHA512,
-            Mgf::MGF1_SHA512,
-            Mechanism::Sha512RsaPkcs,
-        ),
+        Hash::Sha256 => (&SHA256, Type::SHA256, Mgf::MGF1_SHA256, Sha256RsaPkcs),
+        Hash::Sha384 => (&SHA384, Type::SHA384, Mgf::MGF1_SHA384, Sha384RsaPkcs),
+        Hash::Sha512 => (&SHA512, Type::SHA512, Mgf::MGF1_SHA512, Sha512RsaPkcs),
     };
     let digest = digest(algorithm, message);
     match scheme {

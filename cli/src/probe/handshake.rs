@@ -6,7 +6,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use openssl::ssl::{self, Ssl, SslMethod, SslOptions, SslStream, SslVerifyMode, SslVersion};
+use openssl::ssl::{
+    self, ShutdownState, Ssl, SslMethod, SslOptions, SslStream, SslVerifyMode, SslVersion,
+};
 use openssl::x509::verify::{X509CheckFlags, X509VerifyFlags};
 use openssl::x509::{X509, X509VerifyResult};
 use qkdkem_hybrid::Group;
@@ -181,11 +183,8 @@ impl Connection {
         // matter.
         let _ = self.stream.shutdown();
         let _ = io::copy(&mut (&mut self.stream).take(MAX_SKIPPED), &mut io::sink());
-        let has_ticket = self
-            .recorder
-            .take()
-            .iter()
-            .any(|message| message.0.first() == Some(&wire::NEW_SESSION_TICKET));
+        let is_ticket = |message: &Vec<u8>| message.first() == Some(&wire::NEW_SESSION_TICKET);
+        let has_ticket = self.recorder.take().iter().any(is_ticket);
         Ticket::of(self.stream.ssl()).filter(|_| has_ticket)
     }
 }
@@ -193,11 +192,7 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // Servers log a connection that ends without notice.
-        if !self
-            .stream
-            .get_shutdown()
-            .contains(ssl::ShutdownState::SENT)
-        {
+        if !self.stream.get_shutdown().contains(ShutdownState::SENT) {
             let _ = self.stream.shutdown();
         }
     }

@@ -16,7 +16,7 @@ use serde::Serialize;
 use super::args::Args;
 use super::downgrades::{ALERT, HANDSHAKE};
 use super::offer::Offer;
-use super::report::{Downgrade, Format};
+use super::report::{Downgrade, Format, row};
 use super::socket::{Socket, unless_closed};
 use super::starttls::{Next, StartTls};
 
@@ -57,15 +57,11 @@ pub(super) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let verdict = watch(args).and_then(|seen| judge(&seen, args.starttls, &mut report));
     report.error = verdict.err().map(|error| format!("{error:#}"));
     report.ok = report.error.is_none();
-    let text = match args.json || matches!(args.format, Format::Json) {
-        true => format!("{:#}\n", serde_json::json!(report)),
-        false => report.text(),
-    };
-    print!("{text}");
-    Ok(match report.ok {
-        true => ExitCode::SUCCESS,
-        false => ExitCode::FAILURE,
-    })
+    match args.format {
+        Format::Json => println!("{:#}", serde_json::json!(report)),
+        _ => print!("{}", report.text()),
+    }
+    Ok(ExitCode::from(u8::from(!report.ok)))
 }
 
 fn watch(args: &Args) -> anyhow::Result<Seen> {
@@ -159,13 +155,10 @@ impl Report {
             None => "OK: the client accepts nothing but QKD\n".to_owned(),
             Some(error) => format!("FAILED: {error}\n"),
         };
-        let mut row = |name: &str, value: &str| text += &format!("  {name:<11} {value}\n");
         if self.qkd {
-            row("groups", &self.groups.join(", "));
+            text += &row("groups", &self.groups.join(", "));
         }
-        for check in &self.downgrades {
-            row(check.name, check.detail.as_deref().unwrap_or("refused"));
-        }
+        text.extend(self.downgrades.iter().map(Downgrade::row));
         text
     }
 }

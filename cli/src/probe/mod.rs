@@ -18,7 +18,10 @@ use self::downgrades::CLASSICAL_GROUPS;
 use self::handshake::Client;
 use self::report::{Comparison, Format, KeyKind, Report};
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+    if args.json {
+        args.format = Format::Json;
+    }
     if args.listen.listen {
         return listen::run(&args);
     }
@@ -28,12 +31,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         report.error = Some(format!("{error:#}"));
     }
     report.ok = report.error.is_none();
-    let format = if args.json { Format::Json } else { args.format };
-    print!("{}", report.render(format)?);
-    Ok(match report.ok {
-        true => ExitCode::SUCCESS,
-        false => ExitCode::FAILURE,
-    })
+    print!("{}", report.render(args.format)?);
+    Ok(ExitCode::from(u8::from(!report.ok)))
 }
 
 fn examine(args: &Args, report: &mut Report) -> anyhow::Result<()> {

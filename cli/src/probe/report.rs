@@ -104,6 +104,15 @@ impl Downgrade {
             detail,
         }
     }
+
+    pub(super) fn row(&self) -> String {
+        row(self.name, self.detail.as_deref().unwrap_or("refused"))
+    }
+}
+
+/// A line of a report for people.
+pub(super) fn row(name: &str, value: &str) -> String {
+    format!("  {name:<11} {value}\n")
 }
 
 impl Report {
@@ -128,50 +137,49 @@ impl Report {
             None => format!("OK: {} used QKD\n", self.target),
             Some(error) => format!("FAILED: {}: {error}\n", self.target),
         };
-        let mut row = |name: &str, value: &str| text += &format!("  {name:<11} {value}\n");
         if let Some(qkd) = &self.handshake {
-            row("group", &qkd.group);
+            text += &row("group", &qkd.group);
             for (name, value) in [
                 ("key ID", &qkd.key_id),
                 ("flow", &qkd.flow),
                 ("peer", &qkd.peer),
             ] {
                 // The server chose two of these.
-                value
-                    .iter()
-                    .for_each(|value| row(name, &value.escape_debug().to_string()));
+                text.extend(
+                    value
+                        .iter()
+                        .map(|it| row(name, &it.escape_debug().to_string())),
+                );
             }
-            if let Some(key) = qkd.key {
-                row("key", &key.text());
-            }
-            row("handshake", &qkd.cost());
+            text.extend(qkd.key.map(|key| row("key", &key.text())));
+            text += &row("handshake", &qkd.cost());
             match &self.classical {
                 None => {}
                 Some(Comparison::Failed { error }) => {
-                    row("compared", &format!("no classical handshake: {error}"))
+                    text += &row("compared", &format!("no classical handshake: {error}"));
                 }
-                Some(Comparison::Made(classical)) => {
-                    row(
-                        "compared",
-                        &format!("{}: {}", classical.group, classical.cost()),
-                    );
-                    let more = qkd.bytes() as i64 - classical.bytes() as i64;
-                    let slower = 1e3 * (qkd.seconds - classical.seconds);
-                    row("QKD adds", &format!("{slower:.1} ms, {more} bytes"));
+                Some(Comparison::Made(other)) => {
+                    text += &row("compared", &format!("{}: {}", other.group, other.cost()));
+                    let more = qkd.bytes() as i64 - other.bytes() as i64;
+                    let slower = 1e3 * (qkd.seconds - other.seconds);
+                    text += &row("QKD adds", &format!("{slower:.1} ms, {more} bytes"));
                 }
             }
         }
-        for downgrade in &self.downgrades {
-            row(
-                downgrade.name,
-                downgrade.detail.as_deref().unwrap_or("refused"),
-            );
-        }
+        text.extend(self.downgrades.iter().map(Downgrade::row));
         text
     }
 
     /// Builds the gauges directly, since a `Registry` would sort them and their labels.
     fn gauges(&self) -> Vec<MetricFamily> {
+        let gauge = |name: &str, help: &str, samples: Vec<Metric>| {
+            let mut family = MetricFamily::default();
+            family.set_name(format!("qkdkem_probe_{name}"));
+            family.set_help(help.into());
+            family.set_field_type(MetricType::GAUGE);
+            family.set_metric(samples);
+            family
+        };
         let flag = |value: bool| vec![self.sample(None, value.into())];
         let key = self.handshake.as_ref().and_then(|it| it.key);
         let of_key = |value: fn(KeyKind) -> f64| {
@@ -187,63 +195,52 @@ impl Report {
                 .filter_map(|(kind, it)| Some(self.sample(Some(("handshake", kind)), value(it?))))
                 .collect()
         };
-        let refusals = self.downgrades.iter();
-        let refusals =
-            refusals.map(|it| self.sample(Some(("downgrade", it.name)), it.refused.into()));
-        let gauges = [
-            (
+        let refusal = |it: &Downgrade| self.sample(Some(("downgrade", it.name)), it.refused.into());
+        let mut gauges = vec![
+            gauge(
                 "success",
                 "Whether QKD was used and every requested check passed.",
                 flag(self.ok),
             ),
-            (
+            gauge(
                 "qkd",
                 "Whether the handshake used a QKD key.",
                 flag(self.qkd),
             ),
-            (
+            gauge(
                 "key_expanded",
                 "Whether that key may serve other handshakes too.",
                 of_key(|key| (key != KeyKind::Fresh).into()),
             ),
-            (
+            gauge(
                 "key_age_seconds",
                 "The time since its first use.",
                 of_key(KeyKind::age_seconds),
             ),
-            (
+            gauge(
                 "duration_seconds",
                 "How long the handshake took.",
                 of_handshakes(|it| it.seconds),
             ),
-            (
+            gauge(
                 "sent_bytes",
                 "What the probe sent in the handshake.",
                 of_handshakes(|it| it.bytes_sent as f64),
             ),
-            (
+            gauge(
                 "received_bytes",
                 "What it received.",
                 of_handshakes(|it| it.bytes_received as f64),
             ),
-            (
+            gauge(
                 "refused",
                 "Whether the server refused this way around QKD.",
-                refusals.collect(),
+                self.downgrades.iter().map(refusal).collect(),
             ),
         ];
         // The encoder refuses a gauge without samples.
-        let gauges = gauges
-            .into_iter()
-            .filter(|(_, _, samples)| !samples.is_empty());
-        Vec::from_iter(gauges.map(|(name, help, samples)| {
-            let mut family = MetricFamily::default();
-            family.set_name(format!("qkdkem_probe_{name}"));
-            family.set_help(help.into());
-            family.set_field_type(MetricType::GAUGE);
-            family.set_metric(samples);
-            family
-        }))
+        gauges.retain(|it| !it.get_metric().is_empty());
+        gauges
     }
 
     /// A value with the labels `target` and `group`, and perhaps one `extra`.

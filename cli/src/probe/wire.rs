@@ -9,8 +9,6 @@ use tls_parser::{
 };
 use uuid::Uuid;
 
-use qkdkem_libssl::Message;
-
 pub(super) const CLIENT_HELLO: u8 = 1;
 pub(super) const SERVER_HELLO: u8 = 2;
 pub(super) const NEW_SESSION_TICKET: u8 = 4;
@@ -28,49 +26,42 @@ pub(super) struct Key {
 }
 
 /// Reads the key from a finished handshake in `group`.
-pub(super) fn key(group: &Group, messages: &[Message]) -> anyhow::Result<Key> {
-    let named_by = |side| -> anyhow::Result<_> {
-        let share =
-            share(side, messages).with_context(|| format!("the {side} sent no key share"))?;
+pub(super) fn key(group: &Group, messages: &[Vec<u8>]) -> anyhow::Result<Key> {
+    let [client, server] = [Side::Client, Side::Server].map(|side| {
+        let share = share(side, messages);
+        let share = share.with_context(|| format!("the {side} sent no key share"))?;
         let suffix = group.split(side, share)?.suffix;
-        Ok(match group.layout {
+        anyhow::Ok(match group.layout {
             Layout::Paper => {
                 let id = Uuid::from_slice(suffix)?;
-                ((!id.is_nil()).then(|| id.to_string()), None, None)
+                ((!id.is_nil()).then(|| id.to_string()), None)
             }
             Layout::Trailer => {
                 let trailer = Trailer::decode(suffix)?;
-                (
-                    trailer.key_id.map(str::to_owned),
-                    Some(trailer.sender.to_owned()),
-                    trailer.grant,
-                )
+                (trailer.key_id.map(str::to_owned), Some(trailer))
             }
         })
-    };
-    let ((by_client, ..), (by_server, peer, grant)) =
-        (named_by(Side::Client)?, named_by(Side::Server)?);
+    });
+    let ((by_client, _), (by_server, trailer)) = (client?, server?);
     let flow = by_client.as_ref().map_or(Side::Server, |_| Side::Client);
-    let id = by_server
-        .or(by_client)
-        .context("neither hello names a QKD key")?;
+    let id = by_server.or(by_client);
     Ok(Key {
-        id,
+        id: id.context("neither hello names a QKD key")?,
         flow,
-        peer,
-        grant,
+        peer: trailer.as_ref().map(|it| it.sender.into()),
+        grant: trailer.and_then(|it| it.grant),
     })
 }
 
 /// The share in `side`'s last hello. We offer one group, so there is one share.
-fn share(side: Side, messages: &[Message]) -> Option<&[u8]> {
+fn share(side: Side, messages: &[Vec<u8>]) -> Option<&[u8]> {
     // The share follows its group and its length, and a client's also the length of its list.
     let (kind, start) = match side {
         Side::Client => (CLIENT_HELLO, 6),
         Side::Server => (SERVER_HELLO, 4),
     };
-    let hello = messages.iter().rfind(|it| it.0.first() == Some(&kind))?;
-    key_share(&hello.0)?.get(start..)
+    let hello = messages.iter().rfind(|it| it.first() == Some(&kind))?;
+    key_share(hello)?.get(start..)
 }
 
 /// The group that a ServerHello or HelloRetryRequest chooses.

@@ -26,6 +26,12 @@ pub(super) fn share(part: usize, whole: usize) -> (String, f64) {
     (format!("{part} of {whole} ({:.2}%)", 100.0 * share), share)
 }
 
+/// Compares two times in milliseconds.
+pub(super) fn times(ours: f64, theirs: f64) -> String {
+    let ratio = ours / theirs;
+    format!("{ratio:.2} times ({ours:.3} against {theirs:.3} ms)")
+}
+
 /// Holds the first arm's handshakes to `limit` times the second's. Both the ratio of the medians
 /// and the median of the ratios within each round must meet it.
 pub(super) fn judge_median(
@@ -38,15 +44,14 @@ pub(super) fn judge_median(
     let (ours, theirs) = (ours?, theirs?);
     let ratio = ours.median / theirs.median;
     let by_rounds = results.paired(arms, TIME, |a, b| a / b)?.median;
+    let (medians, tail) = (
+        times(ours.median, theirs.median),
+        ours.tail_against(&theirs),
+    );
     results.target(
         &format!("{}, {conditions}: median", arms[0].arm),
         &format!("at most {limit:.1} times {}", groups::baseline()),
-        format!(
-            "{ratio:.2} times ({:.3} against {:.3} ms), {by_rounds:.2} by rounds{}",
-            ours.median,
-            theirs.median,
-            ours.tail_against(&theirs)
-        ),
+        format!("{medians}, {by_rounds:.2} by rounds{tail}"),
         ratio.max(by_rounds) <= limit,
     );
     Ok(())

@@ -97,10 +97,8 @@ impl Exchange<'_> {
                 let started = timed(&mut times[0], || client.start(group))?;
                 let (reply, secret) =
                     timed(&mut times[1], || server.answer(group, started.share()))?;
-                [
-                    secret,
-                    timed(&mut times[2], || client.finish(&started, &reply))?,
-                ]
+                let recovered = timed(&mut times[2], || client.finish(&started, &reply))?;
+                [secret, recovered]
             }
             None => {
                 let keys = timed(&mut times[0], || group.generate(&mut OsRandom))?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use qkdkem_supply::settings::Flow;
 
-use super::common::{THROUGH_AGENTS, judge_median};
+use super::common::{THROUGH_AGENTS, judge_median, times};
 use crate::groups::{self, PAPERS, TRIPLE};
 use crate::link::Tuning;
 use crate::pair::{CPU, Pair};
@@ -57,12 +57,11 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
     for (what, metric) in [("mean", TIME), ("CPU per handshake", CPU)] {
         let ours = results.summary(&alone, metric)?.mean;
         let theirs = results.summary(&theirs, metric)?.mean;
-        let ratio = ours / theirs;
         results.target(
             &format!("{TRIPLE}, {conditions}: {what}"),
             &format!("at most 1.1 times {baseline}"),
-            format!("{ratio:.2} times ({ours:.3} against {theirs:.3} ms)"),
-            ratio <= 1.1,
+            times(ours, theirs),
+            ours / theirs <= 1.1,
         );
     }
     Ok(())

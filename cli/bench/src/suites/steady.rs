@@ -128,14 +128,12 @@ pub(super) fn waited(
     results: &mut Results,
 ) -> Result<(String, f64)> {
     let waits = ends.waits()?.into_iter().skip(skipped);
-    let waits: Vec<_> = waits.map(|it| it.client || it.server).collect();
+    let waits = Vec::from_iter(waits.map(Waited::either));
     for waited in &waits {
         results.add(label, "waited", Ok(u8::from(*waited).into()));
     }
-    Ok(share(
-        waits.iter().filter(|waited| **waited).count(),
-        waits.len(),
-    ))
+    let count = waits.iter().filter(|waited| **waited).count();
+    Ok(share(count, waits.len()))
 }
 
 /// The share of the keys that the KME gave out which served no handshake, pooled ones included.

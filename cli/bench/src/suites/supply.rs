@@ -55,10 +55,9 @@ impl Mode {
 
 pub(super) fn keys(run: &Run, link: &Link) -> usize {
     let ours = Mode::all_for(link).map(|mode| {
-        let unused = if mode.ahead == Ahead::Nothing {
-            0
-        } else {
-            2 * OWN_POOL
+        let unused = match mode.ahead {
+            Ahead::Nothing => 0,
+            _ => 2 * OWN_POOL,
         };
         mode.warm_up() + rounds(run) + unused
     });

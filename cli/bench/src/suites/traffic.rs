@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use qkdkem_simulator::{Profile, Spec};
 
 use super::agent::FLAT;
-use super::common::share;
+use super::common::{share, times};
 use crate::groups::{self, TRIPLE};
-use crate::link::{Ends, Link, Tuning};
+use crate::link::{Ends, Link, Tuning, Waited};
 use crate::programs::{self, Server};
 use crate::results::{Label, Results, Sample, TIME};
 use crate::run::Run;
-use crate::schedule::progress;
+use crate::schedule::{progress, side_by_side};
 use crate::usage;
 use crate::worker::{Traffic, Worker};
 use qkdkem_harness::Process;
@@ -114,16 +114,10 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
             .map(|(row, arm)| Service::start(run, row, arm));
         let services = services.collect::<Result<Vec<_>>>()?;
         let stagger = run.pick(STAGGER, Duration::ZERO);
-        thread::scope(|scope| {
-            let play = |(place, service): (u32, Service)| {
-                scope.spawn(move || service.play(stagger * place))
-            };
-            for thread in Vec::from_iter(iter::zip(0.., services).map(play)) {
-                let outcome = thread.join();
-                outcomes.push(outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-            }
-            anyhow::Ok(())
-        })?;
+        let plays = iter::zip(0.., services);
+        for outcome in side_by_side(plays, |(place, it), _| it.play(stagger * place)) {
+            outcomes.push(outcome?);
+        }
         bar.inc(1);
     }
     outcomes.iter().for_each(|it| it.record(results));
@@ -144,10 +138,9 @@ impl Service {
     fn start(run: &Run, row: Row, arm: Arm) -> Result<Self> {
         let link = run.simulated(Spec::default().profile(Profile::CerberisXgr))?;
         let tuning = Tuning {
-            agent: true,
             audit: true,
             expansion: arm == Arm::Expanded,
-            ..Tuning::DEFAULT
+            ..Tuning::WITH_AGENTS
         };
         let group = match arm {
             Arm::Baseline => groups::baseline(),
@@ -187,12 +180,11 @@ impl Service {
         let keys = self.link.counts()?.keys().drawn;
         // An agent that has ended has written all of its audit log.
         drop((self.nginx, agents));
-        let waits = self.ends.waits()?.into_iter();
         Ok(Outcome {
             row,
             arm: self.arm,
             times: times?,
-            waits: waits.map(|it| it.client || it.server).collect(),
+            waits: self.ends.waits()?,
             keys,
             elapsed,
             megabytes,
@@ -204,8 +196,8 @@ struct Outcome {
     row: Row,
     arm: Arm,
     times: Vec<Sample>,
-    /// Whether each handshake that got a key waited for it at either end.
-    waits: Vec<bool>,
+    /// For each handshake that got a key.
+    waits: Vec<Waited>,
     keys: u64,
     /// More than the row's duration, if the machine could not keep up.
     elapsed: Duration,
@@ -219,7 +211,11 @@ impl Outcome {
     }
 
     fn waited_after(&self, count: usize) -> usize {
-        self.waits.iter().skip(count).filter(|it| **it).count()
+        self.waits
+            .iter()
+            .skip(count)
+            .filter(|it| it.either())
+            .count()
     }
 
     fn record(&self, results: &mut Results) {
@@ -244,58 +240,44 @@ impl Outcome {
     fn judge(&self, results: &mut Results) -> Result<()> {
         let (label, keys, total) = (self.row.label(self.arm), self.keys, self.times.len());
         let failed = format!("{} of {total} failed", self.failed());
-        let targets = match (self.row.goal, self.arm) {
+        let subject = format!("{} on cerberis-xgr, {}", label.case, label.arm);
+        match (self.row.goal, self.arm) {
             (Goal::NoWaitAfter(count), Arm::Fresh) => {
                 let waited = self.waited_after(count);
                 let goal = format!("none fails, and none waits after the first {count}");
-                vec![(
-                    goal,
-                    format!("{failed}, and {waited} later ones waited"),
-                    waited == 0,
-                )]
+                let measured = format!("{failed}, and {waited} later ones waited");
+                results.target(&subject, &goal, measured, waited == 0);
             }
             (Goal::FewKeys, Arm::Expanded) => {
-                let goal = "none fails, with at most 10 keys".into();
-                vec![(goal, format!("{failed}, with {keys} keys"), keys <= 10)]
+                let goal = "none fails, with at most 10 keys";
+                let measured = format!("{failed}, with {keys} keys");
+                results.target(&subject, goal, measured, keys <= 10);
             }
             (Goal::KeepsUp, Arm::Expanded) => {
-                let (waited, waits) = share(self.waited_after(0), total);
-                let rate = keys as f64 / self.elapsed.as_secs_f64();
                 let ours = results.summary(&label, TIME)?;
                 let theirs = results.summary(&self.row.label(Arm::Baseline), TIME)?;
-                let (tail, ours, theirs) = (ours.tail_against(&theirs), ours.median, theirs.median);
+                let mut target =
+                    |goal: &str, measured, met| results.target(&subject, goal, measured, met);
+
+                let (waited, waits) = share(self.waited_after(0), total);
+                let measured = format!("{failed}, and {waited} waited");
+                target("none fails, and under 1% wait", measured, waits < 0.01);
+
+                let rate = keys as f64 / self.elapsed.as_secs_f64();
+                let goal = "about one key a second (at most 1.2)";
+                let measured = format!("{rate:.2} keys a second, over {:.1?}", self.elapsed);
+                target(goal, measured, rate <= 1.2);
+
+                let goal = format!("median at most 1.2 times {}", groups::baseline());
+                let measured = times(ours.median, theirs.median) + &ours.tail_against(&theirs);
+                target(&goal, measured, ours.median <= 1.2 * theirs.median);
+
                 let [early, late] = self.megabytes;
-                vec![
-                    (
-                        "none fails, and under 1% wait".into(),
-                        format!("{failed}, and {waited} waited"),
-                        waits < 0.01,
-                    ),
-                    (
-                        "about one key a second (at most 1.2)".into(),
-                        format!("{rate:.2} keys a second, over {:.1?}", self.elapsed),
-                        rate <= 1.2,
-                    ),
-                    (
-                        format!("median at most 1.2 times {}", groups::baseline()),
-                        format!(
-                            "{:.2} times ({ours:.3} against {theirs:.3} ms){tail}",
-                            ours / theirs
-                        ),
-                        ours <= 1.2 * theirs,
-                    ),
-                    (
-                        format!("flat memory (under {FLAT} MB more for each agent)"),
-                        format!("both agents have {early:.1} MB, then {late:.1} MB"),
-                        late - early < 2.0 * FLAT,
-                    ),
-                ]
+                let goal = format!("flat memory (under {FLAT} MB more for each agent)");
+                let measured = format!("both agents have {early:.1} MB, then {late:.1} MB");
+                target(&goal, measured, late - early < 2.0 * FLAT);
             }
-            _ => Vec::new(),
-        };
-        let subject = format!("{} on cerberis-xgr, {}", label.case, label.arm);
-        for (goal, measured, met) in targets {
-            results.target(&subject, &goal, measured, met);
+            _ => {}
         }
         Ok(())
     }

@@ -3,20 +3,19 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use anyhow::{Result, anyhow, ensure};
 use openssl::ssl::{Ssl, SslContext, SslMethod, SslStream};
+use qkdkem_libssl::Library;
 use serde::{Deserialize, Serialize};
 
 use super::tls;
 use crate::programs::Certificate;
 use crate::results::Sample;
-use crate::schedule::millis;
-use qkdkem_libssl::Library;
+use crate::schedule::{millis, side_by_side};
 
 /// A client that has failed this often in one turn stops.
 const MAX_ERRORS: usize = 10;
@@ -80,48 +79,29 @@ impl Clients {
     pub(super) fn run(&mut self, load: Load) -> Served {
         let mut connections = std::mem::take(&mut self.connections);
         connections.resize_with(load.clients, || None);
-        let (start, mut total) = (OnceLock::new(), Served::default());
-        thread::scope(|scope| {
-            let (clients, start) = (&*self, &start);
-            let spawn =
-                |connection| scope.spawn(move || clients.client(connection, load, *start.wait()));
-            let threads: Vec<_> = connections.iter_mut().map(spawn).collect();
-            start.get_or_init(Instant::now);
-            for thread in threads {
-                let served = thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-                total.requests += served.requests;
-                total.first_requests.extend(served.first_requests);
-                total.errors.extend(served.errors);
-                total.elapsed = total.elapsed.max(served.elapsed);
-            }
-        });
+        let mut total = Served::default();
+        for served in side_by_side(&mut connections, |it, start| self.client(it, load, start)) {
+            total.requests += served.requests;
+            total.first_requests.extend(served.first_requests);
+            total.errors.extend(served.errors);
+            total.elapsed = total.elapsed.max(served.elapsed);
+        }
         self.connections = connections;
         total
     }
 
     pub(super) fn play(&self, traffic: Traffic) -> Vec<Sample> {
         let total = traffic.at_once * traffic.bursts;
-        let (start, turns) = (OnceLock::<Instant>::new(), AtomicUsize::new(0));
-        let client = || {
+        let turns = AtomicUsize::new(0);
+        let client = |_, start: Instant| {
             let turns = iter::repeat_with(|| turns.fetch_add(1, Ordering::Relaxed));
             Vec::from_iter(turns.take_while(|turn| *turn < total).map(|turn| {
-                let due = *start.wait() + traffic.period * (turn / traffic.at_once) as u32;
+                let due = start + traffic.period * (turn / traffic.at_once) as u32;
                 thread::sleep(due.saturating_duration_since(Instant::now()));
                 self.visit().map_err(|error| format!("{error:#}"))
             }))
         };
-        thread::scope(|scope| {
-            let threads = Vec::from_iter((0..total.min(MAX_OPEN)).map(|_| scope.spawn(client)));
-            start.get_or_init(Instant::now);
-            let samples = threads.into_iter().flat_map(|thread| {
-                thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            });
-            samples.collect()
-        })
+        side_by_side(0..total.min(MAX_OPEN), client).concat()
     }
 
     /// Times a new connection's handshake, which counts only if a request on it is answered.
