@@ -87,6 +87,14 @@ impl Qkd {
         Ok(Self::on(setup, self.chosen.clone()))
     }
 
+    /// Has each handshake take a key of its own, even where the settings turn expansion on. As a
+    /// client it also collects no key ahead, so each handshake waits for the KME.
+    ///
+    /// Configurations that were made before this call stop working.
+    pub fn with_fresh_keys(self) -> Self {
+        Self::on(Setup::clone(&self.setup).fresh(), self.chosen.clone())
+    }
+
     /// Has later configurations use these QKD groups in place of the three triple hybrids.
     /// A client sends a share for the first.
     pub fn with_groups(mut self, names: &[&str]) -> Result<Self, Error> {

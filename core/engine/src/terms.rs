@@ -11,6 +11,8 @@ pub struct Terms {
     pub only_peers: Arc<[Name]>,
     /// Whether a hello is sent again unchanged until it is answered, as in IKE.
     pub retransmits: bool,
+    /// Whether each handshake takes a key of its own, and has none fetched ahead.
+    pub is_fresh: bool,
 }
 
 impl Terms {

@@ -89,6 +89,12 @@ impl Setup {
         self
     }
 
+    /// Has each handshake of this service take a key of its own, even where expansion is on.
+    pub fn fresh(mut self) -> Self {
+        self.terms.is_fresh = true;
+        self
+    }
+
     /// Returns the error that it has kept, if there is one.
     pub fn checked(self) -> Result<Self, Error> {
         self.source.as_ref().map_err(Error::clone)?;

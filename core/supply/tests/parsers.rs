@@ -119,8 +119,8 @@ proptest! {
     }
 
     #[test]
-    fn requests_are_read_back(group in group(), digest: [u8; 32], suffix: Vec<u8>, reply: Vec<u8>, peers in vec("\\PC{1,60}", 0..3), retransmits: bool) {
-        let terms = Terms { only_peers: peers.into_iter().map(Into::into).collect(), retransmits };
+    fn requests_are_read_back(group in group(), digest: [u8; 32], suffix: Vec<u8>, reply: Vec<u8>, peers in vec("\\PC{1,60}", 0..3), retransmits: bool, is_fresh: bool) {
+        let terms = Terms { only_peers: peers.into_iter().map(Into::into).collect(), retransmits, is_fresh };
         let hello = Hello { group, digest: ShareDigest(digest), suffix: &suffix };
         for request in [Request::Start(group, hello.digest), Request::Answer(hello), Request::Finish(hello, &reply), Request::Status] {
             let frame = request.encode_on(&terms);

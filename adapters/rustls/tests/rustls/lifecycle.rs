@@ -132,3 +132,33 @@ fn only_peers_hold_for_clients_and_servers_whatever_the_order_of_the_calls() {
     }
     assert_eq!(lab.keys(), (3, 3));
 }
+
+#[test]
+fn either_end_can_insist_on_fresh_keys_where_both_expand() {
+    for (has_agents, client_insists) in [(false, true), (false, false), (true, true), (true, false)]
+    {
+        let lab = Lab::default();
+        let [alice, bob] = ["alice", "bob"].map(|name| {
+            let host = lab.host(name).expanding("10m");
+            if has_agents {
+                host.with_agent("")
+            } else {
+                host
+            }
+        });
+        let _agents = [&alice, &bob].map(|host| has_agents.then(|| Agent::start(host)));
+        let [client, server] = match client_insists {
+            true => [qkd(&alice).with_fresh_keys(), qkd(&bob)],
+            false => [qkd(&alice), qkd(&bob).with_fresh_keys()],
+        };
+        let listening = ends::Server::start(ends::server(server.server_builder(), &bob));
+        for _ in 0..3 {
+            fetch(
+                &ends::client(client.client_builder(), &alice),
+                listening.port,
+            )
+            .unwrap();
+        }
+        assert_eq!(lab.keys(), (3, 3));
+    }
+}

@@ -77,7 +77,9 @@ pub(crate) fn answer<K: Key>(
             peer.link.keys_lost_at_peer(peer.cx, age);
         }
         reply.reported = peer.link.issued.age_of(&trailer.missing);
-        reply.expansion = expansion.receive(&peer, &trailer, &hello.digest);
+        if !handshake.terms.is_fresh {
+            reply.expansion = expansion.receive(&peer, &trailer, &hello.digest);
+        }
         if reply.expansion.is_none() && hello.group.layout == Layout::Trailer {
             offered = reply.look_ahead(&mut peer, &trailer, handshake);
         }
@@ -190,7 +192,7 @@ impl Reply {
             self.wanted > 0 && peer.is_pool_for_announcing() || self.reported.is_some();
         match peer.draw(
             handshake.id,
-            Need::Handshake(handshake.standing),
+            Need::of(&handshake.terms, handshake.standing),
             wants_fresh,
         )? {
             Some(key) => self.write(peer, handshake, key, None),

@@ -29,7 +29,7 @@ pub(crate) fn start<K: Key>(
             return name_key(site, handshake, None, date);
         }
         // Our own hello is no stranger's.
-        let need = Need::Handshake(Standing::Proved);
+        let need = Need::of(&handshake.terms, Standing::Proved);
         let wants_fresh = peer.link.issued.is_in_doubt && has_trailer;
         return match peer.draw(handshake.id, need, wants_fresh).transpose() {
             Some(key) => name_key(site, handshake, Some(key.map(Supplied::Key)), date),
@@ -38,12 +38,12 @@ pub(crate) fn start<K: Key>(
     }
 
     let (mut reserved, terms) = (Reserved::nothing(handshake.id), &handshake.terms);
-    if has_trailer && site.cx.config.looks_ahead() {
+    if has_trailer && !terms.is_fresh && site.cx.config.looks_ahead() {
         reserved.offers = site.offer(handshake.id, terms);
     }
     // Fail now if we could not collect the key, or the server would spend one for nothing.
     if let (true, Err(down)) = (reserved.offers.is_empty(), site.check_any_up(terms)) {
-        match has_trailer {
+        match has_trailer && !terms.is_fresh {
             true => site.expansion.client.excuse(down, terms, site.cx.now)?,
             false => return Err(down),
         }
@@ -58,7 +58,9 @@ pub(crate) fn start<K: Key>(
         offers: reserved.offers.encode(&handshake.digest),
         ..Trailer::default()
     };
-    (site.expansion.client).agree(&mut site.cx, &mut trailer, &handshake.digest, terms);
+    if !terms.is_fresh {
+        (site.expansion.client).agree(&mut site.cx, &mut trailer, &handshake.digest, terms);
+    }
     reserved.spare = streams::offer(site, handshake, &mut trailer)?;
     site.cx.reports.add_to(&mut trailer);
     let suffix = encode(&site.cx, handshake, trailer, date)?;

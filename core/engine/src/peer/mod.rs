@@ -36,10 +36,20 @@ pub(crate) struct Peer<'a, K> {
 pub(crate) enum Need {
     /// For one handshake, which counts as demand.
     Handshake(Standing),
-    /// For a proved session of expansion, which plans its own keys.
+    /// For a proved session of expansion, which plans its own keys, or for a service with fresh keys.
     Session,
     /// For such a session, which could go on with the key that it has.
     EarlyRenewal,
+}
+
+impl Need {
+    /// No pool is filled for a service that insists on fresh keys. A stranger keeps its limits.
+    pub(crate) fn of(terms: &crate::Terms, standing: Standing) -> Self {
+        match terms.is_fresh && standing.is_known() {
+            true => Self::Session,
+            false => Self::Handshake(standing),
+        }
+    }
 }
 
 impl<K: Key> Peer<'_, K> {

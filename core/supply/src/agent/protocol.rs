@@ -73,7 +73,8 @@ impl<'a> Request<'a> {
         if *terms == Terms::default() {
             return plain;
         }
-        let mut head = vec![terms.retransmits.into(), terms.only_peers.len() as u8];
+        let flags = u8::from(terms.retransmits) | u8::from(terms.is_fresh) << 1;
+        let mut head = vec![flags, terms.only_peers.len() as u8];
         for peer in &*terms.only_peers {
             head.push(peer.len() as u8);
             head.extend_from_slice(peer.as_bytes());
@@ -91,7 +92,7 @@ impl<'a> Request<'a> {
     }
 
     fn body_on_terms(mut body: &'a [u8]) -> Option<(Self, Terms)> {
-        let (&[retransmits @ (0 | 1), count], rest) = body.split_first_chunk()? else {
+        let (&[flags @ 0..=3, count], rest) = body.split_first_chunk()? else {
             return None;
         };
         body = rest;
@@ -102,7 +103,8 @@ impl<'a> Request<'a> {
         };
         let terms = Terms {
             only_peers: (0..count).map(peer).collect::<Option<_>>()?,
-            retransmits: retransmits == 1,
+            retransmits: flags & 1 != 0,
+            is_fresh: flags & 2 != 0,
         };
         let (kind, body) = body.split_first().filter(|_| terms != Terms::default())?;
         Some((Self::body(*kind, body)?, terms))
