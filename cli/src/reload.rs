@@ -25,6 +25,8 @@ pub(crate) struct Args {
 pub(crate) enum Outcome {
     /// What to tell the operator.
     Reloaded(String),
+    /// Likewise, if all was taken but the credentials of some KME.
+    InPart(String),
     /// The settings have no `[agent]`.
     NoAgent,
     NotRunning(Error),
@@ -36,6 +38,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             println!("{text}");
             return Ok(());
         }
+        Ok(Outcome::InPart(text)) => bail!("{text}"),
         Ok(Outcome::NoAgent) => anyhow!(
             "the settings have no [agent] section; restart the programs that use them instead"
         ),
@@ -65,7 +68,8 @@ pub(crate) fn agent(config: Option<&Path>) -> Result<Outcome> {
     match (agent::reload(address, settings.timeout), mistake) {
         (Err(error @ ReloadError::Refused(_)), _) => Err(error.into()),
         (_, Some(mistake)) => Err(mistake.into()),
-        (Ok(text), None) => Ok(Outcome::Reloaded(text)),
+        (Ok((text, true)), None) => Ok(Outcome::Reloaded(text)),
+        (Ok((text, false)), None) => Ok(Outcome::InPart(text)),
         (Err(ReloadError::NotRunning(error)), None) => Ok(Outcome::NotRunning(error)),
         (Err(error), None) => Err(error.into()),
     }

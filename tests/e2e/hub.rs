@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use qkdkem_simulator::{NetworkFile, Systems};
+use qkdkem_simulator::{NetworkFile, Site, Systems};
 use qkdkem_supply::Reason;
 use qkdkem_tests::*;
 use serde_json::Value;
@@ -211,6 +211,91 @@ fn a_reload_drops_only_the_keys_of_a_peer_whose_name_at_the_kme_has_changed() {
     assert_eq!(agent.metric("keys_lost_total", "bob"), 0);
     fetch("carol").failed();
     server.wait_for(Reason::KmeUnknownSae.text());
+}
+
+/// Puts another network's identity in the place of a site's, and returns what puts its own back.
+fn spoil(hub: &Hub, system: &str, sae_id: &str) -> impl FnOnce() + use<> {
+    let files = |site: &Site| [site.cert(), site.key()];
+    let own = files(hub.systems.system(system).site(sae_id));
+    let own = own.map(|path| (fs::read(&path).unwrap(), path));
+    for (foreign, (_, path)) in files(hub.lab.site("hub")).iter().zip(&own) {
+        fs::copy(foreign, path).unwrap();
+    }
+    move || {
+        for (bytes, path) in own {
+            fs::write(path, bytes).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_peer_is_removed_although_a_kmes_credentials_are_refused_or_missing() {
+    for (is_missing, cause) in [(false, "refused our credentials"), (true, "sae.key")] {
+        let hub = Hub::start();
+        let host = hub.host("hub").with_agent("");
+        let (agent, server) = (Agent::start(&host), OpenSsl::system().server(&host, &[]));
+        let fetch = |name| run(&mut hub.host(name).curl(server.port));
+        fetch("bob").succeeded();
+
+        let mend = spoil(&hub, "south", "2");
+        if is_missing {
+            fs::remove_file(hub.systems.system("south").site("2").key()).unwrap();
+        }
+        let removal = tool("peer", &host, &["remove", "bob"]);
+        fetch("bob").failed();
+        removal
+            .succeeded()
+            .says("the old settings stay")
+            .says(cause);
+        fetch("carol").succeeded();
+        assert_eq!(hub.keys(), [1, 1, 0]);
+        tool("reload", &host, &[]).failed().says(cause);
+        assert_eq!(agent.metric("last_reload_successful", ""), 0);
+
+        mend();
+        until("the files are in use again", || {
+            agent.metric("last_reload_successful", "") == 1
+        });
+    }
+}
+
+#[test]
+fn one_kmes_renewal_is_taken_up_while_anothers_is_refused() {
+    let hub = Hub::start();
+    let (host, renew_north) = (hub.host("hub").with_agent(""), spoil(&hub, "north", "1"));
+    let (agent, server) = (Agent::start(&host), OpenSsl::system().server(&host, &[]));
+    let fetch = |name| run(&mut hub.host(name).curl(server.port));
+    fetch("bob").failed();
+
+    let _ = spoil(&hub, "south", "2");
+    agent.wait_for("the renewed credentials are refused");
+    renew_north();
+    until("north serves", || fetch("bob").status.success());
+    fetch("carol").succeeded();
+    assert_eq!(agent.metric("last_reload_successful", ""), 0);
+}
+
+#[test]
+fn a_new_kme_without_its_key_holds_back_no_removal_and_serves_once_it_has_it() {
+    let hub = Hub::start();
+    let host = hub.host("hub").with_agent("");
+    let whole = fs::read_to_string(host.settings()).unwrap();
+    tool("peer", &host, &["remove", "dave"]).succeeded();
+    let (agent, server) = (Agent::start(&host), OpenSsl::system().server(&host, &[]));
+    let fetch = |name| run(&mut hub.host(name).curl(server.port));
+
+    let key = hub.systems.system("west").site("1").key();
+    fs::rename(&key, key.with_extension("away")).unwrap();
+    fs::write(host.settings(), whole).unwrap();
+    let removal = tool("peer", &host, &["remove", "bob"]);
+    fetch("bob").failed();
+    removal.succeeded().says("get no keys").says("sae.key");
+    fetch("dave").failed();
+    fetch("carol").succeeded();
+
+    fs::rename(key.with_extension("away"), &key).unwrap();
+    agent.wait_for("took up the renewed credentials");
+    until("west serves", || fetch("dave").status.success());
 }
 
 #[test]

@@ -60,7 +60,7 @@ pub(crate) fn apply(settings: &Settings) -> anyhow::Result<()> {
     let refused =
         "the change is saved, but the agent runs as before until `qkdkem reload` succeeds";
     match reload::agent(settings.path.as_deref()).context(refused)? {
-        Outcome::Reloaded(text) => eprintln!("{text}"),
+        Outcome::Reloaded(text) | Outcome::InPart(text) => eprintln!("{text}"),
         Outcome::NotRunning(_) => {
             eprintln!("The agent is not running, and will read this when it starts.")
         }

@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 
 use crate::admission::{Rules, SigningKey};
 use crate::audit::Audit;
-use crate::backend::{Backend, Etsi004, Etsi014, Roles};
+use crate::backend::{Backend, Etsi004, Etsi014, Roles, Unusable};
 use crate::error::os_error;
 use crate::log::Log;
 use crate::process::memory::Mapping;
@@ -26,16 +26,19 @@ const REPLAY_WINDOW: usize = 32_768;
 
 pub(crate) type Backends = BTreeMap<engine::Name, Arc<dyn Backend>>;
 
+type Loaded = Result<Arc<Access>, Error>;
+
 pub(crate) struct Config {
     pub(crate) settings: Settings,
     pub(crate) log: Arc<Log>,
     pub(crate) audit: Option<Arc<Audit>>,
     pub(crate) warnings: Vec<String>,
     admission_key: Option<SigningKey>,
-    /// The KMEs that have a peer, by label. Only the reference's variables may leave one unusable.
-    pub(crate) kmes: BTreeMap<String, Result<Arc<Access>, Error>>,
+    /// The KMEs that have a peer, by label. Only a reload or the reference's variables may leave one
+    /// unusable.
+    pub(crate) kmes: BTreeMap<String, Loaded>,
     /// Under the reference's variables, the one KME is the master's and this is the slave's.
-    slave: Option<Result<Arc<Access>, Error>>,
+    slave: Option<Loaded>,
 }
 
 /// A KME, and what it takes to talk to it.
@@ -47,6 +50,20 @@ pub(crate) struct Access {
 
 impl Config {
     pub(crate) fn load(settings: Settings, log: Arc<Log>) -> Result<Arc<Self>, Error> {
+        Self::load_with(settings, log, |kme| Access::load(kme).map(Ok)).map(Arc::new)
+    }
+
+    /// Like [`load`](Self::load), but keeps the error of a KME whose credentials cannot be used.
+    pub(crate) fn load_what_can_be(settings: Settings, log: Arc<Log>) -> Result<Self, Error> {
+        let usable = |access: Arc<Access>| access.backend().map(|_| access);
+        Self::load_with(settings, log, |kme| Ok(Access::load(kme).and_then(usable)))
+    }
+
+    fn load_with(
+        settings: Settings,
+        log: Arc<Log>,
+        load: impl Fn(&KmeSettings) -> Result<Loaded, Error>,
+    ) -> Result<Self, Error> {
         let access = |origin| Access::load(settings.kme_for(origin)?);
         let slave = settings.names_roles().then(|| access(Origin::Collected));
         if settings.kmes.is_empty() {
@@ -57,13 +74,13 @@ impl Config {
             let access = match slave {
                 Some(_) => access(Origin::Drawn),
                 None if settings.peers_at(kme).next().is_none() => continue,
-                None => Ok(Access::load(kme)?),
+                None => load(kme)?,
             };
             kmes.insert(kme.label.clone(), access);
         }
         let audit = settings.log.audit.as_deref();
         let admission_key = settings.admission_key.as_deref();
-        Ok(Arc::new(Self {
+        Ok(Self {
             audit: audit
                 .map(|path| Audit::open(path, &settings, &log))
                 .transpose()?,
@@ -73,7 +90,7 @@ impl Config {
             log,
             kmes,
             slave,
-        }))
+        })
     }
 
     /// Makes the memory that the processes which use this configuration have in common.
@@ -114,7 +131,7 @@ impl Config {
         let (mut kmes, mut backends) = (BTreeMap::new(), Backends::new());
         for kme in self.kmes_in_use() {
             let (name, backend) = (engine::Name::from(&*kme.label), self.backend(kme)?);
-            kmes.insert(name.clone(), self.kme_config(kme, &*backend));
+            kmes.insert(name.clone(), self.kme_config(kme));
             backends.insert(name, backend);
         }
         let peers = settings.peers.iter().enumerate().map(|(position, peer)| {
@@ -164,17 +181,17 @@ impl Config {
         kmes.filter(|kme| self.kmes.contains_key(&kme.label))
     }
 
-    fn backend(&self, kme: &KmeSettings) -> Result<Arc<dyn Backend>, Error> {
-        let backend =
-            |it: &Result<Arc<Access>, Error>| it.as_ref().map_err(Error::clone)?.backend();
-        let own = backend(&self.kmes[&kme.label]);
-        Ok(match &self.slave {
-            Some(slave) => Arc::new(Roles::new(own, backend(slave), &kme.sae_id)),
-            None => own.map_err(|error| error.at_kme(&kme.label))?.into(),
+    pub(crate) fn backend(&self, kme: &KmeSettings) -> Result<Arc<dyn Backend>, Error> {
+        let backend = |it: &Loaded| it.as_ref().map_err(Error::clone)?.backend();
+        let own = &self.kmes[&kme.label];
+        Ok(match (&self.slave, own) {
+            (Some(slave), _) => Arc::new(Roles::new(backend(own), backend(slave), &kme.sae_id)),
+            (None, Ok(own)) => own.backend().map_err(|it| it.at_kme(&kme.label))?.into(),
+            (None, Err(error)) => Arc::new(Unusable(error.clone())),
         })
     }
 
-    fn kme_config(&self, kme: &KmeSettings, backend: &dyn Backend) -> engine::KmeConfig {
+    fn kme_config(&self, kme: &KmeSettings) -> engine::KmeConfig {
         let addresses = kme.api.addresses().into_iter();
         engine::KmeConfig {
             identities: addresses
@@ -182,7 +199,7 @@ impl Config {
                 .collect(),
             api: match kme.kept_stream_ttl() {
                 Some(ttl) => engine::KeyApi::KeptStreams(ttl),
-                None if backend.opens_streams() => engine::KeyApi::StreamEach,
+                None if matches!(kme.api, Api::V004(..)) => engine::KeyApi::StreamEach,
                 None => engine::KeyApi::ById,
             },
             timeout: kme.timeout,

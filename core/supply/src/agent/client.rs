@@ -44,8 +44,9 @@ pub enum ReloadError {
     NotAsked(Error),
 }
 
-/// Has an agent reload, and returns what it says of that. `timeout` is the longest of its KMEs'.
-pub fn reload(agent: &AgentSettings, timeout: Duration) -> Result<String, ReloadError> {
+/// Has an agent reload. Returns what it says of that, and whether it has refused no credentials.
+/// `timeout` is the longest of its KMEs'.
+pub fn reload(agent: &AgentSettings, timeout: Duration) -> Result<(String, bool), ReloadError> {
     // It may have to wait for a trial of renewed credentials, before its own.
     let address = Address::new(agent, 2 * timeout + RELOAD_TIME, Arc::new(PlainHost));
     let client = Client::new(address, Terms::default());
@@ -59,7 +60,7 @@ pub fn reload(agent: &AgentSettings, timeout: Duration) -> Result<String, Reload
         }
     })?;
     let reply = call.receive(|reply, _| match reply {
-        Reply::Reloaded(text) => Some(text.to_owned()),
+        Reply::Reloaded(text, is_whole) => Some((text.to_owned(), is_whole)),
         _ => None,
     });
     reply.map_err(|error| match error.reason() {

@@ -48,7 +48,7 @@ pub(super) struct Trial {
 
 pub(super) enum Verdict {
     Accepted,
-    /// The KME refuses our credentials, or they make us refuse the KME.
+    /// The credentials cannot be used, the KME refuses them, or they make us refuse the KME.
     Refused(Error),
     /// The KME did not answer.
     Unknown(Error),
@@ -80,10 +80,11 @@ impl Trial {
 
 impl Verdict {
     fn of(failure: Failure) -> Self {
+        use Reason::{Credentials, KmeRefused, KmeUntrusted};
         let is_answer = failure.delivery == Delivery::Answered;
         let error = Error::from(failure);
         match error.reason() {
-            Reason::KmeRefused | Reason::KmeUntrusted | Reason::Credentials => Self::Refused(error),
+            KmeRefused | KmeUntrusted | Credentials | Reason::Settings => Self::Refused(error),
             // It has let us in, though it may lack the status route or not know that peer.
             _ if is_answer => Self::Accepted,
             _ => Self::Unknown(error),

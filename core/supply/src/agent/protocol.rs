@@ -40,8 +40,8 @@ pub enum Reply<'a> {
     Key(&'a [u8; QKD_KEY_LEN], &'a [u8]),
     /// JSON.
     Status(&'a [u8]),
-    /// What the operator should know of a reload that was taken.
-    Reloaded(&'a str),
+    /// What the operator should know of a reload that was taken, and whether no credentials were refused.
+    Reloaded(&'a str, bool),
     /// A reason and its detail.
     Failed(Reason, &'a str),
 }
@@ -147,7 +147,7 @@ impl<'a> Reply<'a> {
             Self::Started(suffix, holds) => frame(129, &[&[holds.into()], suffix]),
             Self::Key(key, suffix) => frame(130, &[key, suffix]),
             Self::Status(json) => frame(132, &[json]),
-            Self::Reloaded(text) => frame(134, &[text.as_bytes()]),
+            Self::Reloaded(text, is_whole) => frame(134, &[&[is_whole.into()], text.as_bytes()]),
             Self::Failed(reason, detail) => frame(255, &[&[reason as u8], detail.as_bytes()]),
         }
     }
@@ -160,7 +160,10 @@ impl<'a> Reply<'a> {
                 .split_first_chunk()
                 .map(|(key, suffix)| Self::Key(key, suffix)),
             (132, json) => Some(Self::Status(json)),
-            (134, text) => str::from_utf8(text).ok().map(Self::Reloaded),
+            (134, [is_whole @ (0 | 1), text @ ..]) => {
+                let text = str::from_utf8(text).ok();
+                text.map(|text| Self::Reloaded(text, *is_whole == 1))
+            }
             (255, [code, detail @ ..]) => {
                 // A newer agent may have reasons that we lack. Its text still says what they are.
                 let reason = Reason::from_code(*code).unwrap_or(Reason::Internal);

@@ -20,7 +20,7 @@ use zeroize::Zeroizing;
 use super::credentials;
 use super::idle::{Idle, room_for_connections};
 use super::protocol::{self, Reply, Request, Terms};
-use super::reload::Reloader;
+use super::reload::{Reloader, Remarks};
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::driver::{Driver, Reservation};
@@ -115,7 +115,7 @@ impl Agent {
     fn try_reload(
         &self,
         settings: impl FnOnce() -> Result<Settings, Error>,
-    ) -> Result<Vec<String>, Error> {
+    ) -> Result<Remarks, Error> {
         let load = || settings().and_then(|it| admitted(&it).map(|agent| (it, agent)));
         self.reloader.reload(load, |(new, users)| {
             *lock(&self.users) = users;
@@ -136,9 +136,10 @@ impl Agent {
         let path = self.driver.config().settings.path.clone();
         let path = path.unwrap_or_default();
         Ok(match self.try_reload(|| Settings::load(&path)) {
-            Ok(mut lines) => {
-                lines.insert(0, format!("The agent has reloaded {}.", path.display()));
-                Reply::Reloaded(&lines.join("\nBut ")).encode()
+            Ok(Remarks { refusals, notes }) => {
+                let is_whole = refusals.is_empty();
+                let head = vec![format!("The agent has reloaded {}.", path.display())];
+                Reply::Reloaded(&[head, refusals, notes].concat().join("\nBut "), is_whole).encode()
             }
             // The log has it already.
             Err(error) => Reply::Failed(error.reason(), error.detail()).encode(),

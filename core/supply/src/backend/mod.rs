@@ -43,6 +43,19 @@ pub trait Backend: Send + Sync {
     }
 }
 
+/// Stands for a KME whose credentials cannot be loaded. Each call fails with the cause.
+pub(crate) struct Unusable(pub(crate) Error);
+
+impl Backend for Unusable {
+    fn call<'a>(&'a self, _: &'a str, _: &'a Request, _: Instant) -> Calling<'a> {
+        Box::pin(async { Err(local(Delivery::NotSent, self.0.clone())) })
+    }
+
+    fn certificate_expiry(&self) -> Option<SystemTime> {
+        None
+    }
+}
+
 /// Says how far a failed call got, and what that means.
 fn classify(peer: &str, request: &Request, error: etsi_client::Error) -> Failure {
     let cause = match (error.kind(), error.status()) {
