@@ -16,6 +16,7 @@ pub mod hardware;
 mod hello;
 mod kem;
 mod lab;
+mod memory;
 mod namespace;
 mod nginx;
 mod openssl;
@@ -38,12 +39,13 @@ pub use crate::hello::{
 };
 pub use crate::kem::{Kem, Pending};
 pub use crate::lab::{Host, Lab};
+pub use crate::memory::{assert_gone, search};
 pub use crate::namespace::Namespace;
 pub use crate::nginx::Nginx;
 pub use crate::openssl::{OpenSsl, Server};
 pub use crate::paced::{Paced, Tally};
 pub use crate::pair::Pair;
-pub use crate::process::{Output, Process, free_port, run, until};
+pub use crate::process::{Output, Process, free_port, run, side_by_side, until};
 pub use crate::service::{ORIGIN_PAGE, Service, listen, origin, recipe};
 pub use crate::version::Version;
 

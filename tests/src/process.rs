@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::fmt::Debug;
 use std::io::{Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
@@ -33,6 +34,16 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
         thread::sleep(pause);
         pause = (pause + pause / 4).min(Duration::from_millis(50));
     }
+}
+
+/// Runs cases that mostly wait, each on a thread that is named after it.
+pub fn side_by_side<T: Debug + Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    thread::scope(|scope| {
+        for case in cases {
+            let named = thread::Builder::new().name(format!("{case:?}"));
+            named.spawn_scoped(scope, || test(case)).unwrap();
+        }
+    });
 }
 
 /// A loopback port that was free a moment ago, for programs that cannot pick their own.

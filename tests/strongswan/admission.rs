@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use qkdkem_tests::*;
 
-use crate::gateway::{Plan, pair, side_by_side};
+use crate::gateway::{Plan, pair};
 use crate::release::{V5, V6, can_run, releases};
 
 /// Alice with an admission key, and bob, who demands it.

@@ -1,9 +1,8 @@
 //! A daemon in namespaces of its own, configured as `qkdkem init` says.
 
-use std::fmt::Debug;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{fs, thread};
 
 use qkdkem_tests::*;
 
@@ -168,19 +167,6 @@ pub(crate) fn pair(a: Plan, b: Plan) -> (Gateway, Gateway) {
     (a, b)
 }
 
-/// Runs cases that mostly wait, each on a thread that is named after it.
-pub(crate) fn side_by_side<T: Debug + Send>(
-    cases: impl IntoIterator<Item = T>,
-    test: impl Fn(T) + Sync,
-) {
-    thread::scope(|scope| {
-        for case in cases {
-            let named = thread::Builder::new().name(format!("{case:?}"));
-            named.spawn_scoped(scope, || test(case)).unwrap();
-        }
-    });
-}
-
 impl Gateway {
     fn name(&self) -> &str {
         self.plan.host.site.sae_id()
@@ -194,16 +180,10 @@ impl Gateway {
 
     /// No route over it leads to the networks behind, so a ping can only take the tunnel.
     pub(crate) fn wire(&self, peer: &Self) {
-        let (near, far, id) = (self.name(), peer.name(), peer.namespace.id());
-        self.namespace.run(&format!(
-            "ip link add {far} type veth peer name {near} netns {id}"
-        ));
+        Namespace::wire([self, peer].map(|it| (&it.namespace, it.name(), number(it.name()))));
         for (end, other) in [(self, peer), (peer, self)] {
-            let (here, there, wire) = (number(end.name()), number(other.name()), other.name());
-            end.namespace.run(&format!(
-                "ip address add 192.0.2.{here} peer 192.0.2.{there} dev {wire}; ip link set {wire} up"
-            ));
-            end.daemon.wait_for(&format!("interface {wire} activated"));
+            end.daemon
+                .wait_for(&format!("interface {} activated", other.name()));
         }
     }
 

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use qkdkem_tests::*;
 
-use crate::gateway::{Plan, side_by_side};
+use crate::gateway::Plan;
 use crate::release::releases;
 
 const FAR_HOST: [&str; 2] = ["10.2.1.2", "fd00:2::2"];

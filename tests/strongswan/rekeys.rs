@@ -2,7 +2,7 @@
 
 use qkdkem_tests::*;
 
-use crate::gateway::{Gateway, Plan, Sa, pair, side_by_side};
+use crate::gateway::{Gateway, Plan, Sa, pair};
 use crate::release::{Release, V5, V6, can_run};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
