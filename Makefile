@@ -10,10 +10,9 @@ export PATH := $(PATH):$(QKDKEM_CACHE)/venv/bin:$(QKDKEM_CACHE)/tools/bin:/usr/s
 
 .PHONY: build demo test test-compat test-api test-hardware lint bench bench-quick
 
-# Built together with qkdkem-rustls, the module would carry tokio's multi-threaded scheduler unused.
 build:
 	scripts/setup.sh build $(FEATURES)
-	$(CARGO) build --locked --release --workspace --exclude qkdkem-rustls --features "$(FEATURES)"
+	$(CARGO) build --locked --release --workspace --features "$(FEATURES)"
 
 demo: build
 	$(TARGET_DIR)/release/qkdkem demo
@@ -129,3 +128,10 @@ test-strongswan:
 	scripts/setup.sh build research test-strongswan
 	$(CARGO) build $(EVERYTHING)
 	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-5} $(CARGO) test $(EVERYTHING) --test strongswan
+
+# These tests wait nearly all of the time, so all run at once.
+.PHONY: test-wireguard
+test-wireguard:
+	scripts/setup.sh build research test-wireguard
+	$(CARGO) build $(EVERYTHING)
+	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-20} $(CARGO) test $(EVERYTHING) --test wireguard

@@ -58,8 +58,9 @@ install_files() {
     put_all "$PREFIX/include" "$source/packaging/static/qkdkem.h"
     sed "s|@VERSION@|$version|; s|@PREFIX_FROM_PC@|$prefix_from_pc|" \
         "$source/packaging/static/qkdkem.pc.in" | put 644 "$LIBDIR/pkgconfig/qkdkem.pc"
-    sed "s|@BINDIR@|$bindir|" "$source/packaging/systemd/qkdkem-agent.service" |
-        put 644 "$PREFIX/lib/systemd/system/qkdkem-agent.service"
+    for unit in "$source"/packaging/systemd/*.service; do
+        sed "s|@BINDIR@|$bindir|" "$unit" | put 644 "$PREFIX/lib/systemd/system/${unit##*/}"
+    done
     put 644 "$PREFIX/lib/sysusers.d/qkdkem.conf" <"$source/packaging/systemd/sysusers.conf"
     put_all "$share/man/man1" "$work"/man/*.1.gz
     put_all "$share/man/man5" "$work"/man/*.5.gz

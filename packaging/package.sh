@@ -45,8 +45,8 @@ cp -r "$here/debian" "$work/deb"
     project=$(sed -n 's/^Maintainer: //p' debian/control)
     email=${project#*<}
     export MAINTAINER="${DEBFULLNAME:-${project% <*}} <${DEBEMAIL:-${email%>}}>"
-    # The unit's directory differs between Debian's releases, so debhelper chooses it.
-    mv staged/usr/lib/systemd/system/qkdkem-agent.service debian/qkdkem.qkdkem-agent.service
+    # The units' directory differs between Debian's releases, so debhelper chooses it.
+    for unit in staged/usr/lib/systemd/system/*.service; do mv "$unit" "debian/qkdkem.${unit##*/}"; done
     rm -r staged/usr/lib/systemd staged/usr/share/doc/qkdkem/LICENSE-*
     DH_QUIET=1 debian/rules binary >/dev/null
 )

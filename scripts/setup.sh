@@ -16,6 +16,7 @@
 #   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
 #   strongswan  the headers of the installed strongSwan, from Debian's source package
 #   test-strongswan  Debian 12's strongSwan 5.9, and 6.0 built from Debian 13's source package
+#   test-wireguard  wireguard-go and wireguard-tools
 #
 # Debian packages go into the system. All else goes into $QKDKEM_CACHE.
 set -euo pipefail
@@ -220,6 +221,9 @@ setup() {
     setup strongswan &
     "$(dirname "$0")/strongswan.sh" daemon "$cache/strongswan"
     wait $!
+    ;;
+  test-wireguard)
+    debian wireguard-go wireguard-tools iproute2 iputils-ping nftables
     ;;
   versions)
     conda openssl-3.5 'openssl=3.5' nginx curl

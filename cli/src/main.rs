@@ -58,6 +58,7 @@ enum Command {
     Groups(groups::Args),
     /// Rotate the key that signs this site's hellos, or make one
     AdmissionKey(admission_key::Args),
+    Wireguard(qkdkem_wireguard::Args),
     Completions(manuals::Completions),
     #[command(hide = true)]
     ManPages(manuals::ManPages),
@@ -80,6 +81,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => qkdkem_bench::run(args),
         Command::Groups(args) => groups::run(args).map(succeeded),
         Command::AdmissionKey(args) => admission_key::run(args).map(succeeded),
+        Command::Wireguard(args) => qkdkem_wireguard::run(args).map(succeeded),
         Command::Completions(args) => manuals::completions(args, Cli::command()),
         Command::ManPages(args) => manuals::man_pages(args, Cli::command()),
     };

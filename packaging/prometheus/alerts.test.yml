@@ -202,3 +202,24 @@ tests:
     alert_rule_test:
       - {alertname: QkdkemPeerSilent, eval_time: 90m}
       - {alertname: QkdkemKmeStockLow, eval_time: 90m}
+  # With the defaults and a key from 0 s. One tunnel goes on, one stops, and one is restarted.
+  - interval: 15s
+    input_series:
+      - {series: 'qkdkem_peer_info{instance="hub",peer="bob"}', values: 1+0x60}
+      - {series: 'qkdkem_tunnel_key_due_timestamp_seconds{instance="hub",peer="bob",tunnel="sound"}', values: 120x7 240x7 360x7 480x7 600x7 720x7}
+      - {series: 'qkdkem_tunnel_key_expiry_timestamp_seconds{instance="hub",peer="bob",tunnel="sound"}', values: 600x7 720x7 840x7 960x7 1080x7 1200x7}
+      - {series: 'qkdkem_tunnel_key_due_timestamp_seconds{instance="hub",peer="bob",tunnel="stopped"}', values: 120x39 0x20}
+      - {series: 'qkdkem_tunnel_key_expiry_timestamp_seconds{instance="hub",peer="bob",tunnel="stopped"}', values: 600x39 0x20}
+      - {series: 'qkdkem_tunnel_key_due_timestamp_seconds{instance="hub",peer="bob",tunnel="restarted"}', values: 900x15 0 900x40}
+      - {series: 'qkdkem_tunnel_key_expiry_timestamp_seconds{instance="hub",peer="bob",tunnel="restarted"}', values: 999x15 0 999x40}
+      - {series: 'qkdkem_tunnel_key_due_timestamp_seconds{instance="hub",peer="removed",tunnel="wg0"}', values: 0x60}
+      - {series: 'qkdkem_tunnel_key_expiry_timestamp_seconds{instance="hub",peer="removed",tunnel="wg0"}', values: 0x60}
+    alert_rule_test:
+      - {alertname: QkdkemTunnelKeyOverdue, eval_time: 240s}
+      - alertname: QkdkemTunnelKeyOverdue
+        eval_time: 285s
+        exp_alerts: &tunnel
+          - exp_labels: {instance: hub, severity: critical, peer: bob, tunnel: stopped}
+            exp_annotations:
+              summary: A tunnel's key is not being renewed, and its traffic ends at --max-age. See the log of qkdkem wireguard.
+      - {alertname: QkdkemTunnelKeyOverdue, eval_time: 660s, exp_alerts: *tunnel}

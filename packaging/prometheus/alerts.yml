@@ -122,7 +122,7 @@ groups:
           summary: Lines of the log or the audit log were dropped. Check the disk that they are on.
 
   # With max_age = "2m" and a scrape every 15 s, this fires about a minute before handshakes fail.
-  - name: qkdkem-expansion
+  - name: qkdkem-renewals
     interval: 15s
     rules:
       - alert: QkdkemExpandedKeyOverdue
@@ -130,3 +130,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: An expanded key is not being renewed, and handshakes will fail at its max_age. Run qkdkem doctor.
+
+      # With the defaults, this fires over five minutes before traffic ends. A tunnel that was retired
+      # has it until its peer is removed or the agent restarts.
+      - alert: QkdkemTunnelKeyOverdue
+        expr: |
+          time() > 0.75 * qkdkem_tunnel_key_due_timestamp_seconds + 0.25 * qkdkem_tunnel_key_expiry_timestamp_seconds
+            and on (instance, peer) qkdkem_peer_info
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: A tunnel's key is not being renewed, and its traffic ends at --max-age. See the log of qkdkem wireguard.

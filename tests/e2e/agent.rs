@@ -249,6 +249,14 @@ fn metrics_alerts_status_and_the_docs_agree() {
         pair.bob_agent.metric("kme_max_keys", "") > 0
     });
 
+    let tunnel = qkdkem_supply::agent::TunnelReport {
+        peer: "alice".into(),
+        name: "wg0".into(),
+        due: 0,
+        expiry: 0,
+    };
+    let settings = qkdkem_supply::Settings::load(&pair.bob.settings());
+    tunnel.send(&settings.unwrap()).unwrap();
     let page = pair.bob_agent.metrics();
     assert!(page.contains("\nqkdkem_kme_up 1\n") && !page.contains("kme="));
     Process::spawn_with_input(

@@ -57,8 +57,8 @@ fn the_docs_and_init_show_the_very_files() {
         files
             .filter(|it| it.as_ref().unwrap().path().is_file())
             .count(),
-        // strongSwan's has tests of its own.
-        PROGRAMS.len() + 1
+        // strongSwan's and WireGuard's have tests of their own.
+        PROGRAMS.len() + 2
     );
     for (program, name) in PROGRAMS {
         let text = recipe(name);

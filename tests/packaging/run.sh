@@ -118,6 +118,16 @@ promtool check rules "$prefix/share/qkdkem/prometheus/alerts.yml" >/dev/null
 unit=$prefix/lib/systemd/system/qkdkem-agent.service
 [[ -z $(systemd-analyze verify --man=no "$unit" 2>&1 | grep qkdkem || true) ]]
 systemd-analyze security --offline=true --threshold=20 "$unit" | tail -n 1
+unit=$prefix/lib/systemd/system/qkdkem-wireguard@.service
+systemd-analyze security --offline=true --threshold=30 "$unit" | tail -n 1
+[[ $(manual qkdkem-wireguard) == *--max-age*SIGNALS* ]]
+# An instance, with the drop-in that `init` writes for it.
+"$prefix/bin/qkdkem" init --program wireguard --config "$alice" --dir "$work/units" \
+  --public-key "$(openssl rand -base64 32)" &>/dev/null
+instance=qkdkem-wireguard@wg0-bob
+install -D -t "$work/units/$instance.service.d" -m 644 "$work/units/$instance.conf"
+cp "$unit" "$work/units"
+[[ -z $(systemd-analyze verify --man=no "$work/units/$instance.service" 2>&1 | grep qkdkem || true) ]]
 
 step "DESTDIR and make uninstall"
 mkdir -p "$work/stage/usr/local/bin"
@@ -169,6 +179,7 @@ in_root --install "$deb"
 fails grep -q "old qkdkem" "$work/dpkg.log"
 grep -q '^qkdkem:' "$root/etc/passwd"
 [[ -f $root$modules/qkdkem.so && -z $(find "$root" -name '*.cnf' -o -path '*/etc/ssl*' -o -name '*.wants') ]]
+grep -q "^ExecStart=/usr/bin/qkdkem wireguard" "$root/lib/systemd/system/qkdkem-wireguard@.service"
 copyright=$root/usr/share/doc/qkdkem/copyright
 cmp "$copyright" "$unpacked/share/doc/qkdkem/copyright"
 # A crate's notice, and one of the C code inside a crate. Crates that only tests use are left out.

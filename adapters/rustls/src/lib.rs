@@ -88,7 +88,7 @@ impl Qkd {
     }
 
     /// Has each handshake take a key of its own, even where the settings turn expansion on. As a
-    /// client it also collects no key ahead, so each handshake waits for the KME.
+    /// client, and for signed hellos, it fetches no key ahead, so those handshakes wait for the KME.
     ///
     /// Configurations that were made before this call stop working.
     pub fn with_fresh_keys(self) -> Self {

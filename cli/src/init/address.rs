@@ -264,6 +264,12 @@ fn slots(program: Program) -> Slots {
             none,
             NAME,
         ),
+        Wireguard => of(
+            Slot(&[("ListenPort = 51820", "ListenPort = PORT")], 51820),
+            Slot(&[("192.0.2.2:51820", "[HOST]:PORT")], 51820),
+            none,
+            &[],
+        ),
         Strongswan => Slots {
             local: Slot(&[("192.0.2.1", "HOST")], 0),
             remote: Slot(&[("192.0.2.2", "HOST")], 0),

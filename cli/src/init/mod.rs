@@ -8,6 +8,7 @@ mod program;
 mod site;
 mod strongswan;
 mod tunnel;
+mod wireguard;
 
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
@@ -74,6 +75,8 @@ pub(crate) struct Args {
     addresses: address::Args,
     #[command(flatten)]
     tunnel: tunnel::Args,
+    #[command(flatten)]
+    wireguard: wireguard::Args,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -87,9 +90,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         group: args.group,
         release: args.openssl_version.unwrap_or_else(Release::linked),
     };
-    let tunnel = args.tunnel.tunnel(args.program, &args.addresses)?;
+    let tunnel = (args.tunnel).tunnel(args.program, &args.addresses, args.wireguard.interface())?;
     let mut edits = args.addresses.edits(args.program)?;
     edits.extend(tunnel.iter().flat_map(|it| it.edits.clone()));
+    let wireguard =
+        (args.wireguard).end(args.program, &args.addresses, &edits, &dir, args.force)?;
     let is_strongswan = args.program == Program::Strongswan;
     let (settings_path, cnf_path) = (
         path::absolute(args.config.clone().unwrap_or(dir.join("qkdkem.toml")))?,
@@ -115,8 +120,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     );
     let only_peers = only_peers(&args, &settings)?;
     check_admission(&args, &settings)?;
-    let cnf = if is_strongswan {
-        strongswan::text(&choice, &settings_path, &only_peers)?
+    let mut drop_in = None;
+    if let Some(end) = &wireguard {
+        drop_in = end.drop_in(&choice, (&settings_path, &settings), &only_peers)?;
+        outputs.extend(drop_in.iter().map(|it| (&*it.path, it.text.clone().into())));
+    } else if is_strongswan {
+        let text = strongswan::text(&choice, &settings_path, &only_peers)?;
+        outputs.push((&cnf_path, text));
     } else {
         let module = (!args.linked_in)
             .then(|| find_module(args.module.as_deref()))
@@ -126,19 +136,22 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             is_locked: choice.is_locked,
             only_peers: &only_peers,
         };
-        rules.text(Cnf {
+        let text = rules.text(Cnf {
             module: module.as_deref(),
             settings: Some(&settings_path),
-        })?
-    };
-    outputs.push((&cnf_path, cnf));
+        })?;
+        outputs.push((&cnf_path, text));
+    }
     let guard = Vec::from_iter(tunnel.iter().flat_map(|it| it.files(&dir)));
     outputs.extend(guard.iter().map(|(path, text)| (&**path, text.clone())));
     let (config, cnf) = (shell_word(&settings_path)?, shell_word(&cnf_path)?);
     // Standard output holds the program's file alone, so that it can be redirected. It is printed
     // even if a file is in the way, since the shell has emptied the last copy by now.
-    print!("{}", args.program.lines(&choice, &cnf_path, edits)?);
+    if wireguard.is_none() {
+        print!("{}", args.program.lines(&choice, &cnf_path, edits)?);
+    }
     edit::write_all(&dir, &outputs, args.force)?;
+    wireguard.iter().try_for_each(wireguard::End::write)?;
     for (path, _) in &outputs {
         eprintln!("Wrote {}", path.display());
     }
@@ -150,7 +163,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         notes.extend(agent::prepare(&settings));
     }
     notes.extend(edit::notes(&settings));
-    notes.extend(agent::note_on_users(&settings));
+    notes.extend(agent::note_on_users(&settings).filter(|_| wireguard.is_none()));
     if settings.expansion.is_some() && args.group.layout == Layout::Paper {
         eprintln!(
             "Note: [expansion] has no effect in {}; only the triple hybrids expand keys.",
@@ -168,6 +181,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!("Other sites are refused until you add their cards, and they need this one's:");
         eprintln!("  qkdkem peer card --config {config} >this-site.card");
         eprintln!("  qkdkem peer add --config {config} other-site.card");
+    }
+    if let Some(end) = &wireguard {
+        eprintln!("Check the site: qkdkem doctor --config {config}");
+        eprintln!("{}", end.advice(drop_in.as_ref())?);
+        return Ok(ExitCode::SUCCESS);
     }
     if is_strongswan {
         eprintln!("Check the site:  qkdkem doctor --config {config}");

@@ -87,6 +87,8 @@ pub(super) enum Program {
     RsyslogClient,
     /// Either end of an IPsec tunnel; writes the plugin's qkdkem.conf in place of openssl.cnf
     Strongswan,
+    /// Either end of a WireGuard tunnel; writes the interface's file, and prints its public key
+    Wireguard,
 }
 
 /// How a recipe is put to work.
@@ -191,7 +193,7 @@ impl Program {
     /// What a choice rules out, or cannot promise.
     pub(super) fn notes(self, choice: &Choice) -> Vec<String> {
         let mut notes = Vec::new();
-        if choice.is_locked && self != Self::Strongswan {
+        if choice.is_locked && !matches!(self, Self::Strongswan | Self::Wireguard) {
             notes.push(
                 "under this openssl.cnf, all of the program's TLS uses QKD or fails. If it needs \
                  ordinary TLS too, add --allow-other-tls"
@@ -284,6 +286,7 @@ impl Program {
             Self::Rsyslog => (text!("rsyslog.conf"), RSYSLOG),
             Self::RsyslogClient => (text!("rsyslog-client.conf"), RSYSLOG),
             Self::Strongswan => (text!("swanctl.conf"), Reload("swanctl --load-all")),
+            Self::Wireguard => (text!("wireguard.conf"), Unaided),
         }
     }
 }

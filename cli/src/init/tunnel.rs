@@ -21,9 +21,10 @@ const GUARDS: &str = "/etc/qkdkem/guards";
 
 #[derive(clap::Args, Default, PartialEq)]
 #[group(id = "tunnel", conflicts_with = "add")]
-#[command(next_help_heading = "A tunnel (OpenVPN and strongSwan)")]
+#[command(next_help_heading = "A tunnel (OpenVPN, strongSwan and WireGuard)")]
 pub(super) struct Args {
-    /// A network behind this end, like 10.1.0.0/16; repeat it for up to 100
+    /// A network behind this end, like 10.1.0.0/16; repeat it for up to 100. A WireGuard interface
+    /// gets each /32 and /128 as its address
     #[arg(long, value_name = "NET", value_parser = network)]
     local_net: Vec<IpNet>,
     /// A network behind the other end, which the guard lets only the tunnel reach; likewise
@@ -61,11 +62,12 @@ pub(super) struct Tunnel {
 }
 
 impl Args {
-    /// The tunnel, if `program` makes one.
+    /// The tunnel, if `program` makes one. `interface` is for WireGuard.
     pub(super) fn tunnel(
         &self,
         program: Program,
         addresses: &address::Args,
+        interface: &str,
     ) -> Result<Option<Tunnel>> {
         ensure!(
             self.local_net.len().max(self.remote_net.len()) <= MAX_NETS,
@@ -81,10 +83,11 @@ impl Args {
             Program::Strongswan => self.strongswan(ends()?).map(Some),
             Program::Openvpn => self.openvpn(ends()?, 2).map(Some),
             Program::OpenvpnClient => self.openvpn(ends()?, 1).map(Some),
+            Program::Wireguard => self.wireguard(ends()?, interface).map(Some),
             _ => {
                 ensure!(
                     *self == Self::default(),
-                    "networks are for a tunnel; add --program strongswan, openvpn or \
+                    "networks are for a tunnel; add --program strongswan, wireguard, openvpn or \
                      openvpn-client",
                 );
                 Ok(None)
@@ -95,10 +98,6 @@ impl Args {
     fn strongswan(&self, [local, remote]: Ends) -> Result<Tunnel> {
         let local = local.unwrap_or([192, 0, 2, 1].into());
         let remote = remote.unwrap_or([192, 0, 2, 2].into());
-        let or_example = |nets: &[IpNet], site| match nets {
-            [] => vec![IpNet::new_assert([10, site, 0, 0].into(), 16)],
-            _ => nets.to_vec(),
-        };
         let (ours, theirs) = (
             or_example(&self.local_net, 1),
             or_example(&self.remote_net, 2),
@@ -145,6 +144,34 @@ impl Args {
         })
     }
 
+    fn wireguard(&self, ends: Ends, interface: &str) -> Result<Tunnel> {
+        if let [Some(local), Some(remote)] = ends {
+            check_addresses(local, remote)?;
+        }
+        let guarded = or_example(&self.remote_net, 2);
+        // Keys are agreed outside the tunnel, so that no mismatch can block its own repair.
+        let outside = ends.into_iter().flatten().map(IpNet::from);
+        check_outside(outside.chain(self.local_net.iter().copied()), &guarded)?;
+
+        let hosts = self
+            .local_net
+            .iter()
+            .filter(|it| it.prefix_len() == it.max_prefix_len());
+        let addresses = String::from_iter(hosts.map(|it| format!("Address = {it}\n")));
+        let mut edits = vec![
+            ("PrivateKey", addresses + "PrivateKey"),
+            ("10.2.0.0/16", list(&guarded)),
+        ];
+        if ends[1].is_none() {
+            edits.push(("Endpoint = 192.0.2.2:51820\n", String::new()));
+        }
+        Ok(Tunnel {
+            edits,
+            guarded,
+            allowed: vec![format!(r#"oifname "{interface}" accept"#)],
+        })
+    }
+
     /// The other end has the address 10.8.0.`peer` inside the tunnel.
     fn openvpn(&self, ends: Ends, peer: u8) -> Result<Tunnel> {
         if let [Some(local), Some(remote)] = ends {
@@ -172,6 +199,13 @@ impl Args {
             guarded,
             allowed: vec![r#"oifname "tun-qkd*" accept"#.into()],
         })
+    }
+}
+
+fn or_example(nets: &[IpNet], site: u8) -> Vec<IpNet> {
+    match nets {
+        [] => vec![IpNet::new_assert([10, site, 0, 0].into(), 16)],
+        _ => nets.to_vec(),
     }
 }
 

@@ -41,6 +41,8 @@ pub(crate) struct Metrics {
     pub(crate) audit_waiting: IntGauge,
     pub(crate) audit_lost: IntCounter,
     pub(crate) peers: IntGaugeVec,
+    pub(crate) tunnel_due: GaugeVec,
+    pub(crate) tunnel_expiry: GaugeVec,
 }
 
 impl Metrics {
@@ -176,6 +178,16 @@ impl Metrics {
                 "Lines of the audit log that were lost.",
             )?,
             peers: level("peer_info", "1 for each peer in the settings.", &["peer"])?,
+            tunnel_due: gauge(
+                "tunnel_key_due_timestamp_seconds",
+                "When a tunnel's key is to be renewed, or 0 if it has none.",
+                &["peer", "tunnel"],
+            )?,
+            tunnel_expiry: gauge(
+                "tunnel_key_expiry_timestamp_seconds",
+                "When a tunnel's traffic ends for want of a new key, or 0 if it has none.",
+                &["peer", "tunnel"],
+            )?,
             registry,
         })
     }

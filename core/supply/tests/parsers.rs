@@ -122,7 +122,7 @@ proptest! {
     fn requests_are_read_back(group in group(), digest: [u8; 32], suffix: Vec<u8>, reply: Vec<u8>, peers in vec("\\PC{1,60}", 0..3), retransmits: bool, is_fresh: bool) {
         let terms = Terms { only_peers: peers.into_iter().map(Into::into).collect(), retransmits, is_fresh };
         let hello = Hello { group, digest: ShareDigest(digest), suffix: &suffix };
-        for request in [Request::Start(group, hello.digest), Request::Answer(hello), Request::Finish(hello, &reply), Request::Status] {
+        for request in [Request::Start(group, hello.digest), Request::Answer(hello), Request::Finish(hello, &reply), Request::Status, Request::Tunnel(&reply)] {
             let frame = request.encode_on(&terms);
             let (header, payload) = frame.split_first_chunk().unwrap();
             prop_assert_eq!(payload_len(*header, payload.len()), Ok(payload.len()));
@@ -133,7 +133,7 @@ proptest! {
 
     #[test]
     fn replies_are_read_back(key: [u8; 32], bytes: Vec<u8>, holds: bool, reason in select(Reason::ALL), detail: String) {
-        for reply in [Reply::Started(&bytes, holds), Reply::Key(&key, &bytes), Reply::Status(&bytes), Reply::Failed(reason, &detail)] {
+        for reply in [Reply::Started(&bytes, holds), Reply::Key(&key, &bytes), Reply::Status(&bytes), Reply::Noted, Reply::Failed(reason, &detail)] {
             prop_assert!(Reply::decode(&reply.encode()[4..]) == Ok(reply));
         }
     }

@@ -55,6 +55,11 @@ impl SigningKey {
         text.into()
     }
 
+    /// The key in PKCS#8.
+    pub fn pkcs8(&self) -> &[u8] {
+        &self.0
+    }
+
     /// The half that servers list under this host's `[[peer]]`.
     pub fn public_key(&self) -> Result<PublicKey, Error> {
         let bytes = self.pair()?.public_key().as_ref().try_into();
@@ -75,7 +80,7 @@ fn unusable(cause: impl fmt::Display) -> Error {
 
 /// The public half of an admission key, written `ed25519:` and base64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PublicKey(pub(crate) [u8; 32]);
+pub struct PublicKey(pub [u8; 32]);
 
 impl FromStr for PublicKey {
     type Err = &'static str;

@@ -7,6 +7,7 @@ pub mod protocol;
 mod reload;
 mod server;
 mod status;
+mod tunnel;
 
 use nix::unistd::{Uid, User, geteuid};
 
@@ -14,6 +15,7 @@ pub(crate) use self::client::{Address, Client, Connection};
 pub use self::client::{ReloadError, reload};
 pub use self::server::Agent;
 pub use self::status::{KmeStatus, Sample, Status, status};
+pub use self::tunnel::TunnelReport;
 
 /// Root and this process's own user could read the credentials anyway.
 fn always_trusted(uid: Uid) -> bool {

@@ -29,6 +29,8 @@ pub enum Request<'a> {
     Status,
     /// Read your settings and credentials again.
     Reload,
+    /// Put this JSON about a tunnel into your metrics.
+    Tunnel(&'a [u8]),
 }
 
 /// From the agent.
@@ -42,6 +44,8 @@ pub enum Reply<'a> {
     Status(&'a [u8]),
     /// What the operator should know of a reload that was taken, and whether no credentials were refused.
     Reloaded(&'a str, bool),
+    /// A tunnel's report was taken.
+    Noted,
     /// A reason and its detail.
     Failed(Reason, &'a str),
 }
@@ -64,6 +68,7 @@ impl<'a> Request<'a> {
             }
             Self::Status => frame(4, &[]),
             Self::Reload => frame(6, &[]),
+            Self::Tunnel(json) => frame(7, &[json]),
         }
     }
 
@@ -114,6 +119,7 @@ impl<'a> Request<'a> {
         match (kind, body) {
             (4, []) => return Some(Self::Status),
             (6, []) => return Some(Self::Reload),
+            (7, json) => return Some(Self::Tunnel(json)),
             _ => {}
         }
         let (code_point, body) = body.split_first_chunk()?;
@@ -148,6 +154,7 @@ impl<'a> Reply<'a> {
             Self::Key(key, suffix) => frame(130, &[key, suffix]),
             Self::Status(json) => frame(132, &[json]),
             Self::Reloaded(text, is_whole) => frame(134, &[&[is_whole.into()], text.as_bytes()]),
+            Self::Noted => frame(135, &[]),
             Self::Failed(reason, detail) => frame(255, &[&[reason as u8], detail.as_bytes()]),
         }
     }
@@ -164,6 +171,7 @@ impl<'a> Reply<'a> {
                 let text = str::from_utf8(text).ok();
                 text.map(|text| Self::Reloaded(text, *is_whole == 1))
             }
+            (135, []) => Some(Self::Noted),
             (255, [code, detail @ ..]) => {
                 // A newer agent may have reasons that we lack. Its text still says what they are.
                 let reason = Reason::from_code(*code).unwrap_or(Reason::Internal);

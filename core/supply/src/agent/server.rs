@@ -21,6 +21,7 @@ use super::credentials;
 use super::idle::{Idle, room_for_connections};
 use super::protocol::{self, Reply, Request, Terms};
 use super::reload::{Reloader, Remarks};
+use super::tunnel::TunnelReport;
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::driver::{Driver, Reservation};
@@ -263,6 +264,11 @@ impl Agent {
                 Ok(Reply::Status(&json).encode())
             }
             Request::Reload => self.reload_for(caller),
+            Request::Tunnel(json) => {
+                let is_trusted = super::always_trusted(Uid::from_raw(caller.uid));
+                TunnelReport::note(json, is_trusted, self.driver.metrics())?;
+                Ok(Reply::Noted.encode())
+            }
         }
     }
 
