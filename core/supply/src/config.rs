@@ -3,7 +3,7 @@
 //! It is read at start-up, when root's files can still be opened. Nothing here has a lock, so it
 //! survives a fork.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use etsi_client::tls::Credentials;
@@ -37,6 +37,8 @@ pub(crate) struct Config {
     /// The KMEs that have a peer, by label. Only a reload or the reference's variables may leave one
     /// unusable.
     pub(crate) kmes: BTreeMap<String, Loaded>,
+    /// Those that a reload has found to be no longer trusted. Keys held from them are dropped.
+    pub(crate) distrusted: BTreeSet<String>,
     /// Under the reference's variables, the one KME is the master's and this is the slave's.
     slave: Option<Loaded>,
 }
@@ -89,8 +91,26 @@ impl Config {
             settings,
             log,
             kmes,
+            distrusted: BTreeSet::new(),
             slave,
         })
+    }
+
+    /// Goes on with the `old` certificate, key and token at `kme`. The old trust stays only if the
+    /// new cannot be read.
+    pub(crate) fn keep_identity(&mut self, kme: &KmeSettings, old: &Self) {
+        let kept = old.kmes[&kme.label].clone().map(|old| {
+            let credentials = old.credentials.as_ref().map(|old| Credentials {
+                identity: old.identity.clone(),
+                trust: kme.trust().unwrap_or_else(|_| old.trust.clone()),
+            });
+            Arc::new(Access {
+                settings: old.settings.clone(),
+                credentials,
+                token: old.token.clone(),
+            })
+        });
+        self.kmes.insert(kme.label.clone(), kept);
     }
 
     /// Makes the memory that the processes which use this configuration have in common.
@@ -194,7 +214,9 @@ impl Config {
     fn kme_config(&self, kme: &KmeSettings) -> engine::KmeConfig {
         let addresses = kme.api.addresses().into_iter();
         engine::KmeConfig {
+            // Without a name in common, the engine takes it for another KME.
             identities: addresses
+                .filter(|_| !self.distrusted.contains(&kme.label))
                 .map(|it| format!("{} at {it}", kme.sae_id))
                 .collect(),
             api: match kme.kept_stream_ttl() {

@@ -19,6 +19,7 @@ use crate::Error;
 const MAX_CERTIFICATES: usize = 64;
 
 /// The certificate and private key by which a KME knows this SAE.
+#[derive(Clone)]
 pub struct Identity {
     certificates: Vec<CertificateDer<'static>>,
     /// Which of them looks like our own. It is checked against the key only in `certified_key`.
@@ -30,6 +31,15 @@ pub struct Identity {
 enum Key {
     Held(SecretKey),
     Remote(Arc<Remote>),
+}
+
+impl Clone for Key {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Held(key) => Self::Held(key.clone_key().into()),
+            Self::Remote(remote) => Self::Remote(remote.clone()),
+        }
+    }
 }
 
 impl Identity {

@@ -123,3 +123,75 @@ fn proxy_variables_are_ignored() {
     proxy.set_nonblocking(true).unwrap();
     assert!(proxy.accept().is_err());
 }
+
+/// Bob's agent with a pool of keys and a CRL that revokes nothing, and a server.
+fn trusting_bob(lab: &Lab) -> (Host, Agent, Server) {
+    let bob = lab.host("bob").with_agent("").kme("crl = \"ca.crl\"");
+    let (bob, site) = (bob.with("[pool]\nmin_keys = 4"), lab.site("bob"));
+    let mut s_client = OpenSsl::system().command(&bob);
+    s_client.env("OPENSSL_CONF", "/dev/null");
+    let address = site.address(Api::Etsi014).to_string();
+    let shown = s_client.args(["s_client", "-connect", &address]).output();
+    fs::write(site.dir().join("kme.pem"), shown.unwrap().stdout).unwrap();
+    fs::write(site.dir().join("index"), "").unwrap();
+    let cnf = "[ca]\ndefault_ca=own\n[own]\ndatabase=index\ncrlnumber=number\n";
+    fs::write(site.dir().join("ca.cnf"), cnf).unwrap();
+    fs::write(site.dir().join("number"), "01").unwrap();
+    issue_crl(&bob, "");
+    let (agent, server) = (Agent::start(&bob), serve(&bob));
+    fetch(&lab.host("alice"), &server).succeeded();
+    until("keys are pooled", || agent.metric("keys_held", "") > 0);
+    (bob, agent, server)
+}
+
+fn issue_crl(host: &Host, revoked: &str) {
+    let ca = "ca -config ca.cnf -md sha256 -cert ca.pem -keyfile ../ca.key";
+    if !revoked.is_empty() {
+        openssl_at(host, &format!("{ca} -revoke {revoked}"));
+    }
+    openssl_at(host, &format!("{ca} -gencrl -crldays 1 -out ca.crl"));
+}
+
+#[test]
+fn a_renewed_crl_that_revokes_the_kme_stops_its_keys_without_a_reload() {
+    let lab = Lab::default();
+    let (bob, agent, server) = trusting_bob(&lab);
+    issue_crl(&bob, "kme.pem");
+    agent.wait_for("is revoked");
+    assert_eq!(agent.metric("keys_held", ""), 0);
+    fetch(&lab.host("alice"), &server).failed();
+}
+
+#[test]
+fn withdrawn_trust_takes_effect_whatever_becomes_of_our_own_certificate() {
+    let other = Lab::default();
+    let other = other.site("bob");
+    let pin = format!("pin = {:?}", other.pin());
+    let ca = format!("ca = {:?}", other.ca());
+    let missing = "key = \"missing.key\"";
+    for (lines, is_down) in [
+        (&[&*pin][..], false),
+        (&[&*ca], false),
+        (&[&*pin], true),
+        (&[&*pin, missing], false),
+    ] {
+        let lab = Lab::default();
+        let bob = lab.host("bob").with_agent("").without_pool();
+        let (agent, server) = (Agent::start(&bob), serve(&bob));
+        fetch(&lab.host("alice"), &server).succeeded();
+        if is_down {
+            bob.site.inject(Fault::Down);
+        }
+        let good = fs::read(bob.settings()).unwrap();
+        lines.iter().fold(bob.clone(), |bob, line| bob.kme(line));
+        agent.reload();
+        bob.site.clear_all();
+        fetch(&lab.host("alice"), &server).failed();
+        assert_eq!(lab.keys(), (1, 1), "{lines:?}");
+
+        fs::write(bob.settings(), good).unwrap();
+        agent.reload();
+        let serves = || fetch(&lab.host("alice"), &server).status.success();
+        until("trust is back", serves);
+    }
+}

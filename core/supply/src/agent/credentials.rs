@@ -13,8 +13,25 @@ use crate::error::os_error;
 use crate::settings::{KmeSettings, read_bytes};
 use crate::{Error, Reason, Settings};
 
-/// For each KME that has a peer, by its label: a digest of its settings and of their files.
-pub(super) type Versions = BTreeMap<String, Vec<u8>>;
+/// For each KME that has a peer, by its label.
+pub(super) type Versions = BTreeMap<String, Version>;
+
+#[derive(PartialEq)]
+pub(super) struct Version {
+    /// Of a KME's settings and of their files.
+    digest: Vec<u8>,
+    pub(super) taken: Taken,
+}
+
+/// How much of a version is in use. The watch goes on trying one until all of it is.
+#[derive(PartialEq)]
+pub(super) enum Taken {
+    All,
+    /// Its trust, beside an earlier identity.
+    Trust,
+    /// It does not work, and there is no earlier one.
+    Nothing,
+}
 
 /// It reads the contents, since times and inodes can stay when a file or a symbolic link changes.
 pub(super) fn versions(settings: &Settings) -> Versions {
@@ -26,7 +43,8 @@ pub(super) fn versions(settings: &Settings) -> Versions {
             digest.update(&bytes.len().to_be_bytes());
             digest.update(&bytes);
         }
-        (kme.label.clone(), digest.finish().as_ref().to_vec())
+        let (digest, taken) = (digest.finish().as_ref().to_vec(), Taken::All);
+        (kme.label.clone(), Version { digest, taken })
     };
     let in_use = |kme: &&KmeSettings| settings.peers_at(kme).next().is_some();
     settings.kmes.iter().filter(in_use).map(version).collect()
@@ -48,8 +66,10 @@ pub(super) struct Trial {
 
 pub(super) enum Verdict {
     Accepted,
-    /// The credentials cannot be used, the KME refuses them, or they make us refuse the KME.
+    /// The credentials cannot be used, or the KME refuses them.
     Refused(Error),
+    /// They make us refuse the KME.
+    Distrusted(Error),
     /// The KME did not answer.
     Unknown(Error),
 }
@@ -84,7 +104,8 @@ impl Verdict {
         let is_answer = failure.delivery == Delivery::Answered;
         let error = Error::from(failure);
         match error.reason() {
-            KmeRefused | KmeUntrusted | Credentials | Reason::Settings => Self::Refused(error),
+            KmeUntrusted => Self::Distrusted(error),
+            KmeRefused | Credentials | Reason::Settings => Self::Refused(error),
             // It has let us in, though it may lack the status route or not know that peer.
             _ if is_answer => Self::Accepted,
             _ => Self::Unknown(error),

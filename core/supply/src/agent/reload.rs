@@ -1,12 +1,14 @@
 //! Giving a running agent new settings, and renewed credentials.
 //!
 //! One KME's credentials hold back nothing else, since a peer that was removed must not be served.
+//! Nor does our identity hold back a change of trust, since a KME that was revoked must not be used.
 
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::credentials::{self, Trial, Verdict, Versions};
+use super::credentials::Verdict::{Accepted, Distrusted, Refused, Unknown};
+use super::credentials::{self, Taken, Trial, Versions};
 use crate::config::Config;
 use crate::driver::Driver;
 use crate::log::Log;
@@ -21,6 +23,7 @@ const RETRY_PERIOD: Duration = Duration::from_secs(5);
 
 const KEPT: &str = "the renewed credentials are refused, so for their KME the old settings stay";
 const UNSERVED: &str = "the new KME's peers get no keys until its credentials work";
+const DISTRUSTED: &str = "the KME is no longer trusted, so its peers get no keys";
 const WAITING: &str = "the old credentials stay until the KME has accepted the new ones";
 const UNTRIED: &str = "the new KME could not be tried";
 
@@ -138,9 +141,12 @@ impl Reloader {
     fn renew(&self, old: &Config, in_use: &mut Versions) -> Result<Vec<String>, Error> {
         let (config, versions, remarks) =
             self.prepare(old.settings.clone(), old.log.clone(), in_use)?;
-        if versions != *in_use {
+        if versions != *in_use || config.distrusted != old.distrusted {
             self.driver.reload(config)?;
-            *in_use = versions;
+        }
+        let before = std::mem::replace(in_use, versions);
+        let mut whole = in_use.iter().filter(|(_, it)| it.taken == Taken::All);
+        if whole.any(|(label, it)| before.get(label) != Some(it)) {
             old.log
                 .always("notice", "took up the renewed credentials")
                 .write();
@@ -149,7 +155,7 @@ impl Reloader {
     }
 
     /// Loads the credentials, and tries those that are not `in_use` at their KMEs. Until a KME has
-    /// accepted the new ones it keeps the old, if it has any.
+    /// accepted our new identity it keeps the old, if it has any.
     fn prepare(
         &self,
         settings: Settings,
@@ -187,29 +193,36 @@ impl Reloader {
         let mut remarks = Remarks::default();
         for (kme, verdict) in changed.iter().zip(credentials::hold(trials)?) {
             let label = &kme.label;
-            let (is_refused, error) = match verdict {
-                Verdict::Accepted => continue,
-                Verdict::Refused(error) => (true, error.at_kme(label)),
-                Verdict::Unknown(error) => (false, error.at_kme(label)),
-            };
             let is_same_kme = old.settings.kme(label).is_some_and(|it| {
                 it.api.addresses() == kme.api.addresses() && it.sae_id == kme.sae_id
             });
-            let kept = in_use.get(label).filter(|it| is_same_kme && !it.is_empty());
-            if kept.is_some() {
-                config.kmes.insert(label.clone(), old.kmes[label].clone());
-            }
-            if kept.is_some() || is_refused {
-                // No files have the empty version, so the watch goes on trying them.
-                versions.insert(label.clone(), kept.cloned().unwrap_or_default());
-            }
-            let (list, context) = match (is_refused, kept) {
-                (true, Some(_)) => (&mut remarks.refusals, KEPT),
-                (true, None) => (&mut remarks.refusals, UNSERVED),
-                (false, Some(_)) => (&mut remarks.notes, WAITING),
-                (false, None) => (&mut remarks.notes, UNTRIED),
+            let has_old = is_same_kme
+                && in_use
+                    .get(label)
+                    .is_some_and(|it| it.taken != Taken::Nothing);
+            let (list, context, taken, error) = match (verdict, has_old) {
+                (Accepted, _) => continue,
+                (Refused(it), true) => (&mut remarks.refusals, KEPT, Taken::Trust, it),
+                (Refused(it), false) => (&mut remarks.refusals, UNSERVED, Taken::Nothing, it),
+                (Unknown(it), true) => (&mut remarks.notes, WAITING, Taken::Trust, it),
+                (Unknown(it), false) => (&mut remarks.notes, UNTRIED, Taken::All, it),
+                (Distrusted(it), _) => {
+                    config.distrusted.insert(label.clone());
+                    let taken = if has_old {
+                        Taken::Trust
+                    } else {
+                        Taken::Nothing
+                    };
+                    (&mut remarks.refusals, DISTRUSTED, taken, it)
+                }
             };
-            list.push(format!("{context}: {error}"));
+            if taken == Taken::Trust {
+                config.keep_identity(kme, &old);
+            }
+            versions
+                .entry(label.clone())
+                .and_modify(|it| it.taken = taken);
+            list.push(format!("{context}: {}", error.at_kme(label)));
         }
         Ok((Arc::new(config), versions, remarks))
     }

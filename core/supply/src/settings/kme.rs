@@ -164,19 +164,13 @@ impl KmeSettings {
             return Ok(None);
         }
         let cert_path = self.check_complete().map_err(Error::settings)?;
-        let bytes = |setting, path: &Path| read_bytes(path).map_err(self.unreadable(setting));
-        let optional = |setting, path: Option<&Path>| path.map(|it| bytes(setting, it)).transpose();
-        let (key_path, ca_path) = (self.key.as_deref(), self.ca.as_deref());
-        let cert = bytes("cert", cert_path)?;
-        let (key, ca) = (optional("key", key_path)?, optional("ca", ca_path)?);
+        let key_path = self.key.as_deref();
+        let cert = read_bytes(cert_path).map_err(self.unreadable("cert"))?;
+        let key = key_path.map(read_bytes).transpose();
+        let key = key.map_err(self.unreadable("key"))?;
         let password = self.first_line("password_file", self.password_file.as_deref())?;
         let password = password.as_ref().map(|it| &it[..]);
 
-        let invalid = |paths: [Option<&Path>; 2], error| {
-            let paths = paths.iter().flatten().map(|it| it.display().to_string());
-            let paths = Vec::from_iter(paths).join(" and ");
-            Error::new(Reason::Credentials, format!("{paths}: {error}"))
-        };
         let identity = match &self.pkcs11 {
             Some(key) => {
                 let signer = key.signer(password).map_err(|cause| {
@@ -188,18 +182,27 @@ impl KmeSettings {
             None => Identity::from_bytes(&cert, key.as_ref().map(|it| &it[..]), password),
         };
         let identity = identity.map_err(|error| invalid([Some(cert_path), key_path], error))?;
+        let trust = self.trust()?;
+        Ok(Some(Credentials { identity, trust }))
+    }
+
+    /// Reads what the KME's certificate is checked against.
+    pub(crate) fn trust(&self) -> Result<Trust, Error> {
+        let ca_path = self.ca.as_deref();
+        let ca = ca_path.map(read_bytes).transpose();
+        let ca = ca.map_err(self.unreadable("ca"))?;
         let ca = ca.as_ref().map(|it| &it[..]);
         let trust = Trust::new(ca, self.name.as_deref(), self.pins.clone());
         let mut trust = trust.map_err(|error| invalid([ca_path, None], error))?;
         if let Some(path) = self.crl.as_deref() {
             trust = trust
-                .with_crl(&bytes("crl", path)?)
+                .with_crl(&read_bytes(path).map_err(self.unreadable("crl"))?)
                 .map_err(|error| invalid([Some(path), None], error))?;
         }
         if self.classical_tls {
             trust = trust.with_classical_key_exchange();
         }
-        Ok(Some(Credentials { identity, trust }))
+        Ok(trust)
     }
 
     /// Reads the bearer token, if there is one.
@@ -227,6 +230,12 @@ impl KmeSettings {
             Error::new(Reason::Credentials, detail)
         }
     }
+}
+
+fn invalid(paths: [Option<&Path>; 2], error: etsi_client::Error) -> Error {
+    let paths = paths.iter().flatten().map(|it| it.display().to_string());
+    let paths = Vec::from_iter(paths).join(" and ");
+    Error::new(Reason::Credentials, format!("{paths}: {error}"))
 }
 
 fn ignores(address: impl Display, credential: &str) -> String {
