@@ -60,14 +60,19 @@ lint:
 
 # BENCH holds suites and options of `qkdkem bench`, as in: make bench BENCH="local --cert ecdsa"
 BENCH_OUT ?= bench-results
+# The suite ike needs strongSwan, and the plugin beside the command in the directory $(1).
+ike = $(if $(filter ike,$(BENCH)),scripts/setup.sh charon strongswan && \
+	adapters/strongswan/link.sh "$(QKDKEM_CACHE)/strongswan/system" $(1) $(1)/$(PLUGIN))
 bench:
 	scripts/setup.sh build research bench
 	$(CARGO) build --release $(EVERYTHING)
+	$(call ike,$(TARGET_DIR)/release)
 	scripts/bench.sh $(TARGET_DIR)/release/qkdkem $(BENCH_OUT) $(BENCH)
 
 bench-quick:
 	scripts/setup.sh build research bench
 	$(CARGO) build $(EVERYTHING)
+	$(call ike,$(TARGET_DIR)/debug)
 	scripts/bench.sh $(TARGET_DIR)/debug/qkdkem $(TARGET_DIR)/bench-quick --quick $(BENCH)
 
 .PHONY: deny fuzz soak

@@ -14,6 +14,7 @@
 #   lint      the linters and bindgen
 #   package   the tools that make a .deb; test-packaging, those that check it
 #   versions  OpenSSL 3.5 and 4, and nginx and curl on a newer OpenSSL, from conda-forge
+#   charon    Debian's strongSwan
 #   strongswan  the headers of the installed strongSwan, from Debian's source package
 #   test-strongswan  Debian 12's strongSwan 5.9, and 6.0 built from Debian 13's source package
 #   test-wireguard  wireguard-go and wireguard-tools
@@ -213,9 +214,12 @@ setup() {
     need_apt_lists
     "$(dirname "$0")/strongswan.sh" headers "$cache/strongswan"
     ;;
+  charon)
+    debian strongswan-{starter,charon,swanctl} libstrongswan-standard-plugins iproute2
+    ;;
   test-strongswan)
-    debian strongswan-{starter,charon,swanctl} libstrongswan-standard-plugins libcharon-extra-plugins \
-      charon-systemd iproute2 iputils-ping nftables make bzip2
+    setup charon
+    debian libcharon-extra-plugins charon-systemd iputils-ping nftables make bzip2
     need_apt_lists
     # Configuring takes only one core.
     setup strongswan &

@@ -27,9 +27,14 @@ TIMED_SUITES = {
     "steady": "A long-lived client with 3 ms between handshakes, KME at 100 ms a call",
     "waits": "The paper's groups with a pool, KME at 100 ms a call",
     "cerberis": "One handshake a second on the cerberis-xgr profile",
+    "hybrids": "Each triple hybrid as deployed, flat out against a local KME",
+    "rustls": "rustls in memory, against a local KME",
     "load": "Loading the module",
     "curl": "One-shot curl",
     "agent": "A round trip to the agent",
+    "peers": "An operator's commands",
+    "wireguard": "A key for WireGuard, from the start of the calling end",
+    "ike": "An IKE SA, set up by swanctl",
 }
 
 
@@ -154,7 +159,7 @@ def beyond_the_paper(page: Page, suites: dict[str, Suite]) -> None:
         page.table(tables.costs(suite, "interleaved"))
     text = "An agent at each end, and KMEs at 100 ms a call. All share this machine's cores."
     if suite := suites.get("nginx"):
-        page.section("nginx, 32 clients", text)
+        page.section("nginx, 32 and 256 clients", text)
         page.table(tables.service(suite))
     if suite := suites.get("clients"):
         page.section("nginx, 1 to 256 clients", text)

@@ -112,6 +112,7 @@ def service(suite: Suite) -> Table:
         "client": "client",
         "nginx": "nginx",
         "agents": "agents",
+        "server": "nginx and its agent",
         "kmes": "simulator",
     }
     header = ["Case", "Group", "Requests a second", "Keys drawn per handshake"]

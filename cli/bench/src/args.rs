@@ -11,7 +11,7 @@ use crate::suite::Suite;
 /// sample failed. A missed target is shown, and is no error.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The suites to run [default: all but cerberis; on your own KMEs kem, paper and supply]
+    /// The suites to run [default: all but ike and cerberis; on your own KMEs kem, paper and supply]
     #[arg(value_name = "SUITE")]
     pub(crate) suites: Vec<Suite>,
     /// Where the results go. Those of suites that are not run stay

@@ -8,7 +8,7 @@ pub(crate) const TRIPLE: &str = "qkd_x25519mlkem768";
 /// The paper's group of the same strength.
 pub(crate) const PAPERS: &str = "qkd_mlkem768";
 pub(crate) const CLASSICAL: &str = "X25519";
-const HYBRID: &str = "X25519MLKEM768";
+pub(crate) const HYBRID: &str = "X25519MLKEM768";
 
 const STANDARD: [(&str, u16); 5] = [
     (CLASSICAL, 0x001d),
@@ -37,6 +37,16 @@ pub(crate) fn ladder() -> Vec<&'static str> {
     let mut groups = vec![CLASSICAL, baseline(), TRIPLE];
     groups.dedup();
     groups
+}
+
+/// Each triple hybrid, with OpenSSL's own group of the same KEMs or, before 3.5, of the same curve.
+pub(crate) fn hybrids() -> [(&'static str, &'static str); 3] {
+    [
+        (TRIPLE, HYBRID, CLASSICAL),
+        ("qkd_p256mlkem768", "SecP256r1MLKEM768", "secp256r1"),
+        ("qkd_p384mlkem1024", "SecP384r1MLKEM1024", "secp384r1"),
+    ]
+    .map(|(ours, new, old)| (ours, if openssl_has_mlkem() { new } else { old }))
 }
 
 /// OpenSSL's own group of the same KEM without QKD, if it has one.

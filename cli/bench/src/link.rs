@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qkdkem_harness::audit;
 use qkdkem_simulator::{Counts, Simulator, Spec};
 use qkdkem_supply::Settings;
+use qkdkem_supply::admission::SigningKey;
 use qkdkem_supply::settings::{Api, DEFAULT_KME, Flow};
 use serde::Deserialize;
 use toml::{Table, Value};
@@ -42,6 +43,7 @@ pub(crate) struct Tuning {
     pub(crate) flow: Flow,
     pub(crate) ahead: Ahead,
     pub(crate) agent: bool,
+    pub(crate) admission: bool,
     pub(crate) audit: bool,
     pub(crate) expansion: bool,
     /// Log each secret, for programs that do not tell their group.
@@ -54,13 +56,17 @@ impl Tuning {
         flow: Flow::Server,
         ahead: Ahead::Lookahead,
         agent: false,
+        admission: false,
         audit: false,
         expansion: false,
         verbose: false,
     };
 
-    pub(crate) const WITH_AGENTS: Self = Self {
+    /// As `qkdkem init` sets a site up.
+    pub(crate) const DEPLOYED: Self = Self {
         agent: true,
+        admission: true,
+        audit: true,
         ..Self::DEFAULT
     };
 
@@ -115,20 +121,29 @@ impl Link {
         kmes.all(|kme| matches!(kme.api, Api::V014(_)))
     }
 
+    pub(crate) fn simulator(&self) -> Result<&Simulator> {
+        let simulator = self.simulator.as_ref();
+        simulator.context("this suite needs simulated KMEs")
+    }
+
     /// What the simulated KMEs have counted.
     pub(crate) fn counts(&self) -> Result<Counts> {
-        let simulator = self.simulator.as_ref();
-        Ok(simulator.context("only a simulator counts")?.counts())
+        Ok(self.simulator()?.counts())
     }
 
     /// Writes settings for both ends.
     pub(crate) fn ends(&self, tuning: Tuning, scratch: &Scratch) -> Result<Ends> {
+        let keys = [SigningKey::generate()?, SigningKey::generate()?];
         let end = |here: usize| -> Result<PathBuf> {
             let (mut table, peer) = (self.sites[here].1.clone(), &self.sites[1 - here].0.sae_id);
             table.insert("flow".into(), tuning.flow.name().into());
             // The paper's groups reach only the first peer.
             if let Some(Value::Array(peers)) = table.get_mut("peer") {
                 peers.retain(|it| it.get("sae_id").and_then(Value::as_str) == Some(peer));
+                if let (true, [Value::Table(peer)]) = (tuning.admission, &mut peers[..]) {
+                    let key = keys[1 - here].public_key()?.to_string();
+                    peer.insert("admission".into(), vec![key].into());
+                }
             }
             let mut set = |section: &str, key: &str, value: Value| {
                 if let Value::Table(section) = table.entry(section).or_insert(Table::new().into()) {
@@ -149,6 +164,11 @@ impl Link {
             }
             if tuning.agent {
                 set("agent", "socket", "agent.sock".into());
+            }
+            if tuning.admission {
+                let key = scratch.file("admission.key", keys[here].to_pem())?;
+                set("admission", "key", key.to_string_lossy().as_ref().into());
+                set("admission", "required", true.into());
             }
             if tuning.expansion {
                 set("expansion", "max_age", "2m".into());

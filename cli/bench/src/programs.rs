@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -49,12 +48,9 @@ impl Certificate {
             .args("req -x509 -noenc -subj /CN=localhost -out cert.pem -keyout key.pem".split(' '))
             .args(["-addext", "subjectAltName=IP:127.0.0.1", "-newkey"])
             .args(algorithm.split(' '));
-        let mut openssl = Process::spawn(openssl.current_dir(&dir))?;
-        ensure!(
-            openssl.wait()?.success(),
-            "openssl cannot make a {name} certificate (ML-DSA needs OpenSSL 3.5): {}",
-            openssl.last_words()
-        );
+        run(openssl.current_dir(&dir)).with_context(|| {
+            format!("cannot make a {name} certificate (ML-DSA needs OpenSSL 3.5)")
+        })?;
         Ok(Self {
             name: name.into(),
             cert: dir.join("cert.pem"),
@@ -73,8 +69,12 @@ pub(crate) struct Stack {
 impl Stack {
     /// OpenSSL's default provider alone.
     pub(crate) fn plain() -> Self {
+        Self::of("/dev/null".into())
+    }
+
+    pub(crate) fn of(cnf: PathBuf) -> Self {
         Self {
-            cnf: "/dev/null".into(),
+            cnf,
             variables: Vec::new(),
         }
     }
@@ -105,16 +105,30 @@ impl Stack {
     }
 }
 
+/// Runs a program to its end, and fails if it does.
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    let mut process = Process::spawn(command)?;
+    let is_success = process.wait()?.success();
+    ensure!(is_success, "{}: {}", process.name(), process.last_words());
+    Ok(())
+}
+
+/// One of this program's subcommands, on these settings.
+pub(crate) fn qkdkem(words: &str, settings: &Path) -> Result<Command> {
+    let mut command = Stack::plain().command(env::current_exe()?);
+    command.args(words.split(' ')).arg("--config").arg(settings);
+    Ok(command)
+}
+
+pub(crate) fn agent(settings: &Path) -> Result<Process> {
+    let agent = Process::spawn(&mut qkdkem("agent", settings)?)?;
+    agent.wait_for("listening on")?;
+    Ok(agent)
+}
+
 /// Starts an agent for each end.
 pub(crate) fn agents(ends: &Ends) -> Result<[Process; 2]> {
-    let start = |settings: &Path| -> Result<Process> {
-        let mut command = Command::new(env::current_exe()?);
-        let agent = Process::spawn(command.args(["agent", "--config"]).arg(settings))?;
-        let socket = settings.with_file_name("agent.sock");
-        agent.until("start", || UnixStream::connect(&socket).ok())?;
-        Ok(agent)
-    };
-    Ok([start(&ends.client)?, start(&ends.server)?])
+    Ok([agent(&ends.client)?, agent(&ends.server)?])
 }
 
 /// A TLS server on loopback.
@@ -212,29 +226,26 @@ impl OneShot {
             signs: signs.into(),
         }
     }
+
+    pub(crate) fn time(&mut self) -> Result<f64> {
+        let started = Instant::now();
+        let output = self.command.output();
+        let time = millis(started.elapsed());
+        let program = self.command.get_program().display();
+        let output = output
+            .with_context(|| format!("cannot run {program}; install it or put it on PATH"))?;
+        let text = [output.stdout, output.stderr].concat();
+        let text = String::from_utf8_lossy(&text);
+        ensure!(output.status.success(), "{}: {text:?}", output.status);
+        let has_sign = self.signs.iter().any(|sign| text.contains(sign));
+        ensure!(has_sign, "expected {:?} in {text:?}", self.signs[0]);
+        Ok(time)
+    }
 }
 
 impl Subject for OneShot {
     fn take(&mut self, count: usize) -> Result<Batch> {
-        let mut batch = Batch::default();
-        for _ in 0..count {
-            let started = Instant::now();
-            let output = self.command.output();
-            let time = millis(started.elapsed());
-            let program = self.command.get_program().display();
-            let output = output
-                .with_context(|| format!("cannot run {program}; install it or put it on PATH"))?;
-            let text = [output.stdout, output.stderr].concat();
-            let text = String::from_utf8_lossy(&text);
-            batch.times.push(if !output.status.success() {
-                Err(format!("{}: {text:?}", output.status))
-            } else if !self.signs.iter().any(|sign| text.contains(sign)) {
-                Err(format!("expected {:?} in {text:?}", self.signs[0]))
-            } else {
-                Ok(time)
-            });
-        }
-        Ok(batch)
+        (|| self.time()).take(count)
     }
 }
 

@@ -12,7 +12,7 @@ use qkdkem_supply::settings::Flow;
 use crate::args::Args;
 use crate::groups;
 use crate::link::{Ends, Link};
-use crate::programs::{Certificate, CertificateKind, Server, Stack};
+use crate::programs::{self, Certificate, CertificateKind, Server, Stack};
 use crate::schedule::Schedule;
 use crate::scratch::Scratch;
 
@@ -115,9 +115,24 @@ impl Run {
     /// Our module with these settings.
     pub(crate) fn stack(&self, settings: &Path) -> Result<Stack> {
         let variables = vec![("QKDKEM_CONFIG".into(), settings.into())];
+        Stack::with_module(self.module()?, variables, &self.scratch)
+    }
+
+    /// The same in the `openssl.cnf` that `qkdkem init` writes.
+    pub(crate) fn locked(&self, settings: &Path) -> Result<Stack> {
+        let (dir, mut init) = (self.scratch.dir()?, programs::qkdkem("init", settings)?);
+        programs::run(
+            init.arg("--dir")
+                .arg(&dir)
+                .arg("--module")
+                .arg(self.module()?),
+        )?;
+        Ok(Stack::of(dir.join("openssl.cnf")))
+    }
+
+    fn module(&self) -> Result<&Path> {
         let module = self.args.module.as_deref();
-        let module = module.context("cannot find our module; name it with --module")?;
-        Stack::with_module(module, variables, &self.scratch)
+        module.context("cannot find our module; name it with --module")
     }
 
     /// The reference's module for `flow`, if there is one.

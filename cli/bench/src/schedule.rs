@@ -25,6 +25,17 @@ pub(crate) trait Subject {
     fn take(&mut self, count: usize) -> Result<Batch>;
 }
 
+/// A function that takes one sample, and returns its time.
+impl<F: FnMut() -> Result<f64>> Subject for F {
+    fn take(&mut self, count: usize) -> Result<Batch> {
+        let times = (0..count).map(|_| self().map_err(|error| format!("{error:#}")));
+        Ok(Batch {
+            times: times.collect(),
+            ..Batch::default()
+        })
+    }
+}
+
 pub(crate) struct Arm<S> {
     pub(crate) label: Label,
     pub(crate) subject: S,

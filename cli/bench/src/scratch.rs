@@ -1,6 +1,7 @@
 //! Where a run keeps its files.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -21,6 +22,8 @@ impl Scratch {
     pub(crate) fn file(&self, name: &str, text: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.dir()?.join(name);
         fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+        // Some hold keys.
+        fs::set_permissions(&path, Permissions::from_mode(0o600))?;
         Ok(path)
     }
 }

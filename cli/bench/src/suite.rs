@@ -13,20 +13,30 @@ pub(crate) enum Suite {
     Supply,
     /// Handshakes flat out against a local KME, with agents and without
     Local,
+    /// The same in each triple hybrid, as a module and linked in
+    Hybrids,
+    /// Handshakes in memory with rustls, directly and through agents
+    Rustls,
     /// Handshakes 3 ms apart against a slow KME, with agents and without
     Steady,
     /// Who waits for a slow KME in the paper's groups
     Waits,
-    /// Requests a second through nginx and two agents, from 32 clients
+    /// Requests a second through nginx and two agents, from 32 and 256 clients
     Nginx,
     /// The same from 1 to 256 clients
     Clients,
-    /// Loading the module in a program that does not use it
+    /// Loading the module in a program that does not use it, also under the lock
     Load,
     /// One-shot curl, alone and through agents
     Curl,
     /// A round trip to the agent
     Agent,
+    /// status, /metrics, reload, peer add and audit, with 10 peers and with 10,000
+    Peers,
+    /// A key for WireGuard, from the start of the command
+    Wireguard,
+    /// An IKE exchange between two strongSwan daemons; it needs root
+    Ike,
     /// Memory after ten times the handshakes
     Memory,
     /// Rare, bursty and heavy traffic on the cerberis-xgr profile, with and without expansion
@@ -47,7 +57,7 @@ impl Suite {
             "only the suites kem, paper and supply run on your own KMEs"
         );
         let chosen = |suite: &Self| match named {
-            [] => possible(suite) && (quick || *suite != Self::Cerberis),
+            [] => possible(suite) && *suite != Self::Ike && (quick || *suite != Self::Cerberis),
             _ => named.contains(suite),
         };
         Ok(Self::value_variants()

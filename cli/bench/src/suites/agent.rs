@@ -25,7 +25,11 @@ pub(super) const FLAT: f64 = 1.0;
 
 pub(super) fn round_trip(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(Duration::ZERO)?;
-    let ends = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+    let tuning = Tuning {
+        agent: true,
+        ..Tuning::DEFAULT
+    };
+    let ends = link.ends(tuning, &run.scratch)?;
     let _agents = programs::agents(&ends)?;
     let socket = UnixStream::connect(ends.server.with_file_name("agent.sock"))?;
     let hello = Hello {
@@ -73,14 +77,14 @@ fn echo() -> Result<UnixStream> {
 }
 
 /// What a TLS server's provider asks of its agent in each handshake.
-struct Trip {
+pub(super) struct Trip {
     socket: UnixStream,
     frame: Vec<u8>,
     expects_key: bool,
 }
 
 impl Trip {
-    fn to(socket: UnixStream, frame: &[u8], expects_key: bool) -> Result<Self> {
+    pub(super) fn to(socket: UnixStream, frame: &[u8], expects_key: bool) -> Result<Self> {
         socket.set_read_timeout(Some(TIMEOUT))?;
         Ok(Self {
             socket,
@@ -89,7 +93,7 @@ impl Trip {
         })
     }
 
-    fn time(&mut self) -> Result<f64> {
+    pub(super) fn time(&mut self) -> Result<f64> {
         let (started, mut reply) = (Instant::now(), [0; 1024]);
         // The system calls of a provider. The agent writes a reply at once.
         self.socket.write_all(&self.frame)?;
@@ -108,17 +112,13 @@ impl Trip {
 
 impl Subject for Trip {
     fn take(&mut self, count: usize) -> Result<Batch> {
-        let times = (0..count).map(|_| self.time().map_err(|error| format!("{error:#}")));
-        Ok(Batch {
-            times: times.collect(),
-            ..Batch::default()
-        })
+        (|| self.time()).take(count)
     }
 }
 
 pub(super) fn memory(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(run.slow_call())?;
-    let through_agents = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+    let through_agents = link.ends(Tuning::DEPLOYED, &run.scratch)?;
     let agents = programs::agents(&through_agents)?;
     // By then the fixed table of recent keys, whose pages come as they are touched, is all there.
     let block = run.pick(3000, 2);

@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 
-use crate::groups;
 use crate::link::Link;
 use crate::results::{Label, Results, TIME};
 use crate::run::Run;
 
-/// The name of the arm that has the recommended group and an agent at each end.
+/// The name of the arm that has the recommended group and both sites [as deployed](crate::link::Tuning::DEPLOYED).
 pub(super) const THROUGH_AGENTS: &str = "through agents";
 
 /// The KMEs that the paper's measurements are repeated on, each with the name of its case. The
@@ -50,7 +49,7 @@ pub(super) fn judge_median(
     );
     results.target(
         &format!("{}, {conditions}: median", arms[0].arm),
-        &format!("at most {limit:.1} times {}", groups::baseline()),
+        &format!("at most {limit:.2} times {}", arms[1].arm),
         format!("{medians}, {by_rounds:.2} by rounds{tail}"),
         ratio.max(by_rounds) <= limit,
     );

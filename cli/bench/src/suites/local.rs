@@ -8,7 +8,7 @@ use qkdkem_supply::settings::Flow;
 use super::common::{THROUGH_AGENTS, judge_median, times};
 use crate::groups::{self, PAPERS, TRIPLE};
 use crate::link::Tuning;
-use crate::pair::{CPU, Pair};
+use crate::pair::{CPU, Pair, Running};
 use crate::programs;
 use crate::results::{Label, Results, TIME};
 use crate::run::Run;
@@ -19,18 +19,9 @@ const CASE: &str = "interleaved";
 pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(Duration::ZERO)?;
     let ends = link.ends(Tuning::DEFAULT, &run.scratch)?;
-    let with_agents = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+    let with_agents = link.ends(Tuning::DEPLOYED, &run.scratch)?;
     let _agents = programs::agents(&with_agents)?;
-    // Short turns, since the machine's speed changes within a second. Taking a key is what starts a
-    // refill, so each arm's keys are fetched in its own turns.
-    let block = run.pick(100, 10);
-    let arm = |name: &str, pair: Pair| -> Result<_> {
-        Ok(Arm {
-            block,
-            warm_up: run.pick(200, 2),
-            ..Arm::new(CASE, name, pair.start(run)?)
-        })
-    };
+    let arm = |name, pair| arm(run, CASE, name, pair);
 
     let mut arms = Vec::new();
     for group in groups::ladder().into_iter().chain([PAPERS]) {
@@ -41,10 +32,9 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         Pair::loading(run, TRIPLE, &with_agents)?,
     )?);
     if let Some(stack) = run.reference_stack(Flow::Server, &link)? {
-        arms.push(Arm {
-            block: block / 10,
-            ..arm("reference", Pair::on(PAPERS, &stack))?
-        });
+        let mut reference = arm("reference", Pair::on(PAPERS, &stack))?;
+        reference.block /= 10;
+        arms.push(reference);
     }
     run.schedule(run.pick(100, 1)).run(&mut arms, results)?;
 
@@ -53,7 +43,7 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         [TRIPLE, THROUGH_AGENTS, baseline].map(|arm| Label::new(CASE, arm));
     let conditions = "flat out, local KME";
     judge_median(conditions, [&alone, &theirs], 1.0, results)?;
-    judge_median(conditions, [&through_agents, &theirs], 1.1, results)?;
+    judge_median(conditions, [&through_agents, &theirs], 1.0, results)?;
     for (what, metric) in [("mean", TIME), ("CPU per handshake", CPU)] {
         let ours = results.summary(&alone, metric)?.mean;
         let theirs = results.summary(&theirs, metric)?.mean;
@@ -65,4 +55,30 @@ pub(super) fn measure(run: &Run, results: &mut Results) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Each triple hybrid as deployed, as a module and linked in, beside the same KEMs without QKD.
+pub(super) fn hybrids(run: &Run, results: &mut Results) -> Result<()> {
+    let link = run.link(Duration::ZERO)?;
+    let ends = link.ends(Tuning::DEPLOYED, &run.scratch)?;
+    let _agents = programs::agents(&ends)?;
+    for (group, plain) in groups::hybrids() {
+        let mut arms = [
+            arm(run, group, "module", Pair::loading(run, group, &ends)?)?,
+            arm(run, group, "linked in", Pair::new(group, &ends))?,
+            arm(run, group, plain, Pair::plain(plain))?,
+        ];
+        run.schedule(run.pick(12, 1)).run(&mut arms, results)?;
+    }
+    Ok(())
+}
+
+/// Turns are short, since the machine's speed changes within a second. Taking a key is what starts
+/// a refill, so each arm's keys are fetched in its own turns.
+fn arm(run: &Run, case: &str, name: &str, pair: Pair) -> Result<Arm<Running>> {
+    Ok(Arm {
+        block: run.pick(100, 10),
+        warm_up: run.pick(200, 2),
+        ..Arm::new(case, name, pair.start(run)?)
+    })
 }

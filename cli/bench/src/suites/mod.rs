@@ -6,10 +6,13 @@ mod kem;
 mod local;
 mod oneshot;
 mod paper;
+mod peers;
+mod rustls;
 mod service;
 mod steady;
 mod supply;
 mod traffic;
+mod tunnels;
 
 use anyhow::Result;
 
@@ -34,6 +37,8 @@ pub(crate) fn measure(suite: Suite, run: &Run, results: &mut Results) -> Result<
         Suite::Paper => paper::measure,
         Suite::Supply => supply::measure,
         Suite::Local => local::measure,
+        Suite::Hybrids => local::hybrids,
+        Suite::Rustls => rustls::measure,
         Suite::Steady => steady::lookahead,
         Suite::Waits => steady::papers_group,
         Suite::Nginx => service::targets,
@@ -41,6 +46,9 @@ pub(crate) fn measure(suite: Suite, run: &Run, results: &mut Results) -> Result<
         Suite::Load => oneshot::load,
         Suite::Curl => oneshot::curl,
         Suite::Agent => agent::round_trip,
+        Suite::Peers => peers::measure,
+        Suite::Wireguard => tunnels::wireguard,
+        Suite::Ike => tunnels::ike,
         Suite::Memory => agent::memory,
         Suite::Traffic => traffic::measure,
         Suite::Cerberis => steady::cerberis,

@@ -14,7 +14,9 @@ use crate::schedule::Arm;
 
 pub(super) fn load(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(Duration::ZERO)?;
-    let stack = run.stack(&link.ends(Tuning::DEFAULT, &run.scratch)?.client)?;
+    let ends = link.ends(Tuning::DEFAULT, &run.scratch)?;
+    let deployed = link.ends(Tuning::DEPLOYED, &run.scratch)?;
+    let (stack, locked) = (run.stack(&ends.client)?, run.locked(&deployed.client)?);
     // OpenSSL passes over a module that does not load, which would be fast indeed.
     let openssl = |stack: &Stack, provider: &str| {
         let mut command = stack.command("openssl");
@@ -24,6 +26,7 @@ pub(super) fn load(run: &Run, results: &mut Results) -> Result<()> {
     let plain = openssl(&Stack::plain(), "OpenSSL Default");
     let mut arms = [
         ("with the module", openssl(&stack, "qkdkem")),
+        ("as deployed, locked", openssl(&locked, "qkdkem")),
         ("without", plain),
     ]
     .map(|(name, program)| Arm::new("openssl list", name, program).warm_up(run.pick(20, 1)));
@@ -49,12 +52,7 @@ pub(super) fn curl(run: &Run, results: &mut Results) -> Result<()> {
     );
 
     let link = run.link(run.slow_call())?;
-    let tuning = Tuning {
-        agent: true,
-        audit: true,
-        ..Tuning::DEFAULT
-    };
-    let ends = link.ends(tuning, &run.scratch)?;
+    let ends = link.ends(Tuning::DEPLOYED, &run.scratch)?;
     let _agents = programs::agents(&ends)?;
     let (warm_up, rounds) = run.pick((WARM_UP, 400), (2, 6));
     let [ours, _] = compare(run, "agents, slow KME", &ends, (warm_up, rounds), results)?;
@@ -64,7 +62,7 @@ pub(super) fn curl(run: &Run, results: &mut Results) -> Result<()> {
     Ok(())
 }
 
-/// Times curl with our module and group, and with neither, against one nginx.
+/// Times curl under the lock, and without our module, against one nginx.
 fn compare(
     run: &Run,
     case: &str,
@@ -77,7 +75,7 @@ fn compare(
         Ok(Arm::new(case, group, nginx.curl(&stack, group)?).warm_up(warm_up))
     };
     let mut arms = [
-        arm(run.stack(&ends.client)?, TRIPLE)?,
+        arm(run.locked(&ends.client)?, TRIPLE)?,
         arm(Stack::plain(), groups::baseline())?,
     ];
     run.schedule(rounds).run(&mut arms, results)?;

@@ -1,4 +1,4 @@
-//! What a service feels: requests a second through nginx, with an agent at each end and slow KMEs.
+//! What a service feels: requests a second through nginx, with both sites as deployed and slow KMEs.
 //!
 //! The clients, nginx, the agents and the KMEs all share this machine's cores.
 
@@ -18,39 +18,50 @@ use crate::worker::{Load, Worker};
 use qkdkem_harness::Process;
 
 const RATE: &str = "requests_per_second";
+const SERVER_CPU: &str = "server_cpu_ms";
 
 pub(super) fn targets(run: &Run, results: &mut Results) -> Result<()> {
-    let mut service = Service::start(run)?;
-    let baseline = groups::baseline();
-    for (reuse, rounds, millis) in [(false, 21, 1000), (true, 16, 400)] {
-        let load = Load {
-            clients: 32,
-            reuse,
-            duration: Duration::from_millis(run.pick(millis, 50)),
-        };
-        let case = service.measure(load, run.pick(rounds, 1), results)?;
-        let labels = [TRIPLE, baseline].map(|group| Label::new(&case, group));
-        let labels = labels.each_ref();
-        let by_rounds = results.paired(labels, RATE, |a, b| 100.0 * a / b)?;
-        let [ours, theirs] = labels.map(|label| results.summary(label, RATE));
-        let percent = 100.0 * ours?.median / theirs?.median;
-        let mut measured = format!(
-            "{percent:.1}% by the medians, {}% by rounds",
-            by_rounds.text()
-        );
-        let (goal, met) = if reuse {
-            let goal = "no measurable difference: the interval reaches 100%".into();
-            (
-                goal,
-                by_rounds.interval.is_some_and(|[_, high]| high >= 100.0),
-            )
-        } else {
-            let [ours, theirs] = labels.map(|label| results.summary(label, TIME));
-            measured += &ours?.tail_against(&theirs?);
-            let goal = format!("at least 92% of {baseline}'s rate");
-            (goal, percent.min(by_rounds.median) >= 92.0)
-        };
-        let subject = format!("{TRIPLE} through nginx with agents, slow KME, {case}");
+    let (mut service, baseline) = (Service::start(run)?, groups::baseline());
+    let load = |clients, reuse, millis| Load {
+        clients,
+        reuse,
+        duration: Duration::from_millis(run.pick(millis, 50)),
+    };
+    let [few, many, kept] = [
+        (load(32, false, 1000), 10),
+        (load(run.pick(256, 64), false, 1000), 10),
+        (load(32, true, 400), 16),
+    ]
+    .map(|(load, rounds)| service.measure(load, run.pick(rounds, 1), results));
+    let (few, many, kept) = (few?, many?, kept?);
+    let percent = |case: &str, metric| {
+        let labels = [TRIPLE, baseline].map(|group| Label::new(case, group));
+        results.paired(labels.each_ref(), metric, |a, b| 100.0 * a / b)
+    };
+    let (cpu, with_reuse) = (percent(&few, SERVER_CPU)?, percent(&kept, RATE)?);
+    let (with_few, with_many) = (percent(&few, RATE)?, percent(&many, RATE)?);
+    for (subject, goal, measured, met) in [
+        (
+            format!("{few}: CPU of nginx and its agent for a request"),
+            "at most 108%".into(),
+            cpu,
+            cpu.median <= 108.0,
+        ),
+        (
+            format!("{many}: requests a second"),
+            format!("no worse than with {few}, which is {}%", with_few.text()),
+            with_many,
+            with_many.median >= with_few.median,
+        ),
+        (
+            format!("{kept}: requests a second"),
+            "no measurable difference: the interval reaches 100%".into(),
+            with_reuse,
+            with_reuse.interval.is_some_and(|[_, high]| high >= 100.0),
+        ),
+    ] {
+        let subject = format!("{TRIPLE} through nginx with agents, slow KME, {subject}");
+        let measured = format!("{}% of {baseline}, by rounds", measured.text());
         results.target(&subject, &goal, measured, met);
     }
     Ok(())
@@ -85,7 +96,7 @@ struct Service {
 impl Service {
     fn start(run: &Run) -> Result<Self> {
         let link = run.link(run.slow_call())?;
-        let ends = link.ends(Tuning::WITH_AGENTS, &run.scratch)?;
+        let ends = link.ends(Tuning::DEPLOYED, &run.scratch)?;
         let agents = programs::agents(&ends)?;
         let groups = groups::ladder();
         let nginx = run.nginx(&ends, &groups)?;
@@ -150,11 +161,15 @@ impl Service {
         Ok(metrics)
     }
 
-    fn cpu(&self, arm: usize) -> Result<[(&'static str, Duration); 4]> {
+    fn cpu(&self, arm: usize) -> Result<[(&'static str, Duration); 5]> {
         Ok([
             ("client_cpu_ms", usage::cpu([&self.arms[arm].1.process])?),
             ("nginx_cpu_ms", usage::cpu([&self.nginx.process])?),
             ("agents_cpu_ms", usage::cpu(&self.agents)?),
+            (
+                SERVER_CPU,
+                usage::cpu([&self.nginx.process, &self.agents[1]])?,
+            ),
             ("kmes_cpu_ms", usage::cpu_of(Pid::this())?),
         ])
     }

@@ -22,40 +22,39 @@ const AUDITED: Tuning = Tuning {
     ..Tuning::DEFAULT
 };
 
-pub(super) fn lookahead(run: &Run, results: &mut Results) -> Result<()> {
-    with_pauses(run, false, results)?;
-    with_pauses(run, true, results)
-}
-
 /// Each arm in turn makes a run of handshakes, with a pause of 3 ms before each.
-fn with_pauses(run: &Run, agent: bool, results: &mut Results) -> Result<()> {
-    let (case, name, limit) = match agent {
-        false => ("no agent", TRIPLE, 1.1),
-        true => ("agents", THROUGH_AGENTS, 1.2),
-    };
-    let link = run.link(run.slow_call())?;
-    let ends = link.ends(Tuning { agent, ..AUDITED }, &run.scratch)?;
-    let _agents = agent.then(|| programs::agents(&ends)).transpose()?;
-    let arm = |name, group| -> Result<_> {
-        let pair = Pair::loading(run, group, &ends)?.pause(Duration::from_millis(3));
+pub(super) fn lookahead(run: &Run, results: &mut Results) -> Result<()> {
+    let conditions = "3 ms between handshakes, slow KME";
+    let arm = |name, pair: Pair| -> Result<_> {
+        let pair = pair.pause(Duration::from_millis(3)).start(run)?;
         Ok(Arm {
             block: run.pick(50, 11),
-            ..Arm::new(case, name, pair.start(run)?).warm_up(WARM_UP)
+            ..Arm::new("3 ms apart", name, pair).warm_up(WARM_UP)
         })
     };
     let baseline = groups::baseline();
-    let mut arms = [arm(name, TRIPLE)?, arm(baseline, baseline)?];
+    let (mut arms, mut set_ups) = (vec![arm(baseline, Pair::plain(baseline))?], Vec::new());
+    for (name, tuning, limit) in [
+        (TRIPLE, AUDITED, 1.1),
+        (THROUGH_AGENTS, Tuning::DEPLOYED, 1.05),
+    ] {
+        let link = run.link(run.slow_call())?;
+        let ends = link.ends(tuning, &run.scratch)?;
+        let agents = tuning.agent.then(|| programs::agents(&ends)).transpose()?;
+        arms.push(arm(name, Pair::loading(run, TRIPLE, &ends)?)?);
+        set_ups.push((agents, link, ends, limit));
+    }
     run.schedule(run.pick(200, 1)).run(&mut arms, results)?;
 
-    let labels @ [ours, _] = arms.each_ref().map(|arm| &arm.label);
-    let conditions = "3 ms between handshakes, slow KME";
-    judge_median(conditions, labels, limit, results)?;
-    let (measured, unused) = unused(&link, &ends, ours, results)?;
-    let subject = format!("{name}, {conditions}: keys drawn and never used");
-    results.target(&subject, "under 2%", measured, unused < 0.02);
-    let (measured, waited) = waited(&ends, WARM_UP, ours, results)?;
-    let subject = format!("{name}, {conditions}: handshakes that wait");
-    results.target(&subject, "under 1%", measured, waited < 0.01);
+    for (Arm { label, .. }, (_, link, ends, limit)) in arms[1..].iter().zip(&set_ups) {
+        judge_median(conditions, [label, &arms[0].label], *limit, results)?;
+        let (measured, unused) = unused(link, ends, label, results)?;
+        let subject = format!("{}, {conditions}: keys drawn and never used", label.arm);
+        results.target(&subject, "under 2%", measured, unused < 0.02);
+        let (measured, waited) = waited(ends, WARM_UP, label, results)?;
+        let subject = format!("{}, {conditions}: handshakes that wait", label.arm);
+        results.target(&subject, "under 1%", measured, waited < 0.01);
+    }
     Ok(())
 }
 

@@ -22,6 +22,8 @@ use qkdkem_harness::Process;
 
 /// Arms that run side by side start this far apart, so that their handshakes seldom meet.
 const STAGGER: Duration = Duration::from_millis(1007);
+/// The times of the handshakes that began after the first second.
+const LATER: &str = "later_ms";
 
 #[derive(Clone, Copy)]
 struct Row {
@@ -32,12 +34,14 @@ struct Row {
 
 #[derive(Clone, Copy)]
 enum Goal {
-    /// With a key for each handshake, none waits after this many.
+    /// With a key for each handshake, none waits after this many, and with expansion none after the
+    /// first burst.
     NoWaitAfter(usize),
     /// With expansion, a crowd shares a few keys.
     FewKeys,
-    /// With expansion, QKD costs next to nothing.
-    KeepsUp,
+    /// With expansion, QKD costs next to nothing. After the first second, the 99th percentile may
+    /// be so many times the baseline's.
+    KeepsUp(Option<f64>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,21 +88,27 @@ fn stages(run: &Run) -> Vec<Vec<(Row, Arm)>> {
         Vec::from_iter(rows.iter().flat_map(arms))
     };
     if run.args.quick {
-        return vec![together(&[Row::new("10 a second", 1, 100, 4, KeepsUp)])];
+        return vec![together(&[Row::new(
+            "10 a second",
+            1,
+            100,
+            4,
+            KeepsUp(None),
+        )])];
     }
-    let mut stages = vec![
-        together(&[
-            Row::new("3 a second", 1, 333, 180, NoWaitAfter(30)),
-            Row::new("one every 20 s", 1, 20_000, 14, NoWaitAfter(4)),
-            Row::new("6 at once every 70 s", 6, 70_000, 5, NoWaitAfter(18)),
-        ]),
-        together(&[Row::new("50 a second", 1, 20, 3000, KeepsUp)]),
-    ];
+    let mut stages = vec![together(&[
+        Row::new("6 at once every 70 s", 6, 70_000, 4, NoWaitAfter(18)),
+        Row::new("6 at once every 25 s", 6, 25_000, 9, NoWaitAfter(6)),
+        Row::new("one every 20 s", 1, 20_000, 11, NoWaitAfter(4)),
+        Row::new("one every 5 s", 1, 5000, 40, NoWaitAfter(1)),
+        Row::new("3 a second", 1, 333, 180, NoWaitAfter(30)),
+        Row::new("50 a second", 1, 20, 3000, KeepsUp(None)),
+    ])];
     // These need the cores to themselves. The baseline runs twice, so that drift cancels. With a key
     // each, nearly all of 500 a second fail, and that takes less time to show.
     let crowd = Row::new("200 at once", 200, 0, 1, FewKeys);
-    let heavy = |count| Row::new("500 a second", 1, 2, count, KeepsUp);
-    for (row, short) in [(crowd, crowd), (heavy(12_500), heavy(2500))] {
+    let heavy = |count| Row::new("500 a second", 1, 2, count, KeepsUp(Some(1.5)));
+    for (row, short) in [(crowd, crowd), (heavy(10_000), heavy(2500))] {
         stages.extend([Baseline, Expanded, Baseline].map(|arm| vec![(row, arm)]));
         stages.push(vec![(short, Fresh)]);
     }
@@ -138,9 +148,8 @@ impl Service {
     fn start(run: &Run, row: Row, arm: Arm) -> Result<Self> {
         let link = run.simulated(Spec::default().profile(Profile::CerberisXgr))?;
         let tuning = Tuning {
-            audit: true,
             expansion: arm == Arm::Expanded,
-            ..Tuning::WITH_AGENTS
+            ..Tuning::DEPLOYED
         };
         let group = match arm {
             Arm::Baseline => groups::baseline(),
@@ -225,6 +234,16 @@ impl Outcome {
         for time in self.times.iter().filter(|it| it.is_ok() || !may_fail) {
             results.add(&label, TIME, time.clone());
         }
+        let Traffic {
+            at_once, period, ..
+        } = self.row.traffic;
+        let is_later = |turn: usize| period * (turn / at_once) as u32 >= Duration::from_secs(1);
+        for (_, time) in (0..)
+            .zip(&self.times)
+            .filter(|(turn, it)| is_later(*turn) && it.is_ok())
+        {
+            results.add(&label, LATER, time.clone());
+        }
         for (metric, value) in [
             ("handshakes", self.times.len() as f64),
             ("failed", self.failed() as f64),
@@ -242,7 +261,10 @@ impl Outcome {
         let failed = format!("{} of {total} failed", self.failed());
         let subject = format!("{} on cerberis-xgr, {}", label.case, label.arm);
         match (self.row.goal, self.arm) {
-            (Goal::NoWaitAfter(count), Arm::Fresh) => {
+            (Goal::NoWaitAfter(mut count), Arm::Fresh | Arm::Expanded) => {
+                if self.arm == Arm::Expanded {
+                    count = self.row.traffic.at_once;
+                }
                 let waited = self.waited_after(count);
                 let goal = format!("none fails, and none waits after the first {count}");
                 let measured = format!("{failed}, and {waited} later ones waited");
@@ -253,9 +275,19 @@ impl Outcome {
                 let measured = format!("{failed}, with {keys} keys");
                 results.target(&subject, goal, measured, keys <= 10);
             }
-            (Goal::KeepsUp, Arm::Expanded) => {
+            (Goal::KeepsUp(tail), Arm::Expanded) => {
                 let ours = results.summary(&label, TIME)?;
-                let theirs = results.summary(&self.row.label(Arm::Baseline), TIME)?;
+                let baseline = self.row.label(Arm::Baseline);
+                let theirs = results.summary(&baseline, TIME)?;
+                if let Some(limit) = tail {
+                    let p99 = |arm| results.summary(arm, LATER)?.p99.context("too few samples");
+                    let (ours, theirs) = (p99(&label)?, p99(&baseline)?);
+                    let goal = format!(
+                        "99th percentile after the first second at most {limit} times {}",
+                        baseline.arm
+                    );
+                    results.target(&subject, &goal, times(ours, theirs), ours <= limit * theirs);
+                }
                 let mut target =
                     |goal: &str, measured, met| results.target(&subject, goal, measured, met);
 

@@ -1,5 +1,6 @@
 //! HTTPS clients, a thread each. They send requests flat out, or connect by a timetable.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
@@ -98,10 +99,11 @@ impl Clients {
             Vec::from_iter(turns.take_while(|turn| *turn < total).map(|turn| {
                 let due = start + traffic.period * (turn / traffic.at_once) as u32;
                 thread::sleep(due.saturating_duration_since(Instant::now()));
-                self.visit().map_err(|error| format!("{error:#}"))
+                (turn, self.visit().map_err(|error| format!("{error:#}")))
             }))
         };
-        side_by_side(0..total.min(MAX_OPEN), client).concat()
+        let times = side_by_side(0..total.min(MAX_OPEN), client).concat();
+        BTreeMap::from_iter(times).into_values().collect()
     }
 
     /// Times a new connection's handshake, which counts only if a request on it is answered.

@@ -61,7 +61,7 @@ impl Worker {
         self.ask(&Order::Load(load))
     }
 
-    /// The time of each connection, up to the end of its handshake.
+    /// The time of each connection in turn, up to the end of its handshake.
     pub(crate) fn play(&mut self, traffic: Traffic) -> Result<Vec<Sample>> {
         self.ask(&Order::Play(traffic))
     }
