@@ -1,5 +1,6 @@
 //! `qkdkem status`: the agent's metrics, for a person.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -30,8 +31,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let text = match args.json {
         true => serde_json::to_string_pretty(&status)? + "\n",
         false => {
-            let mut parts = vec![summary(&status), keys(&status), exchanges(&status)];
-            parts.extend(expansion(&status));
+            let all = Samples(status.samples.iter().collect());
+            let peers = all.by_peer();
+            let mut parts = vec![summary(&status, &all), keys(&peers), exchanges(&all)];
+            parts.extend(expansion(&peers));
             parts.extend(signatures(&status));
             parts.extend(Some(status.unserved()).filter(|it| !it.is_empty()));
             parts.join("\n")
@@ -46,19 +49,61 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     }
 }
 
-fn summary(status: &Status) -> String {
+#[derive(Default)]
+struct Samples<'a>(Vec<&'a Sample>);
+
+/// A peer's row is made from its own samples, since a hub has hundreds of thousands.
+type Peers<'a> = BTreeMap<&'a str, Samples<'a>>;
+
+impl<'a> Samples<'a> {
+    /// Those of the metric `qkdkem_{name}`.
+    fn select(&self, name: &str) -> impl Iterator<Item = &'a Sample> {
+        let is_named = move |it: &&Sample| it.name.strip_prefix("qkdkem_") == Some(name);
+        self.0.iter().copied().filter(is_named)
+    }
+
+    /// The sum of those that also have all these labels.
+    fn sum(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
+        let fits = |it: &&Sample| labels.iter().all(|(name, value)| label(it, name) == *value);
+        self.select(name)
+            .filter(fits)
+            .fold(0.0, |sum, it| sum + it.value)
+    }
+
+    fn by_peer(&self) -> Peers<'a> {
+        let mut peers = Peers::new();
+        for sample in &self.0 {
+            peers
+                .entry(label(sample, "peer"))
+                .or_default()
+                .0
+                .push(sample);
+        }
+        peers
+    }
+}
+
+/// The peers that have a sample of the metric `qkdkem_{name}`.
+fn having<'a>(peers: &'a Peers<'a>, name: &str) -> Vec<(&'a str, &'a Samples<'a>)> {
+    let peers = peers
+        .iter()
+        .filter(|(_, it)| it.select(name).next().is_some());
+    peers.map(|(peer, samples)| (*peer, samples)).collect()
+}
+
+fn summary(status: &Status, all: &Samples<'_>) -> String {
     let (exchanges, wait) = mean_ms(status.samples.iter(), "handshake_wait_seconds");
-    let waited = status.sum("key_exchanges_waited_total", &[]);
+    let waited = all.sum("key_exchanges_waited_total", &[]);
     let waiting = format!(
         "{waited} of {exchanges} key exchanges waited for the KME; {wait:.1} ms on average over all"
     );
     let mut rows = vec![row("SAE", &status.sae_id), row("Waiting", waiting)];
     for (name, state) in &status.kmes {
-        rows.extend(kme(status, name, state));
+        rows.extend(kme(all, name, state));
     }
     rows.push(row("Version", &status.version));
     rows.extend(status.audit_error.iter().map(|it| row("Audit log", it)));
-    if status.sum("last_reload_successful", &[]) == 0.0 {
+    if all.sum("last_reload_successful", &[]) == 0.0 {
         rows.push(row("Reload", "the last was refused; see the agent's log"));
     }
     table::render(rows)
@@ -68,11 +113,11 @@ fn row(name: &str, value: impl Into<String>) -> [String; 2] {
     [name.into(), value.into()]
 }
 
-fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
+fn kme(all: &Samples<'_>, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
     let is_ours = |it: &&Sample| it.labels.get("kme").map_or(DEFAULT_KME, String::as_str) == name;
-    let (calls, latency) = mean_ms(status.samples.iter().filter(is_ours), "kme_request_seconds");
+    let (calls, latency) = mean_ms(all.0.iter().copied().filter(is_ours), "kme_request_seconds");
     let list = |name, item: fn(&Sample) -> String| {
-        let items: Vec<_> = status.select(name, &[]).filter(is_ours).map(item).collect();
+        let items: Vec<_> = all.select(name).filter(is_ours).map(item).collect();
         match items.is_empty() {
             true => "none".into(),
             false => items.join(", "),
@@ -82,7 +127,7 @@ fn kme(status: &Status, name: &str, kme: &KmeStatus) -> [[String; 2]; 4] {
         DEFAULT_KME => "KME".into(),
         name => format!("KME {name}"),
     };
-    let is_known = status.select("kme_up", &[]).any(|it| is_ours(&it));
+    let is_known = all.select("kme_up").any(|it| is_ours(&it));
     let health = if is_known { "up" } else { "unknown" };
     let health = kme.error.as_deref().unwrap_or(health);
     let latency = format!("{latency:.1} ms on average over {calls} calls");
@@ -118,39 +163,35 @@ fn expiry(sample: &Sample) -> String {
     )
 }
 
-fn keys(status: &Status) -> String {
-    let sum = |name: &str, labels: &[_]| status.sum(name, labels).to_string();
-    let total = |peer, name| sum(&format!("keys_{name}_total"), &[("peer", peer)]);
-    let pool = |peer, kind| sum("pool_keys", &[("peer", peer), ("kind", kind)]);
-    let stock = |peer: &&str| {
-        let of_peer = [("peer", *peer)];
-        let gauges =
-            ["kme_stored_keys", "kme_max_keys"].map(|it| status.select(it, &of_peer).next());
+fn keys(peers: &Peers<'_>) -> String {
+    let total = |it: &Samples<'_>, name| it.sum(&format!("keys_{name}_total"), &[]).to_string();
+    let pool = |it: &Samples<'_>, kind| it.sum("pool_keys", &[("kind", kind)]).to_string();
+    let stock = |it: &Samples<'_>| {
+        let gauges = ["kme_stored_keys", "kme_max_keys"].map(|name| it.select(name).next());
         gauges
             .map(|it| it.map_or("?".into(), |it| it.value.to_string()))
             .join(" of ")
     };
-    let peers = status.select("keys_held", &[]).map(|it| label(it, "peer"));
     table::of(
-        peers,
+        having(peers, "keys_held"),
         [
-            ("PEER", &|peer| peer.to_string()),
-            ("DRAWN", &|peer| total(*peer, "drawn")),
-            ("COLLECTED", &|peer| total(*peer, "collected")),
-            ("USED", &|peer| total(*peer, "used")),
-            ("EXPIRED", &|peer| total(*peer, "expired")),
-            ("LOST", &|peer| total(*peer, "lost")),
-            ("HELD", &|peer| sum("keys_held", &[("peer", *peer)])),
-            ("READY", &|peer| pool(*peer, "ready")),
-            ("SET ASIDE", &|peer| pool(*peer, "set_aside")),
-            ("AHEAD", &|peer| pool(*peer, "collected_ahead")),
-            ("KME STOCK", &stock),
+            ("PEER", &|(peer, _)| peer.to_string()),
+            ("DRAWN", &|(_, it)| total(it, "drawn")),
+            ("COLLECTED", &|(_, it)| total(it, "collected")),
+            ("USED", &|(_, it)| total(it, "used")),
+            ("EXPIRED", &|(_, it)| total(it, "expired")),
+            ("LOST", &|(_, it)| total(it, "lost")),
+            ("HELD", &|(_, it)| it.sum("keys_held", &[]).to_string()),
+            ("READY", &|(_, it)| pool(it, "ready")),
+            ("SET ASIDE", &|(_, it)| pool(it, "set_aside")),
+            ("AHEAD", &|(_, it)| pool(it, "collected_ahead")),
+            ("KME STOCK", &|(_, it)| stock(it)),
         ],
     )
 }
 
-fn exchanges(status: &Status) -> String {
-    let samples = Vec::from_iter(status.select("key_exchanges_total", &[]));
+fn exchanges(all: &Samples<'_>) -> String {
+    let samples = Vec::from_iter(all.select("key_exchanges_total"));
     if samples.is_empty() {
         return "No key exchanges yet.\n".into();
     }
@@ -168,25 +209,25 @@ fn exchanges(status: &Status) -> String {
 }
 
 /// Only an agent with `[expansion]` has these gauges.
-fn expansion(status: &Status) -> Option<String> {
-    let ages = status.select("expanded_key_age_seconds", &[]);
-    let peers = Vec::from_iter(ages.map(|age| (("peer", label(age, "peer")), age.value)));
+fn expansion(peers: &Peers<'_>) -> Option<String> {
+    let peers = having(peers, "expanded_key_age_seconds");
     peers.first()?;
-    let derived = |peer| status.sum("key_exchanges_total", &[peer, ("result", "derived")]);
-    let expanded = |peer| status.sum("key_exchanges_expanded_total", &[peer]);
-    let shared = |peer| status.sum("pool_keys", &[peer, ("kind", "expansion")]);
-    let overdue = |peer| 100.0 * status.sum("expanded_key_overdue_ratio", &[peer]);
+    let derived = |it: &Samples<'_>| it.sum("key_exchanges_total", &[("result", "derived")]);
+    let expanded = |it: &Samples<'_>| it.sum("key_exchanges_expanded_total", &[]);
+    let shared = |it: &Samples<'_>| it.sum("pool_keys", &[("kind", "expansion")]);
+    let age = |it: &Samples<'_>| it.sum("expanded_key_age_seconds", &[]);
+    let overdue = |it: &Samples<'_>| 100.0 * it.sum("expanded_key_overdue_ratio", &[]);
     // The two counters are not read at the same instant.
-    let fresh = |peer| (derived(peer) - expanded(peer)).max(0.0);
+    let fresh = |it| (derived(it) - expanded(it)).max(0.0);
     Some(table::of(
         peers,
         [
-            ("PEER", &|((_, name), _)| name.to_string()),
-            ("FRESH", &|(peer, _)| fresh(*peer).to_string()),
-            ("EXPANDED", &|(peer, _)| expanded(*peer).to_string()),
-            ("SHARED KEYS", &|(peer, _)| shared(*peer).to_string()),
-            ("KEY AGE", &|(_, age)| format!("{age:.1} s")),
-            ("OVERDUE", &|(peer, _)| format!("{:.0}%", overdue(*peer))),
+            ("PEER", &|(peer, _)| peer.to_string()),
+            ("FRESH", &|(_, it)| fresh(it).to_string()),
+            ("EXPANDED", &|(_, it)| expanded(it).to_string()),
+            ("SHARED KEYS", &|(_, it)| shared(it).to_string()),
+            ("KEY AGE", &|(_, it)| format!("{:.1} s", age(it))),
+            ("OVERDUE", &|(_, it)| format!("{:.0}%", overdue(it))),
         ],
     ))
 }

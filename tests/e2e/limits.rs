@@ -85,11 +85,11 @@ fn agent_replies() {
     let mock = thread::spawn(move || {
         let mut stream = listener.accept().unwrap().0;
         stream
-            .write_all(&((32u32 << 20) + 1).to_be_bytes())
+            .write_all(&((128u32 << 20) + 1).to_be_bytes())
             .unwrap();
         (listener, stream)
     });
-    status(&bob).failed().says("over the limit of 33554432");
+    status(&bob).failed().says("over the limit of 134217728");
     let _silent = mock.join().unwrap();
     status(&bob.kme("timeout = \"100ms\""))
         .failed()

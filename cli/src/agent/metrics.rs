@@ -85,7 +85,7 @@ fn health(agent: &Agent, query: Option<&str>) -> (StatusCode, String) {
             );
         }
     };
-    let status = agent.status();
+    let status = agent.health();
     let (code, verdict) = match status.check(peer) {
         Ok(()) => (StatusCode::OK, "ok".into()),
         Err(obstacle) => (StatusCode::SERVICE_UNAVAILABLE, obstacle),

@@ -13,8 +13,8 @@ const VERSION: u8 = 1;
 const ON_TERMS: u8 = 5;
 /// The most bytes in a request: two trailers, and as much again for the rest.
 pub const MAX_REQUEST: usize = 32 << 10;
-/// The most bytes in a reply. Only a status with thousands of peers comes near.
-pub const MAX_REPLY: usize = 32 << 20;
+/// The most bytes in a reply. A status takes a few thousand for each active peer.
+pub const MAX_REPLY: usize = 128 << 20;
 
 /// From a provider or the `qkdkem` command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use prometheus::TextEncoder;
 use prometheus::proto::{MetricFamily, MetricType};
@@ -15,9 +16,11 @@ use crate::{Error, PlainHost, Settings};
 
 /// The most peers that a health check names.
 const MAX_LISTED: usize = 20;
+/// How much longer than `kme.timeout` a status may take for each peer.
+const TIME_PER_PEER: Duration = Duration::from_millis(1);
 
 /// An agent's state.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Status {
     /// Its version.
     pub version: String,
@@ -68,26 +71,6 @@ pub struct Sample {
 }
 
 impl Status {
-    /// The samples of the metric `qkdkem_{name}` that have all these labels.
-    pub fn select<'a>(
-        &'a self,
-        name: &'a str,
-        labels: &'a [(&str, &str)],
-    ) -> impl Iterator<Item = &'a Sample> {
-        self.samples.iter().filter(move |sample| {
-            sample.name.strip_prefix("qkdkem_") == Some(name)
-                && labels
-                    .iter()
-                    .all(|(label, value)| sample.labels.get(*label).is_some_and(|it| it == value))
-        })
-    }
-
-    /// The sum of what [`select`](Self::select) finds.
-    pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
-        self.select(name, labels)
-            .fold(0.0, |sum, sample| sum + sample.value)
-    }
-
     /// Passes if keys can be had for `peer`, or without one for any peer, and the audit log is
     /// complete. Otherwise it gives the cause.
     pub fn check(&self, peer: Option<&str>) -> Result<(), String> {
@@ -127,7 +110,8 @@ pub fn status(settings: &Settings) -> Result<Status, Error> {
         let detail = "there is no [agent] section, so each process has counters of its own; run an agent, or set log.audit";
         Error::settings(detail)
     })?;
-    let address = Address::new(agent, settings.timeout, Arc::new(PlainHost));
+    let timeout = settings.timeout + TIME_PER_PEER * settings.peers.len() as u32;
+    let address = Address::new(agent, timeout, Arc::new(PlainHost));
     let client = Client::new(address, Terms::default());
     let call = client.send(Request::Status, None)?;
     call.receive(|reply, _| match reply {
@@ -153,6 +137,16 @@ impl Agent {
         text.unwrap_or_default()
     }
 
+    /// Only what a health check reads. At a hub, the metrics take far longer to gather.
+    pub fn health(&self) -> Status {
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            obstacles: self.driver.obstacles(),
+            audit_error: self.driver.audit_error(),
+            ..Status::default()
+        }
+    }
+
     /// What `qkdkem status` shows.
     pub fn status(&self) -> Status {
         let down = self.driver.read_gauges();
@@ -168,7 +162,6 @@ impl Agent {
             (kme.label.clone(), status)
         });
         Status {
-            version: env!("CARGO_PKG_VERSION").into(),
             sae_id: settings.sae_id.clone(),
             kme: settings
                 .kme(DEFAULT_KME)
@@ -181,8 +174,7 @@ impl Agent {
             admission: Some(config.admission()),
             last_signed: self.driver.last_signed(),
             refusals: self.driver.refusals(),
-            obstacles: self.driver.obstacles(),
-            audit_error: self.driver.audit_error(),
+            ..self.health()
         }
     }
 }
