@@ -13,8 +13,10 @@ use qkdkem_hybrid::{
 
 use crate::agent::protocol::{Hello, Request};
 use crate::caller::{self, Caller};
+use crate::clocks::Clocks;
 use crate::config::Config;
 use crate::driver::{self, Driver};
+use crate::key_pairs::KeyPairs;
 use crate::log::Log;
 use crate::process::exit::{self, ShutDown};
 use crate::process::fork::{PerProcess, Process};
@@ -158,7 +160,7 @@ pub struct Endpoint {
 
 enum Supply {
     Driver(LazyDriver),
-    Agent(agent::Client),
+    Agent(agent::Client, Mutex<KeyPairs>),
 }
 
 impl Supply {
@@ -169,7 +171,10 @@ impl Supply {
                 shared,
                 started: Mutex::new(None),
             }),
-            Source::Agent(address) => Self::Agent(agent::Client::new(address, setup.terms.clone())),
+            Source::Agent(address) => Self::Agent(
+                agent::Client::new(address, setup.terms.clone()),
+                Mutex::default(),
+            ),
         });
         exit::register(Arc::<Self>::downgrade(&supply));
         Ok(supply)
@@ -180,7 +185,10 @@ impl ShutDown for Supply {
     fn shut_down(&self) {
         match self {
             Self::Driver(driver) => driver.shut_down(),
-            Self::Agent(agent) => agent.disconnect(),
+            Self::Agent(agent, pairs) => {
+                agent.disconnect();
+                *lock(pairs) = KeyPairs::default();
+            }
         }
     }
 }
@@ -296,7 +304,13 @@ impl Endpoint {
     fn make_share(&self, group: &'static Group) -> Result<ClientExchange, Error> {
         self.setup.check_roles(group, true)?;
         let (supply, terms) = (self.supply()?, &self.setup.terms);
-        let key_pair = group.generate(&mut OsRandom)?;
+        let generate = || group.generate(&mut OsRandom);
+        let (ready, is_busy) = match &**supply {
+            Supply::Driver(_) => (None, false),
+            // The clocks are read under the lock, so that threads see them in order.
+            Supply::Agent(_, pairs) => lock(pairs).take(group, Clocks::read()),
+        };
+        let key_pair = ready.map_or_else(generate, Ok)?;
         let digest = digest(group, key_pair.public());
         let suffix;
         let mut reservation = Reservation::default();
@@ -305,7 +319,16 @@ impl Endpoint {
                 (suffix, reservation.here) =
                     driver.get()?.start(group, &digest, terms, &self.caller())?;
             }
-            Supply::Agent(agent) => (suffix, reservation.at_agent) = agent.start(group, &digest)?,
+            Supply::Agent(agent, pairs) => {
+                let make_next = || {
+                    let began = Clocks::read();
+                    // If this fails, the next hello tries again and reports it.
+                    if is_busy && let Ok(next) = generate() {
+                        lock(pairs).put(group, next, began);
+                    }
+                };
+                (suffix, reservation.at_agent) = agent.start(group, &digest, make_next)?;
+            }
         }
         let share = [key_pair.public(), &suffix].concat();
         Ok(ClientExchange {
@@ -339,7 +362,7 @@ impl Endpoint {
                 encapsulate()?,
                 driver.get()?.answer(hello, terms, &self.caller())?,
             ),
-            Supply::Agent(agent) => {
+            Supply::Agent(agent, _) => {
                 group.check(Side::Client, base)?;
                 let call = agent.send(Request::Answer(hello), None)?;
                 (encapsulate()?, call.key()?)
@@ -371,7 +394,7 @@ impl Endpoint {
                     .finish(hello, held, reply.suffix, terms, &caller);
                 join(secret, key?)
             }
-            Supply::Agent(agent) => {
+            Supply::Agent(agent, _) => {
                 group.check(Side::Server, reply.base)?;
                 let held = take_reservation().at_agent;
                 let call = agent.send(Request::Finish(hello, reply.suffix), held)?;

@@ -76,6 +76,19 @@ fn no_key_serves_both_a_parent_and_its_child() {
 }
 
 #[test]
+fn no_key_pair_that_was_made_early_serves_both_a_parent_and_its_child() {
+    let lab = Lab::default();
+    let host = lab.host("alice").with_agent("");
+    let (_agent, alice) = (Agent::start(&host), qkd(&host));
+    let group = alice.provider().kx_groups[0];
+    let four = || [(); 4].map(|()| group.start().unwrap().pub_key()[..32].to_vec());
+    let (before, file) = (four(), host.file("shares"));
+    in_child(libc::_exit, || fs::write(&file, four().concat()).unwrap());
+    let all = [before.concat(), four().concat(), fs::read(&file).unwrap()].concat();
+    assert_eq!(all.chunks(32).collect::<HashSet<_>>().len(), 12);
+}
+
+#[test]
 fn a_child_that_exits_closes_its_own_streams_and_no_others() {
     let lab = Lab::new(Spec::default().api(Api::Etsi004));
     let alice = lab.host("alice").without_pool();

@@ -24,7 +24,7 @@ use crate::{Error, Host, PlainHost, Reason};
 /// The agent keeps to the timeout itself. This lets its error arrive first.
 const GRACE: Duration = Duration::from_millis(100);
 /// Beyond this many handshakes at once in a process, some pay for a new thread in the agent.
-const MAX_IDLE: usize = 64;
+const MAX_IDLE: usize = 256;
 /// Enough for all but a status, or a reply that announces many keys.
 const USUAL_REPLY: usize = 1024;
 /// How long a reload may take beside its questions to the KMEs.
@@ -160,14 +160,16 @@ impl Client {
     }
 
     /// If the agent reserves keys for the hello, they belong to the connection that is returned.
+    /// `meanwhile` runs while the agent works.
     pub(crate) fn start(
         &self,
         group: &'static Group,
         digest: &ShareDigest,
+        meanwhile: impl FnOnce(),
     ) -> Result<(Vec<u8>, Option<Connection>), Error> {
         let request = Request::Start(group, *digest);
-        let start = |terms: &Terms| {
-            let call = self.send_frame(request.encode_on(terms), None)?;
+        let send = |terms: &Terms| self.send_frame(request.encode_on(terms), None);
+        let started = |call: Call<'_>| {
             call.receive(|reply, connection| match reply {
                 Reply::Started(suffix, holds) => {
                     Some((suffix.to_vec(), connection.take_if(|_| holds)))
@@ -175,10 +177,12 @@ impl Client {
                 _ => None,
             })
         };
-        match start(&self.terms) {
+        let call = send(&self.terms)?;
+        meanwhile();
+        match started(call) {
             // An agent of 0.2 knows no terms. Without this one, a hello only has a shorter life.
             Err(error) if self.terms.retransmits && error.reason() == Reason::AgentRefused => {
-                start(&self.only_peers())
+                started(send(&self.only_peers())?)
             }
             started => started,
         }

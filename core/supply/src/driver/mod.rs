@@ -4,7 +4,6 @@
 //! thread. KME calls and the timer run on a second thread. A third writes the log, and what waits
 //! for the audit log.
 
-mod clocks;
 mod journal;
 mod report;
 mod thread;
@@ -22,7 +21,6 @@ use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
 use tokio::task::JoinError;
 
-use self::clocks::{Clocks, date, now};
 use self::journal::Journal;
 use self::thread::KmeThread;
 use self::vault::{Slot, Vault};
@@ -30,6 +28,7 @@ use crate::admission::PublicKey;
 use crate::agent::protocol::Hello;
 use crate::backend::{self, Answer, Backend, Delivery, Failure};
 use crate::caller::Caller;
+use crate::clocks::{Clocks, date, now};
 use crate::config::{Backends, Config};
 use crate::error::os_error;
 use crate::metrics::Metrics;

@@ -11,12 +11,12 @@ use qkdkem_engine::{
 };
 
 use super::Driver;
-use super::clocks::date;
 use super::journal::Urgency;
 use crate::admission::{PublicKey, Signed};
 use crate::audit::{self, Audit};
 use crate::backend::{Backend, Cause, Delivery, Failure, Request};
 use crate::caller::Caller;
+use crate::clocks::date;
 use crate::config::Config;
 use crate::log::Line;
 use crate::settings::{DEFAULT_KME, section};

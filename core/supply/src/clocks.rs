@@ -16,7 +16,7 @@ const MAX_GAP: Duration = Duration::from_secs(30);
 
 /// One reading of the three clocks.
 #[derive(Clone, Copy)]
-pub(super) struct Clocks {
+pub(crate) struct Clocks {
     /// Stops while the host is suspended.
     monotonic: Duration,
     boot: Duration,
@@ -26,7 +26,7 @@ pub(super) struct Clocks {
 }
 
 impl Clocks {
-    pub(super) fn read() -> Self {
+    pub(crate) fn read() -> Self {
         let monotonic = read(ClockId::CLOCK_MONOTONIC);
         Self {
             monotonic,
@@ -36,12 +36,12 @@ impl Clocks {
         }
     }
 
-    pub(super) fn time(&self) -> Time {
+    pub(crate) fn time(&self) -> Time {
         Time::default() + self.boot
     }
 
     /// What has happened since an `earlier` reading, if anything.
-    pub(super) fn jump_since(&self, earlier: &Self) -> Option<Jump> {
+    pub(crate) fn jump_since(&self, earlier: &Self) -> Option<Jump> {
         let Some(ran) = self.monotonic.checked_sub(earlier.monotonic) else {
             return Some(Jump::StoodStill);
         };
@@ -58,12 +58,12 @@ impl Clocks {
 }
 
 /// The clock that all processes of a host agree on. Keys also age while the host is suspended.
-pub(super) fn now() -> Time {
+pub(crate) fn now() -> Time {
     Time::default() + read(ClockId::CLOCK_BOOTTIME)
 }
 
 /// Seconds since 1970.
-pub(super) fn date() -> u64 {
+pub(crate) fn date() -> u64 {
     read(ClockId::CLOCK_REALTIME).as_secs()
 }
 
@@ -72,19 +72,22 @@ fn read(clock: ClockId) -> Duration {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    /// The jump that a reading shows when each clock has moved by so many milliseconds.
-    fn after([monotonic, boot, wall]: [i64; 3], blur: u64) -> Option<Jump> {
+    /// A reading when the monotonic, boot and wall clocks have moved by so many milliseconds.
+    pub(crate) fn reading([monotonic, boot, wall]: [i64; 3], blur: u64) -> Clocks {
         let at = |start: i64, moved| Duration::from_millis((start + moved) as u64);
-        let reading = |[monotonic, boot, wall]: [i64; 3], blur| Clocks {
+        Clocks {
             monotonic: at(500_000, monotonic),
             boot: at(900_000, boot),
             wall: at(1_800_000_000_000, wall),
             blur: Duration::from_millis(blur),
-        };
-        reading([monotonic, boot, wall], blur).jump_since(&reading([0; 3], 0))
+        }
+    }
+
+    fn after(moved: [i64; 3], blur: u64) -> Option<Jump> {
+        reading(moved, blur).jump_since(&reading([0; 3], 0))
     }
 
     #[test]
