@@ -49,12 +49,20 @@ fn it_adds_to_the_interfaces_file_and_replaces_a_peer_only_with_force() {
     let shared = format!("presharedkey={KEY}");
     fs::write(
         &file,
-        format!("{interface}[peer]\r\npublickey={KEY} # bob\r\n{shared}\r\n"),
+        interface.clone() + &format!("[peer]\r\npublickey={KEY} # bob\r\n{shared}\r\n").repeat(2),
     )
     .unwrap();
     init(&alice, &bob).failed().says("--force");
     init(&alice, &format!("{bob} --force")).succeeded();
     assert!(!text().contains(&shared) && text().contains("PresharedKey"));
+
+    // wg-quick would replace the random key by the one in use, which the other end has too.
+    let saving = format!("{interface}saveconfig = True\n");
+    fs::write(&file, &saving).unwrap();
+    init(&alice, &format!("{bob} --force"))
+        .failed()
+        .says("remove SaveConfig");
+    assert_eq!(text(), saving);
 }
 
 #[test]

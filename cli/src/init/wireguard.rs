@@ -82,6 +82,11 @@ impl Args {
             Err(error) if error.kind() == ErrorKind::NotFound => format!("{interface}\n"),
             old => old.with_context(|| format!("cannot read {path:?}"))?,
         };
+        ensure!(
+            !values(&text, "SaveConfig").any(|it| it.eq_ignore_ascii_case("true")),
+            "wg-quick would write the key in use into {path:?}, and traffic would pass after a boot \
+             without a new one; take the interface down, and remove SaveConfig"
+        );
         let own_key = values(&text, "PrivateKey").last();
         let own_key = own_key.and_then(|it| PublicKey::of(&it)).with_context(|| {
             format!("{path:?} has no usable PrivateKey; add one, or choose another --interface")
@@ -143,18 +148,21 @@ fn with_peer(file: &str, key: &str, peer: &str, force: bool) -> Option<String> {
         sections.extend(bare(line).starts_with('[').then(String::new));
         sections.last_mut()?.push_str(line);
     }
-    let is_its = |section: &&mut String| values(section, "PublicKey").any(|it| it == key);
-    let Some(old) = sections.iter_mut().find(is_its) else {
+    let is_its = |section: &str| values(section, "PublicKey").any(|it| it == key);
+    if !is_its(file) {
         return Some(format!("{}\n\n{peer}", file.trim_end()));
-    };
+    }
     // The random key differs in each run. Only our own comment says that the other end lacks it.
     let settings = |section: &str| {
         let lines = section.trim_end().lines().map(str::trim_end);
         let cut = |line: &str| line.split("PresharedKey = ").next().map(str::to_owned);
         Vec::from_iter(lines.map(cut))
     };
-    if settings(old) != settings(peer) {
-        *old = force.then(|| format!("{peer}\n"))?;
+    // `wg` takes several sections for one peer, and the last preshared key among them.
+    for old in sections.iter_mut().filter(|it| is_its(it)) {
+        if settings(old) != settings(peer) {
+            *old = force.then(|| format!("{peer}\n"))?;
+        }
     }
     Some(sections.concat())
 }
