@@ -223,3 +223,12 @@ tests:
             exp_annotations:
               summary: A tunnel's key is not being renewed, and its traffic ends at --max-age. See the log of qkdkem wireguard.
       - {alertname: QkdkemTunnelKeyOverdue, eval_time: 660s, exp_alerts: *tunnel}
+  # The host restarts, and the tunnel's unit does not come up again.
+  - interval: 15s
+    input_series:
+      - {series: 'qkdkem_peer_info{instance="hub",peer="bob"}', values: 1+0x240}
+      - {series: 'qkdkem_tunnel_key_due_timestamp_seconds{instance="hub",peer="bob",tunnel="stopped"}', values: 120x3 stale}
+      - {series: 'qkdkem_tunnel_key_expiry_timestamp_seconds{instance="hub",peer="bob",tunnel="stopped"}', values: 600x3 stale}
+    alert_rule_test:
+      - {alertname: QkdkemTunnelKeyOverdue, eval_time: 285s, exp_alerts: *tunnel}
+      - {alertname: QkdkemTunnelKeyOverdue, eval_time: 1h, exp_alerts: *tunnel}

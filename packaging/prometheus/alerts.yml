@@ -131,11 +131,13 @@ groups:
         annotations:
           summary: An expanded key is not being renewed, and handshakes will fail at its max_age. Run qkdkem doctor.
 
-      # With the defaults, this fires over five minutes before traffic ends. A tunnel that was retired
-      # has it until its peer is removed or the agent restarts.
+      # With the defaults, this fires over five minutes before traffic ends. A restarted agent forgets
+      # a tunnel that does not report, so the rule looks back. One that was retired has the alert until
+      # its peer is removed, or until a day after the agent's restart.
       - alert: QkdkemTunnelKeyOverdue
         expr: |
-          time() > 0.75 * qkdkem_tunnel_key_due_timestamp_seconds + 0.25 * qkdkem_tunnel_key_expiry_timestamp_seconds
+          time() > 0.75 * last_over_time(qkdkem_tunnel_key_due_timestamp_seconds[1d])
+              + 0.25 * last_over_time(qkdkem_tunnel_key_expiry_timestamp_seconds[1d])
             and on (instance, peer) qkdkem_peer_info
         for: 30s
         labels: {severity: critical}
