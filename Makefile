@@ -10,9 +10,10 @@ export PATH := $(PATH):$(QKDKEM_CACHE)/venv/bin:$(QKDKEM_CACHE)/tools/bin:/usr/s
 
 .PHONY: build demo test test-compat test-api test-hardware lint bench bench-quick
 
+# With qkdkem-rustls's default feature, the module would carry tokio's multi-threaded scheduler unused.
 build:
 	scripts/setup.sh build $(FEATURES)
-	$(CARGO) build --locked --release --workspace --features "$(FEATURES)"
+	$(CARGO) build --locked --release --workspace --exclude qkdkem-rustls --features "$(FEATURES)"
 
 demo: build
 	$(TARGET_DIR)/release/qkdkem demo

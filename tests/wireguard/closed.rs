@@ -231,6 +231,11 @@ fn a_mistake_gets_a_clear_error_and_leaves_the_interface_untouched() {
         ("AAE=", "AE=", "44 characters of base64"),
         (spare, &alice.public_key, "wg0 has no peer"),
         (spare, &bob.public_key, "another `qkdkem wireguard` has"),
+        (
+            spare,
+            &format!("{} --close", bob.public_key),
+            "another `qkdkem wireguard` has",
+        ),
         ("bob", "bop", "\"bop\" is not a peer"),
         ("bob", "carol", "give the card to `qkdkem peer add`"),
         (
@@ -259,6 +264,11 @@ fn a_mistake_gets_a_clear_error_and_leaves_the_interface_untouched() {
         output.failed().says(expected);
         assert_eq!(state(), before, "{line}");
     }
+    // Nor can another user take a lock, and so keep the next process from starting.
+    alice.namespace.run(
+        "ls /run/qkdkem-wireguard/*
+         ! setpriv --reuid 65534 --regid 65534 --clear-groups test -x /run/qkdkem-wireguard",
+    );
     assert!(alice.pings(&bob) && data() > 0);
     assert_eq!(lab.keys(), (1, 1));
 }

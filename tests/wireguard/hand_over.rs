@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::{self, Read};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::thread;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::Signal;
@@ -44,7 +47,9 @@ fn a_file_and_a_command_get_the_same_keys_which_are_nowhere_else() {
             hosts[1].file("keys"),
             hosts[1].file("seen"),
         );
-        let command = format!("tee -a {list:?}; cat /proc/$$/cmdline /proc/$$/environ >>{seen:?}");
+        let command = format!(
+            "tee -a {list:?}; tail -n1 {list:?} >&2; cat /proc/$$/cmdline /proc/$$/environ >>{seen:?}"
+        );
         let ends = connect(&hosts, &["--every=1s", "--exec", &command]);
         until("both have the fourth key or a later one", || {
             let (key, keys) = (read(&file), read(&list));
@@ -98,6 +103,7 @@ fn a_command_that_fails_gets_a_new_key_and_a_wrong_path_loses_nothing() {
     caller.wait_for(RENEWED);
 
     for (path, expected) in [
+        (hosts[0].file("key"), "another `qkdkem wireguard` has"),
         (flag.clone(), "is not a key file"),
         (lab.dir().into(), "is not a key file"),
         (hosts[1].file("none").join("key"), "check its directory"),
@@ -106,11 +112,14 @@ fn a_command_that_fails_gets_a_new_key_and_a_wrong_path_loses_nothing() {
             "--peer alice --listen 127.0.0.1:0 --key-file {}",
             path.display()
         );
-        at(&hosts[1], &format!("wireguard {flags}"))
-            .failed()
-            .says(expected);
+        for close in ["--close", ""] {
+            at(&hosts[1], &format!("wireguard {flags} {close}"))
+                .failed()
+                .says(expected);
+        }
     }
     assert_eq!(read(&flag), "a file of the user's");
+    assert!(hosts[0].file("key").exists());
 }
 
 #[test]
@@ -143,15 +152,93 @@ fn a_rotated_admission_key_and_a_removed_peer_need_no_restart() {
 }
 
 #[test]
-fn a_listener_with_another_admission_key_gives_no_key() {
-    let lab = Lab::default();
-    let hosts = hosts(&lab, Host::without_pool);
+fn a_listener_with_another_admission_key_costs_no_key() {
+    side_by_side(["server", "client"], |flow| {
+        let lab = Lab::default();
+        let hosts = hosts(&lab, |it| it.flow(flow).without_pool());
+        replace_key(&hosts[0]);
+        let ends = connect(&hosts, &["--exec=true"]);
+        ends[1].wait_for("its admission key is not the one listed here");
+        assert_eq!(lab.keys(), (0, 0));
+    });
+}
+
+fn replace_key(host: &Host) {
     for step in ["--next", "--switch"] {
-        at(&hosts[0], &format!("admission-key {step}")).succeeded();
+        at(host, &format!("admission-key {step}")).succeeded();
     }
-    let got = hosts[1].file("got");
-    let ends = connect(&hosts, &["--exec", &format!("touch {got:?}")]);
-    ends[1].wait_for("its admission key is not the one listed here");
-    ends[0].wait_for("no new key");
-    assert!(!got.exists() && !hosts[0].file("key").exists());
+}
+
+/// Alice listens for bob there. Returns her address too.
+fn listen(alice: &Host, address: &str) -> (Process, SocketAddr) {
+    let listener = start(alice, "bob", &["--exec=true", "--listen", address]);
+    let address = listener.wait_for("listening on ").parse().unwrap();
+    (listener, address)
+}
+
+/// Has bob call a relay at this address.
+fn call_relay(bob: &Host, address: &str) -> (Process, TcpListener) {
+    let relay = TcpListener::bind(address).unwrap();
+    let connect = format!("--connect={}", relay.local_addr().unwrap());
+    (start(bob, "alice", &["--exec=true", &connect]), relay)
+}
+
+fn splice(near: &TcpStream, far: &TcpStream) {
+    thread::scope(|scope| {
+        for (mut from, mut to) in [(near, far), (far, near)] {
+            scope.spawn(move || {
+                let _ = io::copy(&mut from, &mut to);
+                let _ = to.shutdown(Shutdown::Both);
+            });
+        }
+    });
+}
+
+/// Otherwise a backup job at one site could be given the MACsec key of the other.
+#[test]
+fn a_call_that_is_led_to_another_of_the_sites_listeners_is_refused() {
+    let lab = Lab::default();
+    let [alice, bob] = hosts(&lab, Host::without_pool);
+    let (listener, address) = listen(&alice, "127.0.0.1:0");
+    let (caller, relay) = call_relay(&bob, "127.0.0.1:0");
+    thread::spawn(move || {
+        let near = relay.accept().unwrap().0;
+        splice(&near, &TcpStream::connect(address).unwrap());
+    });
+    caller.wait_for("the other end has refused this one");
+    assert_eq!((lab.keys(), renewals(&listener)), ((0, 0), 0));
+}
+
+/// Whoever is on the path can pass the challenges on, and then put another in the listener's place.
+#[test]
+fn tls_refuses_a_listener_that_has_the_qkd_key_and_another_admission_key() {
+    let lab = Lab::default();
+    let [alice, bob] = hosts(&lab, Host::without_pool);
+    let impostor = lab.host("alice").without_pool();
+    let key = impostor.file("pem");
+    run(qkdkem().arg("admission-key").arg(&key)).succeeded();
+    let impostor = impostor.with(&format!("[admission]\nkey = {key:?}"));
+    introduce(&bob, &impostor);
+    let (_listener, address) = listen(&alice, "127.0.0.1:0");
+    let (other, other_address) = listen(&impostor, &format!("127.0.0.2:{}", address.port()));
+    let (caller, relay) = call_relay(&bob, &format!("127.0.0.3:{}", address.port()));
+
+    let pass_gate = |address| {
+        let (near, far) = (relay.accept().unwrap().0, TcpStream::connect(address));
+        let far = far.unwrap();
+        for (from, mut to, len) in [(&far, &near, 56), (&near, &far, 120), (&far, &near, 65)] {
+            // Bob hangs up on the impostor's signature.
+            let mut bytes = vec![0; len];
+            (&mut &*from).read_exact(&mut bytes).unwrap();
+            let _ = io::copy(&mut &bytes[..], &mut to);
+        }
+        (near, far)
+    };
+    let (_, far) = pass_gate(other_address);
+    let (near, _) = pass_gate(address);
+    splice(&near, &far);
+    caller.wait_for("invalid peer certificate");
+    other.wait_for("no new key");
+    assert_eq!(lab.keys(), (1, 1));
+    assert_eq!([&caller, &other].map(renewals), [0; 2]);
 }

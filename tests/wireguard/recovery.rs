@@ -13,20 +13,52 @@ fn settings(end: &Gateway, peer: &Gateway) -> [String; 3] {
     ["endpoints", "allowed-ips", "persistent-keepalive"].map(|it| end.show(peer, it))
 }
 
-/// Starts an end whose `wg` kills it at its change number `change`, and then does `rest`.
-fn doomed(end: &Gateway, peer: &Gateway, change: usize, rest: &str) -> Process {
-    let (dir, count) = (end.host.file("d"), end.host.file("changes"));
-    let script = format!(
-        "#!/bin/sh
-         if [ $1 = set ] && echo >>{count:?} && [ $(wc -l <{count:?}) = {change} ]; then
-             kill -KILL $(cut -d' ' -f4 /proc/$PPID/stat); {rest}; rm {count:?}; exit
-         fi
-         exec /usr/bin/wg \"$@\""
-    );
+/// Starts an end whose `wg` first runs this shell `script`.
+fn with_wg(end: &Gateway, peer: &Gateway, script: &str) -> Process {
+    let dir = end.host.file("d");
+    let script = format!("#!/bin/sh\n{script}\nexec /usr/bin/wg \"$@\"");
     fs::write(dir.join("wg"), script).unwrap();
     fs::set_permissions(dir.join("wg"), Permissions::from_mode(0o755)).unwrap();
     let mut command = end.unit(peer, "ExecStart", "--every 1s");
     Process::spawn(command.env("PATH", format!("{}:/usr/bin", dir.display())))
+}
+
+/// Starts an end whose `wg` kills it at its change number `change`, and then does `rest`.
+fn doomed(end: &Gateway, peer: &Gateway, change: usize, rest: &str) -> Process {
+    let count = end.host.file("changes");
+    let script = format!(
+        "if [ $1 = set ] && echo >>{count:?} && [ $(wc -l <{count:?}) = {change} ]; then
+             kill -KILL $(cut -d' ' -f4 /proc/$PPID/stat); {rest}; rm {count:?}; exit
+         fi"
+    );
+    with_wg(end, peer, &script)
+}
+
+#[test]
+fn while_wg_hangs_at_one_end_no_key_is_spent_and_the_other_ends_the_traffic() {
+    if !can_run() {
+        return;
+    }
+    side_by_side([0, 1], |number| {
+        let lab = Lab::default();
+        let sites = pair(&lab, Host::without_pool);
+        let (end, peer) = (&sites[number], &sites[1 - number]);
+        let flag = end.host.file("hangs");
+        let stuck = with_wg(end, peer, &format!("[ -e {flag:?} ] && sleep 60"));
+        let other = peer.start(end, "--max-age 15s");
+        stuck.wait_for(RENEWED);
+        peer.reaches(end, Instant::now());
+
+        fs::write(&flag, "").unwrap();
+        stuck.wait_for("`wg` has not answered");
+        let keys = lab.keys();
+        other.wait_for("has reached --max-age");
+        assert!(!end.pings(peer) && !peer.pings(end));
+        assert_eq!(lab.keys(), keys);
+
+        fs::remove_file(&flag).unwrap();
+        peer.reaches(end, Instant::now());
+    });
 }
 
 /// Its changes are the withdrawal at its start, the first key, and an ordinary renewal. The other

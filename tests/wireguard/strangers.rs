@@ -65,10 +65,10 @@ fn a_replay_another_site_and_a_crowd_cost_no_key_and_delay_no_renewal() {
     let state = || ["preshared-keys", "latest-handshakes"].map(|it| alice.show(bob, it));
     let before = state();
 
-    // The second is a hello without the signature before it.
+    // The second is a hello without the signature and the challenge before it.
     for bytes in [
         &recorded[..],
-        &recorded[64..],
+        &recorded[120..],
         b"GET / HTTP/1.0\r\n\r\n".repeat(9).as_slice(),
     ] {
         let mut stream = bob.namespace.enter(|| TcpStream::connect(PORT).unwrap());
@@ -93,8 +93,21 @@ fn a_replay_another_site_and_a_crowd_cost_no_key_and_delay_no_renewal() {
         2
     );
 
-    // Each crowd is larger than the listener's room, and one is at bob's own address.
+    // A renewal ends while the listener still waits for strangers who came before it.
     drop(caller);
+    let silent = [bob, carol].map(|site| {
+        let mut stream = site.namespace.enter(|| TcpStream::connect(PORT).unwrap());
+        stream.read_exact(&mut [0; 56]).unwrap();
+        stream.set_nonblocking(true).unwrap();
+        stream
+    });
+    bob.start(alice, "").wait_for(RENEWED);
+    for mut stream in silent {
+        let outcome = stream.read(&mut [0]).map_err(|it| it.kind());
+        assert_eq!(outcome, Err(io::ErrorKind::WouldBlock));
+    }
+
+    // Each crowd is larger than the listener's room, and one is at bob's own address.
     let (is_over, began) = (AtomicBool::new(false), Instant::now());
     let is_on = || !is_over.load(Relaxed) && began.elapsed() < Duration::from_secs(60);
     let crowd = |size| {
@@ -122,7 +135,7 @@ fn a_replay_another_site_and_a_crowd_cost_no_key_and_delay_no_renewal() {
         assert!(data() > 0 && listener.descriptors().len() < 600);
         assert!(!caller.text().contains("no new key"));
         until("each key is a renewal", || {
-            let count = 2 + renewals(&caller) as u64;
+            let count = 3 + renewals(&caller) as u64;
             lab.keys() == (count, count)
         });
         is_over.store(true, Relaxed);

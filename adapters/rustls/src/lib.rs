@@ -19,6 +19,7 @@
 #![forbid(unsafe_code)]
 
 mod group;
+#[cfg(feature = "tokio")]
 mod host;
 
 use std::fmt;
@@ -33,7 +34,6 @@ use rustls::version::TLS13;
 use rustls::{ClientConfig, ConfigBuilder, NamedGroup, ServerConfig, WantsVerifier};
 
 use crate::group::KxGroup;
-use crate::host::TokioHost;
 
 /// A program's supply of QKD keys, and the source of its rustls configurations.
 ///
@@ -59,7 +59,11 @@ impl Qkd {
 
     /// The same with settings from elsewhere, such as [`Settings::parse`] or [`Settings::find`].
     pub fn new(settings: Settings) -> Result<Self, Error> {
-        Self::with_host(settings, Arc::new(TokioHost))
+        #[cfg(feature = "tokio")]
+        let host = host::TokioHost;
+        #[cfg(not(feature = "tokio"))]
+        let host = PlainHost;
+        Self::with_host(settings, Arc::new(host))
     }
 
     /// The same with another way to wait for keys.

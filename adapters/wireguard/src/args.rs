@@ -37,7 +37,7 @@ pub struct Args {
     pub(crate) listen: Option<SocketAddr>,
     /// Call the other site there, such as hub.example:51821
     #[arg(long, value_name = "ADDRESS", value_parser = host_and_port)]
-    pub(crate) connect: Option<String>,
+    pub(crate) connect: Option<(String, u16)>,
     /// How often to renew the key, from 1s; the end with the shorter time decides [default: 2m, or
     /// half of --max-age if that is less]
     #[arg(long, value_name = "TIME", value_parser = time)]
@@ -48,7 +48,8 @@ pub struct Args {
     /// Keep the key in this private file, which is deleted while there is none
     #[arg(long, value_name = "PATH")]
     key_file: Option<PathBuf>,
-    /// Run this shell command with each key on its standard input; it has 30 s
+    /// Run this shell command with each key on its standard input; it has 30 s, and its output is
+    /// discarded
     #[arg(long, value_name = "COMMAND")]
     exec: Option<String>,
     /// Only withdraw the key that a killed process has left, and exit
@@ -70,7 +71,11 @@ impl Args {
             (_, Some(path), _) => (path.display().to_string(), Box::new(KeyFile::open(path)?)),
             (.., Some(command)) if !command.trim().is_empty() => {
                 let address = self.listen.map(|it| it.to_string());
-                let address = address.or(self.connect.clone()).unwrap_or_default();
+                let called = self
+                    .connect
+                    .as_ref()
+                    .map(|(host, port)| format!("{host}:{port}"));
+                let address = address.or(called).unwrap_or_default();
                 (format!("exec {address}"), Box::new(Exec(command.clone())))
             }
             _ => bail!("--exec is empty; give the command that is to get each key"),
@@ -99,14 +104,14 @@ pub fn interface_name(text: &str) -> Result<String, &'static str> {
     is_name.then(|| text.to_owned()).ok_or(mistake)
 }
 
-fn host_and_port(text: &str) -> Result<String, &'static str> {
+fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
     let (host, port) = text.rsplit_once(':').unwrap_or_default();
     let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
     let has_host =
         text.parse::<SocketAddr>().is_ok() || !host.is_empty() && host.chars().all(is_name);
-    let is_address = has_host && port.parse::<u16>().is_ok_and(|port| port != 0);
+    let port = port.parse().ok().filter(|port| has_host && *port != 0);
     let mistake = "write it like hub.example:51821, 192.0.2.1:51821 or [2001:db8::1]:51821";
-    is_address.then(|| text.to_owned()).ok_or(mistake)
+    port.map(|port| (host.into(), port)).ok_or(mistake)
 }
 
 fn time(text: &str) -> Result<Duration, &'static str> {

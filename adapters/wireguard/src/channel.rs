@@ -4,32 +4,29 @@
 //! key, and the caller calls whenever it has ended. A crash at either end therefore asks too.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{self, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustls::{ConnectionCommon, Error as Tls};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, lookup_host};
-use tokio::sync::mpsc;
+use tokio::net::{TcpStream, lookup_host};
+use tokio::sync::mpsc::Receiver;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use zeroize::Zeroizing;
 
 use crate::gate::{self, GATE_TIME};
 use crate::hand_over::EXEC_TIME;
-use crate::keeper::{Keeper, pause};
+use crate::keeper::pause;
 use crate::key::{KEY_LEN, Key};
 use crate::log::{Log, say};
 use crate::site::Site;
 use crate::tunnel::{Tunnel, now};
 
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-qkdkem v1 wireguard";
-/// The listener's answers to a caller that has passed the gate, and the caller's last word.
-const YES: u8 = 1;
-const NO: u8 = 0;
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 /// After this long without an acknowledgement, the other host counts as gone.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -53,9 +50,7 @@ pub(crate) async fn call(tunnel: Arc<Tunnel>, address: String) {
 }
 
 /// Answers the peer's calls, for ever. A new call ends the last one, of which the peer has given up.
-pub(crate) async fn listen(tunnel: Arc<Tunnel>, listener: TcpListener) {
-    let (sender, mut calls) = mpsc::channel(1);
-    tokio::spawn(gate::guard(tunnel.clone(), listener, sender));
+pub(crate) async fn listen(tunnel: Arc<Tunnel>, mut calls: Receiver<net::TcpStream>) {
     let (mut log, mut next) = (Log::default(), calls.recv().await);
     while let Some(stream) = next {
         let serve = async {
@@ -87,7 +82,7 @@ async fn conclude(
         "{name}: a new key for {peer:?} is in place, after {time} ms"
     ));
     loop {
-        let left = tunnel.with_keeper(|keeper| keeper.due_in(now()));
+        let left = tunnel.keeper().due_in(now());
         if left.is_zero() || timeout(left.min(NAP), stream.read_u8()).await.is_ok() {
             return true;
         }
@@ -102,14 +97,12 @@ async fn call_once(tunnel: &Tunnel, address: &str) -> Result<TcpStream> {
     })?;
     let pass_gate = async {
         gate::knock(&mut stream, &site).await?;
-        match stream.read_u8().await {
-            Ok(YES) => Ok(()),
-            Ok(_) => bail!("the other end cannot install one now; see its log"),
-            Err(_) => bail!(
-                "the other end has refused this one; check this site's card there, and --peer and \
-                 --public-key at both ends"
-            ),
-        }
+        let is_ready = stream.read_u8().await? != 0;
+        ensure!(
+            is_ready,
+            "the other end cannot install one now; see its log"
+        );
+        Ok(())
     };
     within(GATE_TIME, pass_gate).await?;
 
@@ -119,20 +112,21 @@ async fn call_once(tunnel: &Tunnel, address: &str) -> Result<TcpStream> {
         let connecting = connector.connect(Ipv4Addr::UNSPECIFIED.into(), stream);
         let mut tls = connecting.await.map_err(explain)?;
         let (key, agreed_at) = (export(tls.get_ref().1, &site)?, now());
-        let has_dropped = tunnel.with_keeper(|keeper| keeper.has_dropped_session());
+        let has_dropped = tunnel.keeper().has_dropped_session();
         tls.write_u8(has_dropped.into()).await?;
         tls.flush().await?;
-        let they_dropped = tls.read_u8().await.map_err(explain)? != NO;
-        tunnel.with_keeper(|keeper| keeper.install(&key, agreed_at, they_dropped))?;
-        tls.write_u8(YES).await?;
+        let they_dropped = tls.read_u8().await.map_err(explain)? != 0;
+        tunnel.keeper().install(&key, agreed_at, they_dropped)?;
+        tls.write_u8(1).await?;
         tls.flush().await?;
-        tunnel.with_keeper(Keeper::confirm);
+        tunnel.keeper().confirm();
         Ok(tls.into_inner().0)
     };
     within(patience(tunnel, &site), renew).await
 }
 
-async fn answer(tunnel: &Tunnel, mut stream: TcpStream) -> Result<TcpStream> {
+async fn answer(tunnel: &Tunnel, stream: net::TcpStream) -> Result<TcpStream> {
+    let mut stream = TcpStream::from_std(stream)?;
     watch(&stream)?;
     let site = tunnel.tend().and_then(|()| tunnel.site());
     stream.write_u8(site.is_ok().into()).await?;
@@ -142,12 +136,12 @@ async fn answer(tunnel: &Tunnel, mut stream: TcpStream) -> Result<TcpStream> {
         let acceptor = TlsAcceptor::from(site.credentials.server.clone());
         let mut tls = acceptor.accept(stream).await.map_err(explain)?;
         let (key, agreed_at) = (export(tls.get_ref().1, &site)?, now());
-        let they_dropped = tls.read_u8().await.map_err(explain)? != NO;
-        let ended = tunnel.with_keeper(|keeper| keeper.install(&key, agreed_at, they_dropped))?;
+        let they_dropped = tls.read_u8().await.map_err(explain)? != 0;
+        let ended = tunnel.keeper().install(&key, agreed_at, they_dropped)?;
         tls.write_u8(ended.into()).await?;
         tls.flush().await?;
         tls.read_u8().await.map_err(explain)?;
-        tunnel.with_keeper(Keeper::confirm);
+        tunnel.keeper().confirm();
         Ok(tls.into_inner().0)
     };
     within(patience(tunnel, &site), renew).await
@@ -178,7 +172,7 @@ fn watch(stream: &TcpStream) -> io::Result<()> {
 
 /// Each end waits for its KME, and then for its target.
 fn patience(tunnel: &Tunnel, site: &Site) -> Duration {
-    let has_interface = tunnel.with_keeper(|keeper| keeper.public_keys() != ["", ""]);
+    let has_interface = tunnel.keeper().public_keys().is_some();
     let target = if has_interface {
         SILENCE
     } else {
@@ -204,11 +198,7 @@ fn export<Side>(tls: &ConnectionCommon<Side>, site: &Site) -> Result<Key> {
 fn explain(error: io::Error) -> anyhow::Error {
     match error.get_ref().and_then(|it| it.downcast_ref()) {
         Some(Tls::Other(supply)) => anyhow!("{supply}"),
-        Some(Tls::InvalidCertificate(_)) => {
-            anyhow!(
-                "its admission key is not the one listed here; give its card to `qkdkem peer add`"
-            )
-        }
+        Some(Tls::InvalidCertificate(_)) => anyhow!(error).context("another has taken its place"),
         _ => anyhow!(error).context(
             "the other end broke off, as it does if it gets no key or the two KMEs gave different \
              keys; its log has the cause",

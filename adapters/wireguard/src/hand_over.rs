@@ -29,17 +29,36 @@ pub(crate) fn command(program: &str, time: Duration, key: Option<&Key>) -> io::R
     Ok(command)
 }
 
+/// Keeps other processes from `what`, for as long as the result lives.
+pub(crate) fn lock(path: &Path, what: &str) -> Result<File> {
+    let opened = File::options()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path);
+    let file = opened.with_context(|| unwritable(path))?;
+    let locked = file.try_lock();
+    locked.with_context(|| format!("another `qkdkem wireguard` has {what}; stop it first"))?;
+    Ok(file)
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write {path:?}; check its directory")
+}
+
 /// A shell command. It gets only keys that both ends have, so it is not told when one ends.
 pub(crate) struct Exec(pub(crate) String);
 
 impl Target for Exec {
     fn install(&mut self, key: &Key, _: bool) -> Result<()> {
         let mut shell = command("sh", EXEC_TIME, Some(key))?;
-        // Programs such as `tee` would copy the key into our log.
-        let status = shell.args(["-c", &self.0]).stdout(Stdio::null()).status()?;
+        // `tee`, `sh -x` or an error that quotes its input would copy the key into our log.
+        shell.stdout(Stdio::null()).stderr(Stdio::null());
+        let status = shell.args(["-c", &self.0]).status()?;
         ensure!(
             status.success(),
-            "the command of --exec has failed or taken over {EXEC_TIME:?} ({status})"
+            "the command of --exec has failed or taken over {EXEC_TIME:?} ({status}); to see why, \
+             have it send its errors to a private file"
         );
         Ok(())
     }
@@ -79,17 +98,13 @@ impl KeyFile {
         let options = options.write(true).create_new(true).mode(0o600);
         options.open(&self.draft)?.write_all(text.as_bytes())
     }
-
-    fn unwritable(&self) -> String {
-        format!("cannot write {:?}; check its directory", self.path)
-    }
 }
 
 impl Target for KeyFile {
     fn install(&mut self, key: &Key, _: bool) -> Result<()> {
         self.write_draft(&key.line())
             .and_then(|()| fs::rename(&self.draft, &self.path))
-            .with_context(|| self.unwritable())
+            .with_context(|| unwritable(&self.path))
     }
 
     /// It ends with a trial, so that a wrong directory is found before a key is spent.
@@ -97,7 +112,11 @@ impl Target for KeyFile {
         remove(&self.path)
             .and_then(|()| self.write_draft(""))
             .and_then(|()| remove(&self.draft))
-            .with_context(|| self.unwritable())
+            .with_context(|| unwritable(&self.path))
+    }
+
+    fn claim(&self) -> Result<Option<File>> {
+        lock(&self.path.with_added_extension("qkdkem-lock"), "this file").map(Some)
     }
 }
 

@@ -1,20 +1,23 @@
 //! One peer of a WireGuard interface, through `wg`, which serves the kernel and user space alike.
 
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use zeroize::Zeroizing;
 
 use crate::dump::{Dump, NONE};
-use crate::hand_over::command;
+use crate::hand_over::{command, lock};
 use crate::keeper::Target;
 use crate::key::{Key, PublicKey};
 use crate::log::say;
 
 /// How long `wg` may take.
 const WG_TIME: Duration = Duration::from_secs(3);
+/// Only root can enter it, so no other user can keep a process from starting.
+const LOCKS: &str = "/run/qkdkem-wireguard";
 
 pub(crate) struct Interface {
     name: String,
@@ -103,16 +106,18 @@ impl Target for Interface {
         })
     }
 
-    fn public_keys(&self) -> [String; 2] {
-        [self.own_key.clone(), self.peer.to_string()]
+    fn public_keys(&self) -> Option<[String; 2]> {
+        Some([self.own_key.clone(), self.peer.to_string()])
     }
 
-    /// Like an interface's name, that of an abstract socket belongs to a network namespace.
-    fn claim(&self) -> Result<Option<UnixDatagram>> {
-        let name = format!("qkdkem wireguard {} {}", self.name, self.peer);
-        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?);
-        let taken = "another `qkdkem wireguard` has this peer of this interface; stop it first";
-        Ok(Some(socket.context(taken)?))
+    /// An interface's name belongs to a network namespace, and `/run` may serve several.
+    fn claim(&self) -> Result<Option<File>> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(LOCKS);
+        made.with_context(|| format!("cannot make {LOCKS}; this needs root"))?;
+        let network = fs::metadata("/proc/self/ns/net").context("cannot read /proc")?;
+        let peer = self.peer.as_str().replace('/', "_");
+        let name = format!("{}-{}-{peer}", network.ino(), self.name);
+        lock(&Path::new(LOCKS).join(name), "this peer of this interface").map(Some)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Every decision about time: when a key is renewed, when it ends, and when to try again. Nothing
 //! here reads a clock.
 
-use std::os::unix::net::UnixDatagram;
+use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -21,13 +21,13 @@ pub(crate) trait Target: Send {
         Ok(false)
     }
 
-    /// This end's WireGuard public key and the other's, or two empty strings.
-    fn public_keys(&self) -> [String; 2] {
-        Default::default()
+    /// This end's WireGuard public key and the other's, if it is an interface.
+    fn public_keys(&self) -> Option<[String; 2]> {
+        None
     }
 
     /// Keeps a second process away for as long as the result lives, if the two would fight.
-    fn claim(&self) -> Result<Option<UnixDatagram>> {
+    fn claim(&self) -> Result<Option<File>> {
         Ok(None)
     }
 }
@@ -142,7 +142,7 @@ impl Keeper {
         age.map_or(Duration::ZERO, |age| self.limits.every.saturating_sub(age))
     }
 
-    pub(crate) fn public_keys(&self) -> [String; 2] {
+    pub(crate) fn public_keys(&self) -> Option<[String; 2]> {
         self.target.public_keys()
     }
 }

@@ -24,15 +24,16 @@ fn version(path: &Path) -> (PathBuf, Version) {
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Ends {
     pub(crate) peer: String,
-    /// This end's WireGuard public key and the other's, or two empty strings.
-    pub(crate) public_keys: [String; 2],
+    /// What tells this tunnel from another of the same two sites: this end's WireGuard public key and
+    /// the other's, or without an interface the listener's port, twice.
+    pub(crate) labels: [String; 2],
     pub(crate) is_caller: bool,
 }
 
 pub(crate) struct Site {
     pub(crate) settings: Settings,
     pub(crate) credentials: Credentials,
-    /// The names and public keys of both ends, to which every key is bound.
+    /// The names and labels of both ends, to which every key is bound.
     pub(crate) context: Vec<u8>,
     ends: Ends,
     files: [(PathBuf, Version); 2],
@@ -59,7 +60,7 @@ impl Site {
         let qkd = Qkd::new(settings.clone())?.with_only_peers(&[peer])?;
         let qkd = qkd.with_fresh_keys().with_groups(&[GROUP])?;
 
-        let [ours, theirs] = &ends.public_keys;
+        let [ours, theirs] = &ends.labels;
         let mut fields = [[&settings.sae_id, ours], [peer, theirs]];
         if !ends.is_caller {
             fields.reverse();

@@ -9,7 +9,6 @@ use anyhow::{Context, Result};
 use nix::time::ClockId;
 use qkdkem_rustls::Settings;
 use qkdkem_supply::agent::TunnelReport;
-use tokio::task::block_in_place;
 
 use crate::args::Args;
 use crate::keeper::{Event, Keeper};
@@ -26,6 +25,7 @@ pub(crate) struct Tunnel {
     pub(crate) name: String,
     pub(crate) peer: String,
     is_caller: bool,
+    port: u16,
     path: PathBuf,
     keeper: Mutex<Keeper>,
     /// There is none while the settings are unusable, as when the peer has been removed.
@@ -38,12 +38,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Tunnel {
-    pub(crate) fn new(name: String, keeper: Keeper, args: &Args) -> Result<Self> {
+    pub(crate) fn new(name: String, keeper: Keeper, port: u16, args: &Args) -> Result<Self> {
         let path = Settings::find(args.config.as_deref())?.path;
         let tunnel = Self {
             name,
             peer: args.peer.clone(),
             is_caller: args.connect.is_some(),
+            port,
             path: path.context("the reference's variables are set; name a file with --config")?,
             keeper: keeper.into(),
             site: None.into(),
@@ -56,11 +57,6 @@ impl Tunnel {
         lock(&self.keeper)
     }
 
-    /// The same for a task, since the keeper waits for other programs.
-    pub(crate) fn with_keeper<T>(&self, work: impl FnOnce(&mut Keeper) -> T) -> T {
-        block_in_place(|| work(&mut self.keeper()))
-    }
-
     pub(crate) fn site(&self) -> Result<Arc<Site>> {
         let site = lock(&self.site).clone();
         site.context("the settings cannot be used")
@@ -68,7 +64,8 @@ impl Tunnel {
 
     pub(crate) fn tend(&self) -> Result<()> {
         let (name, peer) = (&self.name, &self.peer);
-        match self.with_keeper(|keeper| keeper.tend(now()))? {
+        let event = self.keeper().tend(now())?;
+        match event {
             Some(Event::Expired) => say(format_args!(
                 "{name}: the key for {peer:?} has reached --max-age, and is withdrawn"
             )),
@@ -92,9 +89,10 @@ impl Tunnel {
     }
 
     fn follow_files(&self) -> Result<Arc<Site>> {
+        let public_keys = self.keeper().public_keys();
         let ends = Ends {
             peer: self.peer.clone(),
-            public_keys: self.keeper().public_keys(),
+            labels: public_keys.unwrap_or([self.port; 2].map(|it| it.to_string())),
             is_caller: self.is_caller,
         };
         let old = self.site().ok().filter(|site| site.is_current(&ends));
@@ -105,7 +103,8 @@ impl Tunnel {
     }
 
     fn report(&self, settings: &Settings) -> Result<()> {
-        let (age, limits) = self.with_keeper(|keeper| (keeper.age(now()), keeper.limits));
+        let limits = self.keeper().limits;
+        let age = self.keeper().age(now());
         let today = SystemTime::now().duration_since(UNIX_EPOCH)?;
         let date =
             |limit: Duration| age.map_or(0, |age| (today + limit).saturating_sub(age).as_secs());
