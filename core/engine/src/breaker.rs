@@ -60,14 +60,6 @@ pub(crate) enum Probe {
     Collect,
 }
 
-/// How much a failed call says about the KME's health.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Evidence {
-    Conclusive,
-    /// Something else may be at fault, so this failure alone never opens the breaker.
-    Inconclusive,
-}
-
 impl Breaker {
     pub(crate) fn new(block: &mut Block) -> Self {
         Self {
@@ -100,9 +92,7 @@ impl Breaker {
     /// The probe that is due, if one is, and since when.
     pub(crate) fn due_probe(&self, now: Time) -> Option<(Time, Probe)> {
         match self.state {
-            State::Failing { probe, .. } if self.next_probe <= now => {
-                Some((self.next_probe, probe))
-            }
+            State::Failing { probe, .. } => Some((self.next_probe, probe)).filter(|it| it.0 <= now),
             _ => None,
         }
     }
@@ -111,27 +101,25 @@ impl Breaker {
         self.next_probe = now + MIN_PROBE_INTERVAL;
     }
 
-    /// Notes that a call of this `kind` has failed, and says whether that opened the breaker.
+    /// Notes that a call of this `kind` has failed, and says whether that opened the breaker. A
+    /// failure that something else may have caused is not `conclusive`, and alone never does.
     pub(crate) fn failed(
         &mut self,
         kind: Probe,
         failure: &Failure,
-        evidence: Evidence,
+        conclusive: bool,
         sent: Time,
         now: Time,
     ) -> bool {
         if sent < self.recovered {
             return false;
         }
-        let count = |before: u64| match evidence {
-            Evidence::Inconclusive if before + 1 == FAILURES_TO_OPEN => before,
-            _ => before + 1,
-        };
+        let count = |before: u64| before + u64::from(conclusive || before + 1 != FAILURES_TO_OPEN);
         let before = self.failures.update(count);
         self.failed_lately.set(now + SHARED_FAILURE_LIFETIME);
         let is_open = count(before) >= FAILURES_TO_OPEN;
         // One timeout is no outage. One broken connection is, since the KME may be restarting.
-        let may_restart = evidence == Evidence::Conclusive && failure.cause != Cause::Timeout;
+        let may_restart = conclusive && failure.cause != Cause::Timeout;
         self.state = State::Failing {
             last: failure.clone(),
             is_outage: self.in_outage() || is_open || may_restart,

@@ -16,7 +16,11 @@ const LONGEST: Duration = Duration::from_secs(4);
 const REMEMBERED: usize = 5;
 
 #[derive(Default)]
-pub(crate) struct Bursts(VecDeque<Burst>);
+pub(crate) struct Bursts {
+    latest: VecDeque<Burst>,
+    /// Whether the first burst is taken for a sign of more, as it is between admitted agents.
+    is_trusted: bool,
+}
 
 struct Burst {
     start: Time,
@@ -26,12 +30,13 @@ struct Burst {
 
 impl Bursts {
     /// Notes a handshake, which needed `keys` of the kind that is counted here.
-    pub(crate) fn record(&mut self, keys: usize, now: Time) {
-        match self.0.back_mut().filter(|last| now - last.end < QUIET) {
+    pub(crate) fn record(&mut self, keys: usize, is_trusted: bool, now: Time) {
+        self.is_trusted |= is_trusted;
+        match self.latest.back_mut().filter(|last| now - last.end < QUIET) {
             Some(last) => (last.end, last.size) = (now, last.size + keys),
             None => {
                 let (start, end, size) = (now, now, keys);
-                push_bounded(&mut self.0, Burst { start, end, size }, REMEMBERED);
+                push_bounded(&mut self.latest, Burst { start, end, size }, REMEMBERED);
             }
         }
     }
@@ -39,27 +44,33 @@ impl Bursts {
     /// The size of the largest recent burst that has ended.
     ///
     /// A key waits through one pause at the server and one at the client, so a burst counts only
-    /// for half of the key's `lifetime`. If there has been only one handshake, the size is 0.
+    /// for half of the key's `lifetime`. A lone handshake counts only if it is trusted.
     pub(crate) fn size(&self, lifetime: Duration, now: Time) -> usize {
         let counts = |burst: &&Burst| {
             (QUIET..lifetime / 2).contains(&(now - burst.end)) && burst.end - burst.start <= LONGEST
         };
-        match self.0.iter().filter(counts).map(|burst| burst.size).max() {
-            Some(1) if self.0.len() == 1 => 0,
+        match self
+            .latest
+            .iter()
+            .filter(counts)
+            .map(|burst| burst.size)
+            .max()
+        {
+            Some(1) if self.latest.len() == 1 && !self.is_trusted => 0,
             size => size.unwrap_or(0),
         }
     }
 
     pub(crate) fn was_quiet_at(&self, time: Time) -> bool {
-        self.0
-            .iter()
-            .all(|burst| !(burst.start..burst.end + QUIET).contains(&time))
+        let mut bursts = self.latest.iter();
+        !bursts.any(|it| (it.start..it.end + QUIET).contains(&time))
     }
 
     /// When the last burst is over, and the pause that came before it.
     pub(crate) fn last_pause(&self) -> Option<(Time, Duration)> {
-        let mut latest = self.0.iter().rev();
-        let (last, before) = (latest.next()?, latest.next()?);
+        let mut latest = self.latest.iter().rev();
+        let last = latest.next()?;
+        let before = latest.next().or(self.is_trusted.then_some(last))?;
         Some((last.end + QUIET, last.start - before.end))
     }
 }

@@ -1,7 +1,6 @@
 //! What the engine asks of a KME's back end, and what the back end reports.
 
 use std::sync::Arc;
-use std::{error, fmt};
 
 use crate::{KeyId, Name, Time};
 
@@ -34,14 +33,23 @@ pub enum Request {
     Open,
     /// Open this end of a stream whose ID both ends know. Either may be the first.
     Join(KeyId),
-    /// Get a key of a stream that both ends have opened. `position_of` says which.
+    /// Get a key of a stream that both ends have opened. `locate` says which.
     Read(KeyId),
     /// Close this end of a stream.
     Close(KeyId),
 }
 
+impl Request {
+    /// The ID of the stream that it joins, or of the key that it reads there.
+    pub(crate) fn stream(&self) -> Option<&KeyId> {
+        match self {
+            Self::Join(id) | Self::Read(id) => Some(id),
+            _ => None,
+        }
+    }
+}
+
 /// How a call ended, and what the back end knows by now.
-#[derive(Debug)]
 pub struct Outcome<K> {
     /// The answer or the failure.
     pub result: Result<Answer<K>, Failure>,
@@ -91,20 +99,15 @@ impl BatchLimits {
 }
 
 /// A call that gave no result.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{error}")]
 pub struct Failure {
     /// How far it got.
     pub delivery: Delivery,
     /// What that says about the KME.
     pub cause: Cause,
     /// The back end's own error, which is handed to those who waited.
-    pub error: Arc<dyn error::Error + Send + Sync>,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
+    pub error: Arc<dyn std::error::Error + Send + Sync>,
 }
 
 /// How far a failed call got.

@@ -1,7 +1,6 @@
 //! The settings that decisions depend on.
 
 use std::collections::BTreeMap;
-
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -62,10 +61,8 @@ impl Config {
 
     /// Our limits on expansion with this peer, if we agree to it.
     pub(crate) fn expansion_with(&self, peer: &str) -> Option<Limits> {
-        self.peers
-            .get(peer)
-            .filter(|it| !it.is_exempt)
-            .and(self.expansion)
+        let agreed = self.peers.get(peer).filter(|it| !it.is_exempt);
+        agreed.and(self.expansion)
     }
 
     /// The limit on drawing keys for this peer.
@@ -121,6 +118,16 @@ pub enum KeyApi {
     StreamEach,
     /// Both ends keep a stream for many keys. The KME lets one live for this long.
     KeptStreams(Duration),
+}
+
+impl KeyApi {
+    /// How long a stream lives, if streams are kept.
+    pub(crate) fn stream_life(self) -> Option<Duration> {
+        match self {
+            Self::KeptStreams(life) => Some(life),
+            _ => None,
+        }
+    }
 }
 
 /// An SAE at another site.

@@ -8,27 +8,27 @@ use qkdkem_hybrid::trailer::StoreName;
 
 use crate::ledger::{Held, Ledger, Stream};
 use crate::shared::{Block, Shared};
-use crate::{
-    Call, Config, Error, HandshakeId, Key, KeyApi, KeyId, Name, Terms, Time, lookahead, loss,
-};
+use crate::{Call, Config, Error, HandshakeId, KeyId, Name, Record, Terms, Time, lookahead, loss};
 
 /// The most peers to which one hello offers a stream.
 const MAX_SPARES: usize = 8;
 
 /// The time, the settings, and the state that belongs to no single KME.
-pub(crate) struct Context<K> {
+pub(crate) struct Context {
     pub(crate) now: Time,
     pub(crate) config: Config,
     pub(crate) ledger: Ledger,
-    pub(crate) lookahead: lookahead::Client<K>,
+    pub(crate) lookahead: lookahead::Client,
     pub(crate) reports: loss::Reports,
     /// The waiters that are to be resumed, each with its result.
-    pub(crate) resolved: VecDeque<(Waiter, Result<Supplied<K>, Error>)>,
+    pub(crate) resolved: VecDeque<(Waiter, Result<Supplied, Error>)>,
     /// Calls for the driver to make.
     pub(crate) calls: VecDeque<Call>,
     pub(crate) shared: Shared,
     /// Whether the peers are still those for which `shared` has room.
-    pub(crate) has_first_config: bool,
+    has_first_config: bool,
+    /// Whether this process is an agent, which lives long enough to use what it fetches.
+    pub(crate) is_agent: bool,
     /// The peers that our hellos exempt from expansion, and those whose KMEs keep streams.
     pub(crate) exempt: Vec<Mark>,
     with_streams: Vec<Name>,
@@ -54,26 +54,23 @@ impl From<HandshakeId> for Waiter {
 }
 
 /// What a handshake can wait for.
-pub(crate) enum Supplied<K> {
-    Key(Held<K>),
+pub(crate) enum Supplied {
+    Key(Held),
     Stream(Stream),
-    /// A key, and the stream that it is the first of.
-    FirstKey(Held<K>, Stream),
-    /// The key for expansion has arrived, so the step can run again.
+    /// What the step needs is held by now, so it can run again.
     Retry,
 }
 
-impl<K> Supplied<K> {
-    /// The key. Anything else means that a reload changed the KME's API during the wait.
-    pub(crate) fn into_key(self, peer: &Name) -> Result<Held<K>, Error> {
+impl Supplied {
+    pub(crate) fn into_key(self) -> Result<Held, Error> {
         match self {
             Self::Key(key) => Ok(key),
-            _ => Err(Error::Reconfigured(peer.clone())),
+            _ => Err(Error::ReservationGone),
         }
     }
 }
 
-impl<K: Key> Context<K> {
+impl Context {
     pub(crate) fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         Self {
             now,
@@ -89,6 +86,7 @@ impl<K: Key> Context<K> {
             calls: VecDeque::new(),
             shared,
             has_first_config: true,
+            is_agent: false,
         }
     }
 
@@ -102,12 +100,8 @@ impl<K: Key> Context<K> {
     /// Up to 32 bytes that no other engine makes, and that nobody can foresee.
     pub(crate) fn random<const N: usize>(&mut self) -> [u8; N] {
         self.values_made += 1;
-        let seed = [
-            &b"random"[..],
-            &self.shared.salt,
-            &self.store,
-            &self.values_made.to_be_bytes(),
-        ];
+        let count = self.values_made.to_be_bytes();
+        let seed = [&b"random"[..], &self.shared.salt, &self.store, &count];
         let hash = digest::digest(&digest::SHA256, &seed.concat());
         std::array::from_fn(|i| hash.as_ref()[i])
     }
@@ -143,16 +137,12 @@ impl<K: Key> Context<K> {
         self.reports.expire(self.now);
     }
 
-    pub(crate) fn resolve(
-        &mut self,
-        waiter: impl Into<Waiter>,
-        result: Result<Supplied<K>, Error>,
-    ) {
-        self.resolved.push_back((waiter.into(), result));
+    pub(crate) fn record(&self, record: Record) {
+        self.ledger.record(record);
     }
 
-    pub(crate) fn fail(&mut self, waiter: impl Into<Waiter>, error: Error) {
-        self.resolve(waiter, Err(error));
+    pub(crate) fn resolve(&mut self, waiter: impl Into<Waiter>, result: Result<Supplied, Error>) {
+        self.resolved.push_back((waiter.into(), result));
     }
 }
 
@@ -162,11 +152,8 @@ fn exempt(config: &Config) -> Vec<Mark> {
 }
 
 fn with_streams(config: &Config) -> Vec<Name> {
-    let mut peers: Vec<_> = config
-        .peers
-        .iter()
-        .filter(|(name, _)| matches!(config.kme_of(name).api, KeyApi::KeptStreams(_)))
-        .collect();
-    peers.sort_by_key(|(_, peer)| peer.position);
-    peers.iter().map(|(name, _)| Name::clone(name)).collect()
+    let mut peers: Vec<_> = config.peers.keys().cloned().collect();
+    peers.retain(|name| config.kme_of(name).api.stream_life().is_some());
+    peers.sort_by_key(|name| config.peers[name].position);
+    peers
 }

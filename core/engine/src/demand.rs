@@ -61,13 +61,9 @@ pub(crate) struct Plan {
 impl Plan {
     /// Raises the target to `least` if it is lower. Even one missing key is then worth a request.
     pub(crate) fn at_least(self, least: usize) -> Self {
-        match least > self.target {
-            true => Self {
-                target: least,
-                batch: 1,
-            },
-            false => self,
-        }
+        let batch = if least > self.target { 1 } else { self.batch };
+        let target = self.target.max(least);
+        Self { target, batch }
     }
 }
 
@@ -108,10 +104,8 @@ impl Demand {
         let target = target.min(at.limit);
         let spare = target.saturating_sub((REORDER * during_a_call).ceil() as usize + 1);
         let batch = spare.min(target / 2).max(target / 10);
-        Plan {
-            target,
-            batch: batch.clamp(1, at.batch_limit),
-        }
+        let batch = batch.clamp(1, at.batch_limit);
+        Plan { target, batch }
     }
 }
 

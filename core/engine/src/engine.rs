@@ -1,81 +1,80 @@
 //! The engine's inputs and outputs, and the handshakes that wait for a key.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
-use crate::context::Waiter;
-use crate::expansion::{Expansion, Input};
-use crate::handshake::{self, Progress, Reserved, Rest, Stepped};
+use crate::context::{Supplied, Waiter};
+use crate::expansion::Input;
+use crate::handshake::{self, Progress, Reserved, Resume, Step, Stepped};
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{
-    Call, Config, Error, Exchange, HandshakeId, Health, Hello, Jump, Key, Name, Outcome, PeerState,
-    Record, Shared, Terms, Time,
+    Call, Config, Error, HandshakeId, Health, Hello, Jump, Key, Name, Outcome, PeerState, Record,
+    Shared, Standing, Terms, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
 /// How often the KME is asked for its stock, when that is watched.
 const STOCK_PERIOD: Duration = Duration::from_secs(15);
-/// How often a wait is looked at again on a link that has hung lately.
-const REVIEW_PERIOD: Duration = Duration::from_millis(25);
+
+type Share = (&'static Group, ShareDigest);
 
 /// The key supply of one process.
 ///
 /// After each input, call [`poll`](Self::poll) until it returns `None`, and arrange to call
 /// [`tick`](Self::tick) at [`wake_at`](Self::wake_at). Each step of a handshake gets exactly one
 /// [`Output::Done`], by its deadline, unless it is abandoned first.
-pub struct Engine<K> {
-    site: Site<K>,
+pub struct Engine {
+    site: Site,
     steps_begun: u64,
     /// The steps that wait, each with the time at which it is looked at next.
-    waiting: BTreeMap<HandshakeId, (Handshake, Rest<K>, Time)>,
-    reviews: BTreeSet<(Time, HandshakeId)>,
+    waiting: BTreeMap<HandshakeId, (Handshake, Resume, Time)>,
+
     /// What hellos have reserved, and how long each waited for that.
-    reservations: BTreeMap<HandshakeId, (Reserved<K>, Duration)>,
-    done: VecDeque<Output<K>>,
+    reservations: BTreeMap<HandshakeId, (Reserved, Duration)>,
+    done: VecDeque<Output>,
     next_upkeep: Time,
-    next_stock_reading: Option<Time>,
+    next_stock_reading: Time,
     is_shut_down: bool,
 }
 
 /// Something for the driver to do.
-#[derive(Debug)]
-pub enum Output<K> {
+pub enum Output {
     /// Call the KME.
     Call(Call),
     /// Give this step its result.
-    Done(HandshakeId, Result<Done<K>, Error>),
+    Done(HandshakeId, Result<Done, Error>),
     /// Count or log this.
     Record(Record),
 }
 
 /// The result of a step.
-#[derive(Debug)]
-pub struct Done<K> {
+#[derive(Default)]
+pub struct Done {
     /// The suffix of this end's share. A client's second step has none.
     pub suffix: Vec<u8>,
     /// The key, which a client's first step does not get.
-    pub key: Option<K>,
+    pub key: Option<Box<dyn Key>>,
     /// Whether a client's first step has reserved something. If so, its ID must be passed to
     /// [`finish`](Engine::finish) or [`abandon`](Engine::abandon).
     pub has_reservation: bool,
 }
 
-impl<K: Key> Engine<K> {
+impl Engine {
     /// Makes an engine. `shared` must have been made for this `config`, and `store` must be random.
     pub fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         Self {
             site: Site::new(config, shared, store, now),
             steps_begun: 0,
             waiting: BTreeMap::new(),
-            reviews: BTreeSet::new(),
+
             reservations: BTreeMap::new(),
             done: VecDeque::new(),
             next_upkeep: now + UPKEEP_PERIOD,
-            next_stock_reading: None,
+            next_stock_reading: now,
             is_shut_down: false,
         }
     }
@@ -89,28 +88,14 @@ impl<K: Key> Engine<K> {
         date: u64,
         now: Time,
     ) -> HandshakeId {
-        let suffix = &[];
-        let handshake = self.begin(
-            Hello {
-                group,
-                digest,
-                suffix,
-            },
-            terms,
-            Side::Client,
-            now,
-        );
-        self.run(handshake, |site, it| {
-            Ok(handshake::start(site, it, date)?.map(Rest::Start))
-        })
+        let handshake = self.begin((group, digest), terms, Side::Client, now);
+        self.run(handshake, |site, it| handshake::start(site, it, date))
     }
 
     /// A server needs the suffix of its reply, and the key. `date` is in seconds since 1970.
     pub fn answer(&mut self, hello: Hello<'_>, terms: &Terms, date: u64, now: Time) -> HandshakeId {
-        let handshake = self.begin(hello, terms, Side::Server, now);
-        self.run(handshake, |site, it| {
-            Ok(handshake::answer(site, it, hello, date)?.map(Rest::Answer))
-        })
+        let step = self.begin((hello.group, hello.digest), terms, Side::Server, now);
+        self.run(step, |site, it| handshake::answer(site, it, hello, date))
     }
 
     /// A client needs the key for the `reply` to its hello. This ends the hello's `reservation`.
@@ -123,14 +108,13 @@ impl<K: Key> Engine<K> {
         now: Time,
     ) -> HandshakeId {
         let reservation = reservation.and_then(|id| self.reservations.remove(&id));
-        let (reserved, waited) = reservation.unzip();
-        let mut handshake = self.begin(hello, terms, Side::Client, now);
-        handshake.waited_before = waited.unwrap_or_default();
+        let (mut reserved, waited) = reservation.unwrap_or_default();
+        let mut handshake = self.begin((hello.group, hello.digest), terms, Side::Client, now);
+        handshake.waited_before = waited;
         self.run(handshake, |site, it| {
-            let mut reserved = reserved.unwrap_or_else(|| Reserved::nothing(it.id));
-            let progress = handshake::finish(site, it, hello, &mut reserved, reply);
-            handshake::release(site, reserved);
-            Ok(progress?.map(Rest::Finish))
+            let progress = handshake::finish(site, it, &mut reserved, (hello.suffix, reply));
+            reserved.release(site);
+            progress
         })
     }
 
@@ -138,16 +122,14 @@ impl<K: Key> Engine<K> {
     pub fn abandon(&mut self, id: HandshakeId, now: Time) {
         self.set_time(now);
         if let Some((reserved, _)) = self.reservations.remove(&id) {
-            handshake::release(&mut self.site, reserved);
+            reserved.release(&mut self.site);
         }
-        if let Some((_, Rest::Finish(check))) = self.stop_waiting(id) {
-            check.discard(&mut self.site);
-        }
+        self.resume(id, Err(Error::ShutDown));
         self.settle();
     }
 
     /// A call has ended.
-    pub fn call_ended(&mut self, call: &Call, outcome: Outcome<K>, now: Time) {
+    pub fn call_ended(&mut self, call: &Call, outcome: Outcome<Box<dyn Key>>, now: Time) {
         self.set_time(now);
         if let Some(kme) = self.site.kmes.get_mut(&call.kme) {
             kme.call_ended(&mut self.site.cx, call, outcome);
@@ -158,22 +140,17 @@ impl<K: Key> Engine<K> {
     /// Time has passed.
     pub fn tick(&mut self, now: Time) {
         let now = self.set_time(now);
-        while let Some(&(_, id)) = self.reviews.first().filter(|(due, _)| *due <= now) {
-            self.reviews.pop_first();
-            if let Some((handshake, rest, _)) = self.waiting.remove(&id) {
-                self.park(handshake, rest);
-            }
+        let due: Vec<_> = self.waiting.extract_if(.., |_, it| it.2 <= now).collect();
+        for (_, (handshake, rest, _)) in due {
+            self.park(handshake, rest);
         }
         if self.next_upkeep <= now {
             self.next_upkeep = now + UPKEEP_PERIOD;
             self.site.expire();
+            let Site { cx, kmes, .. } = &mut self.site;
             if !self.is_shut_down {
-                let Site { cx, kmes, .. } = &mut self.site;
-                let is_watched = self.next_stock_reading.is_some();
-                kmes.values_mut().for_each(|kme| kme.upkeep(cx, is_watched));
-                if self.next_stock_reading.is_some_and(|due| due <= now) {
-                    self.watch_stock(now);
-                }
+                kmes.values_mut().for_each(|kme| kme.upkeep(cx));
+                self.read_stock_if_due();
             }
         }
         self.settle();
@@ -188,14 +165,12 @@ impl<K: Key> Engine<K> {
         }
         for (id, (handshake, ..)) in &self.waiting {
             if let Some(peer) = handshake.peer.clone().filter(|peer| moved.contains(peer)) {
-                self.site.cx.fail(*id, Error::Reconfigured(peer));
+                self.site.cx.resolve(*id, Err(Error::Reconfigured(peer)));
             }
         }
-
+        self.next_stock_reading = now;
+        self.read_stock_if_due();
         self.settle();
-        if self.next_stock_reading.is_some() {
-            self.watch_stock(now);
-        }
     }
 
     /// The clocks have jumped, so a copy of this engine may have used whatever it holds. Fails all
@@ -207,26 +182,17 @@ impl<K: Key> Engine<K> {
         self.set_time(now);
         let error = Error::ClockJumped(jump);
         self.end_handshakes(&error);
-        let Site {
-            cx,
-            kmes,
-            expansion,
-            ..
-        } = &mut self.site;
-        for kme in kmes.values_mut() {
-            kme.start_over(cx, |_| Some(error.clone()));
-        }
-        *expansion = Expansion::new();
-        cx.start_over(store);
-        cx.ledger
-            .record(Record::BackgroundFailure("dropping all keys", error));
+        self.site.start_over(store, &error);
+        (self.site.cx).record(Record::BackgroundFailure("dropping all keys", error));
         self.settle();
     }
 
-    /// From now on, asks the KMEs for their stock every 15 s.
-    pub fn watch_stock(&mut self, now: Time) {
-        self.next_stock_reading = Some(self.set_time(now) + STOCK_PERIOD);
-        self.site.read_stock();
+    /// This process is an agent. It asks the KMEs for their stock every 15 s, and lives long enough
+    /// to use keys that are fetched before any demand has shown.
+    pub fn become_agent(&mut self, now: Time) {
+        self.set_time(now);
+        self.site.cx.is_agent = true;
+        self.read_stock_if_due();
         self.settle();
     }
 
@@ -242,7 +208,7 @@ impl<K: Key> Engine<K> {
     }
 
     /// The next thing to do. The records of a step come before its result.
-    pub fn poll(&mut self) -> Option<Output<K>> {
+    pub fn poll(&mut self) -> Option<Output> {
         let cx = &mut self.site.cx;
         let record = cx.ledger.next_record().map(Output::Record);
         let call = || cx.calls.pop_front().map(Output::Call);
@@ -252,9 +218,9 @@ impl<K: Key> Engine<K> {
     /// When [`tick`](Self::tick) must be called next.
     pub fn wake_at(&self) -> Time {
         let kmes = self.site.kmes.values();
-        let review = self.reviews.first().map(|(due, _)| *due);
+        let reviews = self.waiting.values().map(|it| it.2);
         let times = kmes.filter_map(|kme| kme.wake_at(self.site.cx.now));
-        times.chain(review).fold(self.next_upkeep, Time::min)
+        times.chain(reviews).fold(self.next_upkeep, Time::min)
     }
 
     /// Whether a stream may still be open at a KME.
@@ -272,11 +238,8 @@ impl<K: Key> Engine<K> {
     /// Each listed peer, and the health of the way to its keys: our KME, and its link to that peer.
     pub fn links(&self) -> impl Iterator<Item = (&Name, Health)> {
         let Site { cx, kmes, .. } = &self.site;
-        let peers = cx
-            .config
-            .peers
-            .iter()
-            .map(|(name, it)| (name, &kmes[&it.kme]));
+        let peers = cx.config.peers.iter();
+        let peers = peers.map(|(name, it)| (name, &kmes[&it.kme]));
         peers.map(|(name, kme)| (name, kme.health(kme.check_link(name, cx.now))))
     }
 
@@ -291,9 +254,16 @@ impl<K: Key> Engine<K> {
         self.waiting.len() + self.reservations.len() + at_kmes
     }
 
+    fn read_stock_if_due(&mut self) {
+        if self.site.cx.is_agent && self.next_stock_reading <= self.site.cx.now {
+            self.next_stock_reading = self.site.cx.now + STOCK_PERIOD;
+            self.site.read_stock();
+        }
+    }
+
     fn end_handshakes(&mut self, error: &Error) {
         for id in self.waiting.keys() {
-            self.site.cx.fail(*id, error.clone());
+            self.site.cx.resolve(*id, Err(error.clone()));
         }
         self.resume_resolved();
         self.reservations.clear();
@@ -305,19 +275,31 @@ impl<K: Key> Engine<K> {
         self.site.cx.now
     }
 
-    fn begin(&mut self, hello: Hello<'_>, terms: &Terms, side: Side, now: Time) -> Handshake {
+    fn begin(&mut self, (group, digest): Share, terms: &Terms, side: Side, now: Time) -> Handshake {
         self.steps_begun += 1;
-        let id = HandshakeId(self.steps_begun);
-        Handshake::new(id, hello, side, terms, self.set_time(now))
+        Handshake {
+            id: HandshakeId(self.steps_begun),
+            group,
+            side,
+            digest,
+            terms: terms.clone(),
+            flow: None,
+            peer: None,
+            standing: Standing::Anonymous,
+            signer: None,
+            began: self.set_time(now),
+            waited_before: Duration::ZERO,
+            timeout: Duration::ZERO,
+            awaits: None,
+        }
     }
 
     fn run(
         &mut self,
         mut handshake: Handshake,
-        step: impl FnOnce(&mut Site<K>, &mut Handshake) -> Stepped<K>,
+        step: impl FnOnce(&mut Site, &mut Handshake) -> Stepped,
     ) -> HandshakeId {
-        let id = handshake.id;
-        let peers = &self.site.cx.config.peers;
+        let (id, peers) = (handshake.id, &self.site.cx.config.peers);
         let progress = match self.is_shut_down {
             true => Err(Error::ShutDown),
             false => handshake.terms.check(|it| peers.contains_key(it)),
@@ -329,120 +311,93 @@ impl<K: Key> Engine<K> {
     }
 
     /// Parks a step that must wait, or ends it.
-    fn advance(&mut self, handshake: Handshake, progress: Stepped<K>) {
-        let (id, now) = (handshake.id, self.site.cx.now);
+    fn advance(&mut self, handshake: Handshake, progress: Stepped) {
+        let (id, now, mut done) = (handshake.id, self.site.cx.now, Done::default());
         let longest_age = |peer| self.site.cx.config.kme_of(peer).longest_age();
-        let (suffix, key, has_reservation) = match progress {
+        let result = match progress {
             Ok(Progress::Waiting(rest)) => return self.park(handshake, rest),
-            Ok(Progress::Started(suffix, reserved)) if reserved.is_empty() => (suffix, None, false),
             Ok(Progress::Started(suffix, reserved)) => {
-                self.reservations
-                    .insert(id, (reserved, handshake.waited(now)));
-                (suffix, None, true)
+                (done.suffix, done.has_reservation) = (suffix, !reserved.is_empty());
+                let reservation = (id, (reserved, handshake.waited(now)));
+                (self.reservations).extend(done.has_reservation.then_some(reservation));
+                return self.done.push_back(Output::Done(id, Ok(done)));
             }
             // A hello may hold its key for any length of time, and the timer may be late.
             Ok(Progress::Keyed(_, key)) if key.age(now) > longest_age(key.peer()) => {
                 key.expire();
-                return self.advance(handshake, Err(Error::ReservationGone));
+                Err(Error::ReservationGone)
             }
-            Ok(Progress::Keyed(suffix, key)) => {
-                let (key, source) = key.spend();
-                self.served(handshake.into_exchange(Ok(source), now));
-                (suffix, Some(key), false)
-            }
-            Ok(Progress::Expanded(suffix, Input { key, source })) => {
-                self.served(handshake.into_exchange(Ok(source), now));
-                (suffix, Some(key), false)
-            }
-            Err(error) => {
-                let exchange = handshake.into_exchange(Err(error.clone()), now);
-                self.site.cx.ledger.record(Record::Exchange(exchange));
-                return self.done.push_back(Output::Done(id, Err(error)));
-            }
+            Ok(Progress::Keyed(suffix, key)) => Ok((suffix, key.spend())),
+            Ok(Progress::Expanded(suffix, Input { key, source })) => Ok((suffix, (key, source))),
+            Err(error) => Err(error),
         };
-        let done = Done {
-            suffix,
-            key,
-            has_reservation,
-        };
-        self.done.push_back(Output::Done(id, Ok(done)));
+        let result = result.map(|(suffix, (key, source))| {
+            (done.suffix, done.key) = (suffix, Some(key));
+            source
+        });
+        if let (Ok(_), Some(Ok(peer))) = (
+            &result,
+            handshake.peer.as_ref().map(|it| self.site.peer(it)),
+        ) {
+            peer.link.has_served = true;
+        }
+        let done = result.as_ref().map(|_| done).map_err(Error::clone);
+        (self.site.cx).record(Record::Exchange(handshake.into_exchange(result, now)));
+        self.done.push_back(Output::Done(id, done));
     }
 
     /// Has a step wait, unless its time is up or its link is not worth waiting for.
-    fn park(&mut self, handshake: Handshake, rest: Rest<K>) {
+    fn park(&mut self, handshake: Handshake, rest: Resume) {
         let (id, deadline, now) = (handshake.id, handshake.deadline(), self.site.cx.now);
         let verdict = match handshake.peer.as_ref().filter(|_| now < deadline) {
-            Some(name) => {
-                (self.site.peer(name)).and_then(|it| it.check_wait(now - handshake.began))
-            }
+            Some(name) => (self.site.peer(name)).and_then(|it| it.check_wait(handshake.began)),
             None => Err(Error::Timeout(handshake.timeout)),
         };
-        let due = match verdict {
-            Ok(true) => deadline.min(now + REVIEW_PERIOD),
-            _ => deadline,
-        };
-        match verdict {
-            Ok(_) => _ = self.reviews.insert((due, id)),
-            Err(error) => self.site.cx.fail(id, error),
-        }
-        self.waiting.insert(id, (handshake, rest, due));
-    }
-
-    fn served(&mut self, exchange: Exchange) {
-        if let Some(Ok(peer)) = exchange.peer.as_ref().map(|it| self.site.peer(it)) {
-            peer.link.has_served = true;
-        }
-        self.site.cx.ledger.record(Record::Exchange(exchange));
+        let review = verdict.map_err(|error| self.site.cx.resolve(id, Err(error)));
+        let review = review.ok().flatten().unwrap_or(deadline).min(deadline);
+        self.waiting.insert(id, (handshake, rest, review));
     }
 
     /// Resumes waiters and schedules calls, until neither has anything left to do.
     fn settle(&mut self) {
-        loop {
+        self.resume_resolved();
+        while !self.site.schedule() {
             self.resume_resolved();
-            if self.site.schedule() {
-                return;
-            }
         }
     }
 
     fn resume_resolved(&mut self) {
         while let Some((waiter, supplied)) = self.site.cx.resolved.pop_front() {
-            let site = &mut self.site;
-            match waiter {
-                Waiter::Handshake(id) => {
-                    if let Some((mut handshake, rest)) = self.stop_waiting(id) {
-                        let progress = rest.resume(&mut self.site, &mut handshake, supplied);
-                        self.advance(handshake, progress);
-                    }
-                }
-                Waiter::Session(name, id) => {
-                    let key = supplied.and_then(|it| it.into_key(&name));
-                    if !self.is_shut_down
-                        && let Ok((mut peer, expansion)) = site.peer_with_expansion(&name)
-                    {
-                        expansion.sessions_with(&name).supplied(&mut peer, id, key);
-                    }
-                }
-                Waiter::Expanded(name, id) => {
-                    let key = supplied.and_then(|it| it.into_key(&name));
-                    site.expansion
-                        .client
-                        .collected(&mut site.cx, (name, id), key);
+            if let Waiter::Handshake(id) = waiter {
+                let resumed = self.resume(id, supplied).into_iter();
+                resumed.for_each(|(handshake, progress)| self.advance(handshake, progress));
+                continue;
+            }
+            let Site { cx, expansion, .. } = &mut self.site;
+            let result = expansion.supplied(cx, &waiter, supplied.and_then(Supplied::into_key));
+            for (id, (handshake, ..)) in &mut self.waiting {
+                if handshake.awaits.take_if(|it| *it == waiter).is_some() {
+                    cx.resolve(*id, result.clone().map(|()| Supplied::Retry));
                 }
             }
         }
     }
 
-    fn stop_waiting(&mut self, id: HandshakeId) -> Option<(Handshake, Rest<K>)> {
-        let (handshake, rest, due) = self.waiting.remove(&id)?;
-        self.reviews.remove(&(due, id));
-        if let Some(name) = &handshake.peer
-            && let Ok((peer, expansion)) = self.site.peer_with_expansion(name)
-        {
-            let session = expansion.sessions_with(name).stop_waiting(id);
-            let waiter = session.map_or(id.into(), |it| Waiter::Session(name.clone(), it));
-            peer.link.draws.stop_waiting(&waiter);
-        }
-        Some((handshake, rest))
+    /// Runs the rest of a step that waits.
+    fn resume(
+        &mut self,
+        id: HandshakeId,
+        with: Result<Supplied, Error>,
+    ) -> Option<(Handshake, Stepped)> {
+        let (mut handshake, rest, _) = self.waiting.remove(&id)?;
+        handshake.awaits = None;
+        let progress = match Step::new(&mut self.site, &mut handshake) {
+            Ok(step) => {
+                step.peer.link.draws.stop_waiting(&id.into());
+                rest(step, with)
+            }
+            Err(unlisted) => with.and(Err(unlisted)),
+        };
+        Some((handshake, progress))
     }
 }

@@ -31,9 +31,9 @@ pub enum Error {
     #[error("the KME's key ID {0:?} is not a UUID, which this group needs; use qkd_x25519mlkem768")]
     NotAUuid(KeyId),
     #[error(
-        "the key {id:?} differs between our KME and that of {peer:?}; compare them with `qkdkem doctor`"
+        "the key {1:?} differs between our KME and that of {0:?}; compare them with `qkdkem doctor`"
     )]
-    KeyMismatch { peer: Name, id: KeyId },
+    KeyMismatch(Name, KeyId),
 
     #[error(
         "the expanded key has reached expansion.max_age or max_handshakes, and there is no new one"
@@ -62,20 +62,16 @@ pub enum Error {
     )]
     OtherServer(Name),
     #[error(
-        "{peer:?} drew its key for {recipient:?}, and this is {us:?}; in the client flow a client \
+        "{0:?} drew its key for {1:?}, and this is {2:?}; in the client flow a client \
          reaches only its first only-peer, or else its first [[peer]]; use the server flow"
     )]
-    WrongRecipient {
-        peer: Name,
-        recipient: Name,
-        us: Name,
-    },
+    WrongRecipient(Name, Name, Name),
     #[error(
-        "{peer:?} uses the {} flow, which accept_flows or the KME's API rules out here (ETSI 004 \
-         has only the client flow, unless both ends set streams = \"kept\"); set flow = \"{}\" at the client",
-        flow.name(), flow.other().name()
+        "{0:?} uses the {1} flow, which accept_flows or the KME's API rules out here (ETSI 004 \
+         has only the client flow, unless both ends set streams = \"kept\"); set flow = \"{other}\" at the client",
+        other = Flow::of(*.1 == Flow::Server)
     )]
-    FlowRefused { peer: Name, flow: Flow },
+    FlowRefused(Name, Flow),
     #[error(
         "{0:?} keeps its ETSI 004 streams, and this end does not; set streams = \"kept\" under [kme] \
          here too"
@@ -86,10 +82,10 @@ pub enum Error {
     )]
     ExpansionRefused(Name),
     #[error(
-        "{peer:?} used the key {id:?} beyond the limits of [expansion], or its reply was slow; a new \
+        "{0:?} used the key {1:?} beyond the limits of [expansion], or its reply was slow; a new \
          handshake gets a new key"
     )]
-    PastLimits { peer: Name, id: KeyId },
+    PastLimits(Name, KeyId),
     #[error("the server named no key, so it expects the client to; set flow = \"client\"")]
     NoKeyNamed,
     #[error(
@@ -97,18 +93,18 @@ pub enum Error {
          server flow, set flow = \"server\""
     )]
     OtherKeyNamed,
-    #[error("a hello as {peer:?} {why}")]
-    NotAdmitted { peer: Name, why: String },
+    #[error("a hello as {0:?} {1}")]
+    NotAdmitted(Name, String),
     #[error(
         "{0:?} has no admission key here, and admission.required is set; run `qkdkem peer card` at \
          that site, and give the card to `qkdkem peer add` here"
     )]
     NoAdmissionKey(Name),
     #[error(
-        "the key {id:?} of {peer:?} was collected before; the share is a replay, or the peer's KME \
+        "the key {1:?} of {0:?} was collected before; the share is a replay, or the peer's KME \
          repeats IDs; a new handshake gets a new key"
     )]
-    RepeatedId { peer: Name, id: KeyId },
+    RepeatedId(Name, KeyId),
 
     // Caused by one of our limits.
     #[error(
@@ -151,10 +147,8 @@ impl Error {
     pub fn is_over_budget(&self) -> bool {
         match self {
             Self::ExpansionEnded(cause) => cause.is_over_budget(),
-            _ => matches!(
-                self,
-                Self::KeyBudget(_) | Self::LookupBudget(_) | Self::LookupsPaused(_)
-            ),
+            Self::KeyBudget(_) | Self::LookupBudget(_) | Self::LookupsPaused(_) => true,
+            _ => false,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use qkdkem_hybrid::{Group, ShareDigest};
 
 /// Names one step of one handshake, and what a client's first step has reserved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HandshakeId(pub(crate) u64);
 
 /// What the engine knows of a client's share.
@@ -37,10 +37,11 @@ impl Flow {
         }
     }
 
-    pub(crate) fn other(self) -> Self {
-        match self {
-            Self::Server => Self::Client,
-            Self::Client => Self::Server,
+    pub(crate) fn of(client_draws: bool) -> Self {
+        if client_draws {
+            Self::Client
+        } else {
+            Self::Server
         }
     }
 }

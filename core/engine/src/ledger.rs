@@ -1,6 +1,7 @@
 //! The account of every key and stream, kept by ownership. A key enters as a [`Held`], which counts
 //! itself out exactly once, so drawn + collected = used + expired + lost + held.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::replay::{Kind, ReplayFilter};
 use crate::{Error, Expanded, Failure, Fate, KeyId, KeyUse, KmeConfig, Name, Origin, Record, Time};
 
 /// A handle to a key's bytes, which the engine never sees. Dropping it must wipe them.
-pub trait Key: Sized {
+pub trait Key: Any + Send {
     /// [`ShareDigest::key_tag`] of this key.
     fn tag(&self, digest: &ShareDigest) -> [u8; TAG_LEN];
 
@@ -32,7 +33,7 @@ pub trait Key: Sized {
     ) -> [u8; CLAIM_MAC_LEN];
 
     /// [`derive`](qkdkem_hybrid::expansion::derive) of this key. It fails only for want of memory.
-    fn derive(&self, info: &[u8]) -> Result<Self, Failure>;
+    fn derive(&self, info: &[u8]) -> Result<Box<dyn Key>, Failure>;
 
     /// A one-way hash, by which a repeated key is recognised.
     fn fingerprint(&self) -> [u8; 32];
@@ -54,15 +55,16 @@ impl Ledger {
         }
     }
 
-    /// Takes in a key from the KME. One that was seen before is refused, and counts as lost.
-    pub(crate) fn enter<K: Key>(
+    /// Takes in a key from the KME. It is refused, and counts as lost, if these bytes have come
+    /// before, in either direction and for any peer, or if this ID has been collected before.
+    pub(crate) fn enter(
         &self,
         peer: &Name,
-        (id, key): (KeyId, K),
+        (id, key): (KeyId, Box<dyn Key>),
         origin: Origin,
         kme: &KmeConfig,
-        now: Time,
-    ) -> Result<Held<K>, Error> {
+        since: Time,
+    ) -> (KeyId, Result<Held, Error>) {
         self.record(Record::KeyReceived(peer.clone(), origin));
         let entry = Entry {
             records: self.records.0.clone(),
@@ -71,46 +73,24 @@ impl Ledger {
             origin,
             fate: Fate::Lost,
         };
-        if !kme.allows_repeats {
-            self.remember(peer, id, &key.fingerprint(), origin, kme)?;
-        }
-        Ok(Held {
-            key,
-            since: now,
-            entry,
-        })
-    }
-
-    /// Fails if these bytes have come before, in either direction and for any peer, or if this ID
-    /// has been collected before.
-    fn remember(
-        &self,
-        peer: &Name,
-        id: KeyId,
-        fingerprint: &[u8],
-        origin: Origin,
-        kme: &KmeConfig,
-    ) -> Result<(), Error> {
-        let scoped = scoped(peer, &id);
-        let with_id = || [fingerprint, &scoped].concat();
+        let (scoped, fingerprint) = (scoped(peer, &id), key.fingerprint());
+        let (is_drawn, with_id) = (
+            origin == Origin::Drawn,
+            [&fingerprint, &scoped[..]].concat(),
+        );
         // Only an ID that the KME has honoured is remembered, so invented ones push nothing out.
-        let id_is_new = origin == Origin::Drawn || self.seen.insert(Kind::CollectedId, &scoped);
-        let is_own = origin == Origin::Collected
-            && kme.is_both_ends
-            && self.seen.contains(Kind::OwnDraw, &with_id());
-        if !is_own && !self.seen.insert(Kind::Key, fingerprint) {
-            return Err(Error::RepeatedKey(id));
+        let id_is_new = is_drawn || self.seen.insert(Kind::CollectedId, &scoped);
+        let is_own = kme.is_both_ends && !is_drawn && self.seen.contains(Kind::OwnDraw, &with_id);
+        let key_is_new = is_own || self.seen.insert(Kind::Key, &fingerprint);
+        if kme.is_both_ends && is_drawn && key_is_new {
+            self.seen.insert(Kind::OwnDraw, &with_id);
         }
-        if origin == Origin::Drawn && kme.is_both_ends {
-            self.seen.insert(Kind::OwnDraw, &with_id());
-        }
-        match id_is_new {
-            true => Ok(()),
-            false => Err(Error::RepeatedId {
-                peer: peer.clone(),
-                id,
-            }),
-        }
+        let key = match (key_is_new, id_is_new, kme.allows_repeats) {
+            (false, _, false) => Err(Error::RepeatedKey(id.clone())),
+            (_, false, false) => Err(Error::RepeatedId(peer.clone(), id.clone())),
+            _ => Ok(Held { key, since, entry }),
+        };
+        (id, key)
     }
 
     pub(crate) fn was_collected(&self, peer: &str, id: &str) -> bool {
@@ -118,10 +98,8 @@ impl Ledger {
     }
 
     pub(crate) fn enter_stream(&self, name: StreamName) -> Stream {
-        Stream {
-            name,
-            unwanted: self.unwanted.0.clone(),
-        }
+        let unwanted = self.unwanted.0.clone();
+        Stream { name, unwanted }
     }
 
     pub(crate) fn record(&self, record: Record) {
@@ -148,13 +126,13 @@ fn scoped(peer: &str, id: &str) -> Vec<u8> {
 }
 
 /// A key that is waiting for a handshake. If it is dropped, it counts as lost.
-pub(crate) struct Held<K> {
-    pub(crate) key: K,
+pub(crate) struct Held {
+    pub(crate) key: Box<dyn Key>,
     pub(crate) since: Time,
     entry: Entry,
 }
 
-impl<K> Held<K> {
+impl Held {
     pub(crate) fn id(&self) -> &KeyId {
         &self.entry.id
     }
@@ -167,12 +145,8 @@ impl<K> Held<K> {
         now - self.since
     }
 
-    pub(crate) fn is_older(&self, other: &Self) -> bool {
-        self.since < other.since
-    }
-
     /// Gives the key to a handshake.
-    pub(crate) fn spend(mut self) -> (K, KeyUse) {
+    pub(crate) fn spend(mut self) -> (Box<dyn Key>, KeyUse) {
         let used = self.mark_used(None);
         (self.key, used)
     }
@@ -194,7 +168,7 @@ impl<K> Held<K> {
 }
 
 /// Drops the keys that are older than `max_age` from a queue that has the oldest first.
-pub(crate) fn expire_old<K>(keys: &mut VecDeque<Held<K>>, max_age: Duration, now: Time) {
+pub(crate) fn expire_old(keys: &mut VecDeque<Held>, max_age: Duration, now: Time) {
     while let Some(key) = keys.pop_front_if(|key| key.age(now) > max_age) {
         key.expire();
     }

@@ -40,16 +40,14 @@ mod waits;
 
 pub use crate::admission::MAX_SKEW;
 pub use crate::breaker::Health;
-pub use crate::call::{
-    Answer, BatchLimits, Call, Cause, Delivery, Failure, Outcome, Request, Stock,
-};
+pub use crate::call::*;
 pub use crate::config::{Config, KeyApi, KmeConfig, PeerConfig, Rate};
 pub use crate::engine::{Done, Engine, Output};
 pub use crate::error::Error;
 pub use crate::expansion::Service;
 pub use crate::hello::{Flow, HandshakeId, Hello, Standing};
 pub use crate::ledger::Key;
-pub use crate::link::position_of;
+pub use crate::link::locate;
 pub use crate::record::{Exchange, Expanded, Fate, KeyUse, Origin, Record};
 pub use crate::replay::Words;
 pub use crate::shared::Shared;

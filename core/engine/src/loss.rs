@@ -59,9 +59,9 @@ impl Issued {
     }
 
     /// The age of the first of these keys that is one of ours.
-    pub(crate) fn age_of(&self, missing: &[impl AsRef<str>]) -> Option<Duration> {
+    pub(crate) fn age_of(&self, missing: &[&str]) -> Option<Duration> {
         missing.iter().find_map(|id| {
-            let found = self.keys.iter().rfind(|(ours, _)| **ours == *id.as_ref());
+            let found = self.keys.iter().rfind(|(ours, _)| **ours == **id);
             found.map(|(_, age)| *age)
         })
     }
@@ -132,13 +132,14 @@ impl Reports {
     }
 
     /// Notes a verified handshake, in whose hello the client had `said` this.
-    pub(crate) fn answered(&mut self, server: &Server, said: &Said, proof: impl Fn() -> Proof) {
+    pub(crate) fn answered(&mut self, server: &Server, said: &Trailer, proof: impl Fn() -> Proof) {
         self.0.retain_mut(|report| {
-            if report.server != *server || !said.missing.contains(&report.id) {
+            if report.server != *server || !said.missing.contains(&&*report.id) {
                 return true;
             }
             // The server has now seen the proof, if the hello had one.
-            let is_done = report.is_lost && said.proofs.iter().any(|it| report.proof == Some(*it));
+            let is_done =
+                report.is_lost && said.loss_proofs.iter().any(|it| report.proof == Some(*it));
             if !report.is_lost || report.proof.is_none() {
                 report.proof = Some(proof());
             }
@@ -148,22 +149,6 @@ impl Reports {
 
     pub(crate) fn expire(&mut self, now: Time) {
         self.0.retain(|report| now - report.made < REPORT_LIFETIME);
-    }
-}
-
-/// What a trailer says of lost keys.
-#[derive(Default)]
-pub(crate) struct Said {
-    pub(crate) missing: Vec<KeyId>,
-    proofs: Vec<Proof>,
-}
-
-impl From<&Trailer<'_>> for Said {
-    fn from(trailer: &Trailer<'_>) -> Self {
-        Self {
-            missing: trailer.missing.iter().copied().map(KeyId::from).collect(),
-            proofs: trailer.loss_proofs.clone(),
-        }
     }
 }
 

@@ -1,27 +1,26 @@
 //! A host's KMEs, and the way from a peer's name to its link.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use qkdkem_hybrid::trailer::StoreName;
 
 use crate::context::Context;
-use crate::demand::Conditions;
+
 use crate::expansion::{Expansion, Service};
 use crate::kme::{Kme, any_ok};
 use crate::lookahead::Offers;
 use crate::peer::Peer;
 use crate::shared::Block;
-use crate::{Config, Error, HandshakeId, Key, Name, Shared, Stock, Terms, Time};
+use crate::{Config, Error, HandshakeId, Name, Shared, Stock, Terms, Time};
 
 /// A reading of the stock covers this many peers from the top of the settings, and up to as many
 /// of the peers that have been served, which take turns.
 const WATCHED_PEERS: usize = 32;
 
-pub(crate) struct Site<K> {
-    pub(crate) cx: Context<K>,
-    pub(crate) kmes: BTreeMap<Name, Kme<K>>,
-    pub(crate) expansion: Expansion<K>,
+pub(crate) struct Site {
+    pub(crate) cx: Context,
+    pub(crate) kmes: BTreeMap<Name, Kme>,
+    pub(crate) expansion: Expansion,
     /// The last of the served peers whose stock was read.
     last_watched: Name,
 }
@@ -45,29 +44,29 @@ pub struct PeerState {
     pub is_up: bool,
 }
 
-impl<K: Key> Site<K> {
+impl Site {
     pub(crate) fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         let mut kmes = BTreeMap::new();
         for (position, (name, kme)) in config.kmes.iter().enumerate() {
-            let kme = Kme::new(name.clone(), kme.clone(), &mut shared.kme(position));
+            let kme = Kme::new(name, kme, &mut shared.kme(position));
             kmes.insert(name.clone(), kme);
         }
         Self {
             kmes,
             cx: Context::new(config, shared, store, now),
-            expansion: Expansion::new(),
+            expansion: Expansion::default(),
             last_watched: Name::default(),
         }
     }
 
-    pub(crate) fn peer(&mut self, sae_id: &str) -> Result<Peer<'_, K>, Error> {
+    pub(crate) fn peer(&mut self, sae_id: &str) -> Result<Peer<'_>, Error> {
         Ok(self.peer_with_expansion(sae_id)?.0)
     }
 
     pub(crate) fn peer_with_expansion(
         &mut self,
         sae_id: &str,
-    ) -> Result<(Peer<'_, K>, &mut Expansion<K>), Error> {
+    ) -> Result<(Peer<'_>, &mut Expansion), Error> {
         let (name, config) = self.cx.config.peer(sae_id)?;
         let (name, kme) = (name.clone(), self.kmes.get_mut(&config.kme));
         let kme = kme.ok_or_else(|| Error::UnknownPeer(name.clone()))?;
@@ -82,7 +81,7 @@ impl<K: Key> Site<K> {
         while let Some(stream) = cx.ledger.next_unwanted_stream() {
             is_settled = false;
             if let Some(kme) = kmes.get_mut(&stream.kme) {
-                kme.close(stream, cx.now);
+                kme.close(cx.now, stream, 1);
             }
         }
         is_settled
@@ -96,14 +95,14 @@ impl<K: Key> Site<K> {
     }
 
     /// Reserves the held keys that a hello offers.
-    pub(crate) fn offer(&mut self, hello: HandshakeId, terms: &Terms) -> Offers<K> {
+    pub(crate) fn offer(&mut self, hello: HandshakeId, terms: &Terms) -> Offers {
         let Self { cx, kmes, .. } = self;
-        let conditions = |peer: &Name| collecting(&cx.config, kmes, peer, cx.now);
-        cx.lookahead.offer(hello, terms, conditions)
-    }
-
-    pub(crate) fn collecting(&self, peer: &Name) -> Conditions {
-        collecting(&self.cx.config, &self.kmes, peer, self.cx.now)
+        cx.lookahead.is_trusted = cx.is_agent && cx.config.admission_key.is_some();
+        // A store is known only for as long as the link to its peer lasts.
+        cx.lookahead.offer(hello, terms, |peer| {
+            let kme = &kmes[&cx.config.peers[peer].kme];
+            kme.links[peer].collecting(&kme.device, cx.config.max_keys, cx.now)
+        })
     }
 
     /// Takes on new settings. Returns the peers that are gone, or have another KME or another name
@@ -118,12 +117,10 @@ impl<K: Key> Site<K> {
         };
         let moved: BTreeSet<_> = old.peers.keys().filter(has_moved).cloned().collect();
         for (name, config) in &cx.config.kmes {
-            let new = || Kme::new(name.clone(), config.clone(), &mut Block::private());
+            let new = || Kme::new(name, config, &mut Block::private());
             kmes.entry(name.clone()).or_insert_with(new);
         }
-        for kme in kmes.values_mut() {
-            kme.reconfigure(cx, |peer| moved.contains(peer));
-        }
+        kmes.values_mut().for_each(|it| it.reconfigure(cx, &moved));
         self.forget(|peer| moved.contains(peer));
         self.expire();
         moved
@@ -132,12 +129,21 @@ impl<K: Key> Site<K> {
     /// Drops the keys that servers have named, and the sessions, of these peers.
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
         self.cx.lookahead.forget(&is_gone);
-        self.expansion.forget(&mut self.cx, &is_gone);
+        self.expansion.forget(&is_gone);
+    }
+
+    /// Drops all keys, streams and sessions. `store` must be new and random.
+    pub(crate) fn start_over(&mut self, store: StoreName, error: &Error) {
+        for kme in self.kmes.values_mut() {
+            kme.start_over(&mut self.cx, |_| Some(error.clone()));
+        }
+        self.expansion = Expansion::default();
+        self.cx.start_over(store);
     }
 
     pub(crate) fn expire(&mut self) {
         self.cx.expire_held_keys();
-        self.expansion.expire(&mut self.cx);
+        self.expansion.expire(&self.cx);
     }
 
     /// Has the stock read at every KME, and for a bounded number of peers however many there are.
@@ -168,39 +174,11 @@ impl<K: Key> Site<K> {
                 name: name.clone(),
                 ready: link.pool.len(),
                 set_aside: link.announced.len(),
-                collected_ahead: cx.lookahead.held_for(name)
-                    + link.source.kept().map_or(0, |it| it.held()),
+                collected_ahead: cx.lookahead.held_for(name) + link.source.streams.held(),
                 expansion: self.expansion.measure(name, cx.now),
                 stock: link.gauge.stock(),
                 is_up: kme.check_link(name, cx.now).is_ok(),
             })
         })
     }
-}
-
-/// What the stock of keys collected ahead from a peer depends on.
-fn collecting<K: Key>(
-    config: &Config,
-    kmes: &BTreeMap<Name, Kme<K>>,
-    peer: &Name,
-    now: Time,
-) -> Conditions {
-    let mut at = Conditions {
-        now,
-        latency: Duration::ZERO,
-        batch_limit: 1,
-        max_age: config.kme_of(peer).max_key_age,
-        max_held_age: config.kme_of(peer).max_held_age,
-        limit: 0,
-        is_thrifty: false,
-    };
-    if let Some(Kme { device, links, .. }) = config.peers.get(peer).and_then(|it| kmes.get(&it.kme))
-    {
-        (at.latency, at.batch_limit) = (device.pace.latency(), device.batch.collect);
-        // Keys that are announced while they cannot be collected would be wasted.
-        if !device.breaker.in_outage() && !links.get(peer).is_some_and(|it| it.is_in_trouble(now)) {
-            at.limit = config.max_keys;
-        }
-    }
-    at
 }

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
-use crate::{
-    Config, Error, Exchange, Flow, HandshakeId, Hello, KeyUse, Name, Standing, Terms, Time,
-};
+use crate::context::Waiter;
+use crate::{Config, Error, Exchange, Flow, HandshakeId, KeyUse, Name, Standing, Terms, Time};
 
 pub(crate) struct Handshake {
     pub(crate) id: HandshakeId,
@@ -24,32 +23,11 @@ pub(crate) struct Handshake {
     pub(crate) waited_before: Duration,
     /// The timeout of the peer's KME.
     pub(crate) timeout: Duration,
+    /// Whose key it waits for, if that is not its own.
+    pub(crate) awaits: Option<Waiter>,
 }
 
 impl Handshake {
-    pub(crate) fn new(
-        id: HandshakeId,
-        hello: Hello<'_>,
-        side: Side,
-        terms: &Terms,
-        now: Time,
-    ) -> Self {
-        Self {
-            id,
-            group: hello.group,
-            side,
-            digest: hello.digest,
-            terms: terms.clone(),
-            flow: None,
-            peer: None,
-            standing: Standing::Anonymous,
-            signer: None,
-            began: now,
-            waited_before: Duration::ZERO,
-            timeout: Duration::ZERO,
-        }
-    }
-
     /// Notes who the other end is, and fails unless this handshake may take its keys.
     /// `sae_id` may be a stranger's text.
     pub(crate) fn set_peer(&mut self, config: &Config, sae_id: &str) -> Result<Name, Error> {

@@ -17,6 +17,9 @@ const HANG: u64 = 3;
 /// A call that hung is remembered for this many timeouts.
 const HANG_MEMORY: u32 = 5;
 const UNKNOWN_ID_MEMORY: Duration = Duration::from_secs(60);
+/// How long a client gets to open a stream, and how long while strangers keep inventing them.
+const OPENING: Duration = Duration::from_secs(2);
+const SHORT_OPENING: Duration = Duration::from_millis(750);
 /// How many unknown IDs a whole host waits for under names without credit. A stranger can use every
 /// listed name, so judging each alone would not do.
 const UNKNOWN_IDS: Rate = Rate {
@@ -58,8 +61,10 @@ impl Waits {
         self.calls.failed_lately.is_set(now)
     }
 
-    pub(crate) fn has_missed_lately(&self, now: Time) -> bool {
-        self.ids.failed_lately.is_set(now)
+    /// How long the client of an anonymous hello may take to open its spare stream.
+    pub(crate) fn time_to_open(&self, now: Time) -> Duration {
+        let is_flooded = self.ids.credit.get() == 0 && self.suspects.spare(now) == 0;
+        if is_flooded { SHORT_OPENING } else { OPENING }
     }
 
     /// Whether a step may wait while `overdue` calls are under way. If it `is_late`, it has waited

@@ -5,6 +5,7 @@ mod pace;
 use self::pace::Pace;
 pub(crate) use self::pace::Sent;
 use crate::breaker::Breaker;
+use crate::demand::Conditions;
 use crate::shared::Block;
 use crate::{BatchLimits, KeyApi, KmeConfig, Name, Time};
 
@@ -40,6 +41,19 @@ impl Device {
         let (draw, collect) = (128, 128);
         device.set_batch(BatchLimits { draw, collect });
         device
+    }
+
+    /// What a stock of up to `limit` keys from this KME depends on.
+    pub(crate) fn conditions(&self, batch_limit: usize, limit: usize, now: Time) -> Conditions {
+        Conditions {
+            now,
+            latency: self.pace.latency(),
+            batch_limit,
+            max_age: self.config.max_key_age,
+            max_held_age: self.config.max_held_age,
+            limit,
+            is_thrifty: false,
+        }
     }
 
     /// A stream gives one key at a time, whatever the back end says.

@@ -135,7 +135,6 @@ impl Pace {
         }
 
         // A short queue at the KME keeps it busy. A long one eats the handshakes' time.
-
         let tolerated = usual * 5 / 2 + Duration::from_millis(25);
         let tolerated = tolerated.min((timeout / 2).max(usual * 5 / 4));
         if took > tolerated && sent.others > 0 {
@@ -164,12 +163,8 @@ impl Pace {
         self.back_off = (self.back_off * 2).clamp(self.gap, MAX_GAP);
         self.next_send = now + self.back_off;
         // If no other call was under way, the limit is on the rate, and the gap deals with that.
-        let window = if sent.others > 0 {
-            sent.others
-        } else {
-            self.window
-        };
-        self.narrow(window, now);
+        let others = Some(sent.others).filter(|it| *it > 0);
+        self.narrow(others.unwrap_or(self.window), now);
     }
 
     fn narrow(&mut self, window: usize, now: Time) {

@@ -7,40 +7,39 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use qkdkem_hybrid::ShareDigest;
-use qkdkem_hybrid::expansion::{
-    Agreement, Claim, Grant, Limits, MAX_CLAIMS, Mark, SessionId, secret_info,
-};
-use qkdkem_hybrid::trailer::{StoreName, TAG_LEN, Trailer};
+use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, MAX_CLAIMS, Mark, SessionId, secret_info};
+use qkdkem_hybrid::trailer::{StoreName, Trailer};
 
 use super::service::{InService, Input, Service, derive};
-use crate::context::{Context, Supplied};
+use crate::context::{Context, Waiter};
 use crate::ledger::Held;
 use crate::link::{Named, Purpose};
 use crate::peer::Peer;
 use crate::step::Handshake;
-use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Record, Terms, Time};
+use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Terms, Time};
 
 /// How long a key that no session needs is kept for replies that are still on their way.
 const LINGER: Duration = Duration::from_secs(10);
 
 type KeyName = (Name, KeyId);
 
-pub(crate) struct Client<K> {
+#[derive(Default)]
+pub(crate) struct Client {
     /// The name in our hellos. A new one makes a server begin another session.
     name: Option<StoreName>,
     hellos: u64,
     /// The session that was used last comes first.
-    sessions: VecDeque<Session<K>>,
-    collecting: BTreeMap<KeyName, Collecting>,
-    unused: BTreeMap<KeyName, Held<K>>,
-    in_service: BTreeMap<KeyName, InService<K>>,
+    sessions: VecDeque<Session>,
+    /// The keys that are being collected, and for which session.
+    collecting: BTreeMap<KeyName, SessionId>,
+    unused: BTreeMap<KeyName, Held>,
+    in_service: BTreeMap<KeyName, InService>,
 }
 
-struct Session<K> {
+struct Session {
     peer: Name,
     id: SessionId,
-    secret: K,
+    secret: Box<dyn Key>,
     /// The keys that the server last named and announced.
     current: KeyId,
     next: Option<KeyId>,
@@ -50,41 +49,9 @@ struct Session<K> {
     last_used: Time,
 }
 
-/// A key that is being collected, for a session and the handshakes that wait for it.
-struct Collecting {
-    session: SessionId,
-    waiting: Vec<HandshakeId>,
-    deadline: Time,
-}
-
-/// What a reply that expands a key says.
-pub(crate) struct Granted {
-    pub(crate) grant: Grant,
-    pub(crate) id: KeyId,
-    pub(crate) tag: [u8; TAG_LEN],
-    pub(crate) announced: Option<KeyId>,
-}
-
-impl<K: Key> Client<K> {
-    pub(super) fn new() -> Self {
-        Self {
-            name: None,
-            hellos: 0,
-            sessions: VecDeque::new(),
-            collecting: BTreeMap::new(),
-            unused: BTreeMap::new(),
-            in_service: BTreeMap::new(),
-        }
-    }
-
+impl Client {
     /// Adds our agreement to a hello, and a claim for each session whose server may answer.
-    pub(crate) fn agree(
-        &mut self,
-        cx: &mut Context<K>,
-        hello: &mut Trailer<'_>,
-        digest: &ShareDigest,
-        terms: &Terms,
-    ) {
+    pub(crate) fn agree(&mut self, cx: &mut Context, hello: &mut Trailer<'_>, step: &Handshake) {
         let Some(limits) = cx.config.expansion else {
             return;
         };
@@ -96,7 +63,7 @@ impl<K: Key> Client<K> {
             limits,
             exempt: cx.exempt.clone(),
         });
-        for session in self.sessions_on(terms) {
+        for session in self.sessions_on(&step.terms) {
             // An old key is given up. It is kept a little longer, for a reply that is on its way.
             let max_age = cx.config.kme_of(&session.peer).max_held_age;
             let (ready, failed) = match self.ready(session) {
@@ -112,143 +79,104 @@ impl<K: Key> Client<K> {
                 failed,
                 mac: Default::default(),
             };
-            claim.mac = session.secret.claim_mac(digest, &claim, agreement);
+            claim.mac = session.secret.claim_mac(&step.digest, &claim, agreement);
             hello.claims.push(claim);
         }
     }
 
-    /// Takes in the result of collecting a key for expansion, and resumes those who waited for it.
-    pub(crate) fn collected(
+    /// Takes in the result of collecting a key for expansion.
+    pub(super) fn collected(
         &mut self,
-        cx: &mut Context<K>,
         name: KeyName,
-        key: Result<Held<K>, Error>,
-    ) {
-        let Some(Collecting {
-            session, waiting, ..
-        }) = self.collecting.remove(&name)
-        else {
-            return;
-        };
-        let key = key.map_err(|error| self.could_not_get(&name, session, error));
-        let result = key.map(|key| self.unused.extend([(name, key)]));
-        if let (Err(error), true) = (&result, waiting.is_empty()) {
-            cx.ledger
-                .record(Record::BackgroundFailure("collecting ahead", error.clone()));
+        key: Result<Held, Error>,
+    ) -> Result<(), Error> {
+        if let Some(session) = self.collecting.remove(&name) {
+            let key = key.map_err(|error| self.could_not_get(&name, session, error))?;
+            self.unused.insert(name, key);
         }
-        for handshake in waiting {
-            cx.resolve(handshake, result.clone().map(|()| Supplied::Retry));
-        }
+        Ok(())
     }
 
     /// Gives a handshake its input, or `None` if it must wait and then ask again.
     pub(crate) fn accept(
         &mut self,
-        peer: &mut Peer<'_, K>,
-        handshake: &Handshake,
-        reply: &Granted,
-    ) -> Result<Option<Input<K>>, Error> {
-        let digest = &handshake.digest;
-        let (server, grant, now) = (peer.link.name.clone(), &reply.grant, peer.cx.now);
+        peer: &mut Peer<'_>,
+        handshake: &mut Handshake,
+        (reply, grant): (&Trailer<'_>, &Grant),
+    ) -> Result<Option<Input>, Error> {
+        let (server, digest, now) = (peer.link.name.clone(), &handshake.digest, peer.cx.now);
         let ours = peer.cx.config.expansion_with(&server);
-        let limits = grant
-            .limits
-            .min(ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?);
-        let name = (server.clone(), reply.id.clone());
+        let ours = ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?;
+        let name = (server.clone(), reply.key_id.unwrap_or_default().into());
         if let Entry::Occupied(unused) = self.unused.entry(name.clone())
             && unused.get().age(now) > peer.device.config.longest_age()
         {
             unused.remove().expire();
         }
         let Some(held) = self.key(&name) else {
-            self.collect_once(
-                peer,
-                &name,
-                grant.session,
-                Some(handshake.id),
-                handshake.deadline(),
-            )?;
+            self.collect_once(peer, &name, grant.session, Some(handshake.deadline()))?;
+            handshake.awaits = Some(Waiter::Expanded(name.0, name.1));
             return Ok(None);
         };
         let key = derive(held, (&peer.cx.config.sae_id, &server), digest, grant)?;
-        if key.tag(digest) != reply.tag {
+        if Some(key.tag(digest)) != reply.key_tag {
             if self.unused.contains_key(&name) {
                 self.report(&name, grant.session);
             }
-            return Err(Error::KeyMismatch {
-                peer: server,
-                id: name.1,
-            });
+            return Err(Error::KeyMismatch(server, name.1));
         }
-        self.meet(&name, reply, handshake.id, now)?;
-        let first_use = Time(
-            handshake
-                .began
-                .0
-                .saturating_sub(grant.age.as_micros() as u64),
-        );
-        let Some(serving) = self.serve(&name, (limits, first_use), now) else {
+        let next = reply.announced.first().map(|id| KeyId::from(*id));
+        self.meet((&name, next.clone()), grant.session, handshake.id, now)?;
+        let (limits, age) = (grant.limits.min(ours), grant.age.as_micros() as u64);
+        if let Some(held) = self.unused.remove(&name) {
+            let key = InService::new(held, limits, Time(handshake.began.0.saturating_sub(age)));
+            self.in_service.insert(name.clone(), key);
+        }
+        let serving = self.in_service.get_mut(&name).and_then(|key| {
+            key.limits = key.limits.min(limits);
+            key.may_serve(now).then_some(key)
+        });
+        let Some(serving) = serving else {
             self.report(&name, grant.session);
-            return Err(Error::PastLimits {
-                peer: server,
-                id: name.1,
-            });
+            return Err(Error::PastLimits(server, name.1));
         };
         // A hello and reply that are replayed together must not get the same input twice.
         if !serving.grants.insert(grant.number.into()) {
-            return Err(Error::RepeatedId {
-                peer: server,
-                id: name.1,
-            });
+            return Err(Error::RepeatedId(server, name.1));
         }
         let input = serving.serve(key, grant, now);
-        if let Some(next) = reply.announced.clone().map(|id| (server, id))
-            && self.key(&next).is_none()
+        if let Some(next) = next
+            .map(|id| (server, id))
+            .filter(|it| self.key(it).is_none())
         {
             // A failure can be ignored: the server announces the key until we say that we have it.
-            let _ = self.collect_once(
-                peer,
-                &next,
-                grant.session,
-                None,
-                now + peer.device.config.timeout,
-            );
+            let _ = self.collect_once(peer, &next, grant.session, None);
         }
         Ok(Some(input))
     }
 
-    /// Has a key collected, once for all who want it.
+    /// Has a key collected, once for all who want it. A step that waits gives its `deadline`.
     fn collect_once(
         &mut self,
-        peer: &mut Peer<'_, K>,
+        peer: &mut Peer<'_>,
         name: &KeyName,
         session: SessionId,
-        waiter: Option<HandshakeId>,
-        deadline: Time,
+        deadline: Option<Time>,
     ) -> Result<(), Error> {
         if !self.collecting.contains_key(name) {
-            let purpose = Purpose::Expanded {
-                is_awaited: waiter.is_some(),
-            };
-            let sent = peer.collect(Named::Spelled(name.1.clone()), purpose, deadline);
+            let (named, is_awaited) = (Named::Spelled(name.1.clone()), deadline.is_some());
+            let deadline = deadline.unwrap_or(peer.cx.now + peer.device.config.timeout);
+            let sent = peer.collect(named, Purpose::Expanded { is_awaited }, deadline);
             sent.map_err(|error| self.could_not_get(name, session, error))?;
+            self.collecting.insert(name.clone(), session);
         }
-        let entry = self.collecting.entry(name.clone());
-        entry
-            .or_insert(Collecting {
-                session,
-                waiting: Vec::new(),
-                deadline,
-            })
-            .waiting
-            .extend(waiter);
         Ok(())
     }
 
     /// Fails with `error`, the reason why the KME is down, unless some session still has a usable
     /// key.
     pub(crate) fn excuse(&self, error: Error, terms: &Terms, now: Time) -> Result<(), Error> {
-        let has_key = |it: &Session<K>| {
+        let has_key = |it: &Session| {
             self.current(it).is_some_and(|key| key.may_serve(now)) || self.ready(it).is_some()
         };
         match self.sessions_on(terms).any(has_key) {
@@ -260,43 +188,27 @@ impl<K: Key> Client<K> {
 
     /// Wipes the keys that have reached their end or that no session needs, and forgets old sessions.
     pub(crate) fn expire(&mut self, config: &Config, now: Time) {
-        let max_held_age = |peer: &str| config.kme_of(peer).max_held_age;
         self.forget(|peer| config.expansion_with(peer).is_none());
-        // If a reload removed the link, its lookups never end, so their entries are dropped here.
-        self.collecting.retain(|_, it| now < it.deadline + LINGER);
-        let sessions = &self.sessions;
-        let of = |peer: &Name| {
-            sessions
-                .iter()
-                .filter(move |it| it.peer == *peer)
-                .collect::<Vec<_>>()
-        };
+        let Some(ours) = config.expansion else { return };
+        let sessions = &mut self.sessions;
         self.in_service.retain(|(peer, id), key| {
-            key.limits = key.limits.min(config.expansion.unwrap_or(key.limits));
-            let is_needed =
-                now - key.last_use < LINGER || of(peer).iter().any(|it| it.current == *id);
-            is_needed && key.may_serve(now)
+            key.limits = key.limits.min(ours);
+            let is_current = |it: &Session| it.peer == *peer && it.current == *id;
+            key.may_serve(now) && (now - key.last_use < LINGER || sessions.iter().any(is_current))
         });
         let old = self.unused.extract_if(.., |(peer, id), key| {
-            let is_next = of(peer).iter().any(|it| it.next.as_ref() == Some(id));
-            key.age(now)
-                > if is_next {
-                    config.kme_of(peer).longest_age()
-                } else {
-                    LINGER
-                }
-        });
-        for ((peer, id), key) in old.collect::<Vec<_>>() {
+            let is_next = |it: &&mut Session| it.peer == *peer && it.next.as_ref() == Some(id);
+            let Some(session) = sessions.iter_mut().find(is_next) else {
+                return key.age(now) > LINGER;
+            };
             // Its server may have begun to use it, in a reply that was lost.
-            let was_next = |it: &&mut Session<K>| it.peer == peer && it.next.as_ref() == Some(&id);
-            if let Some(session) = self.sessions.iter_mut().find(was_next) {
-                session.failed = Mark::of(&id);
-            }
-            key.expire();
-        }
-        let max_age = config.expansion.map_or(Duration::ZERO, |it| it.max_age);
-        self.sessions
-            .retain(|it| now - it.last_used <= max_held_age(&it.peer).max(max_age));
+            let is_old = key.age(now) > config.kme_of(peer).longest_age();
+            session.failed = if is_old { Mark::of(id) } else { session.failed };
+            is_old
+        });
+        old.for_each(|(_, key)| key.expire());
+        let lifetime = |it: &Session| config.kme_of(&it.peer).max_held_age.max(ours.max_age);
+        sessions.retain(|it| now - it.last_used <= lifetime(it));
     }
 
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
@@ -309,27 +221,26 @@ impl<K: Key> Client<K> {
         let names = self.unused.keys().chain(self.in_service.keys());
         service.keys += names.filter(|name| name.0 == *peer).count();
         let sessions = self.sessions.iter().filter(|it| it.peer == *peer);
-        sessions
-            .filter_map(|it| self.current(it))
-            .for_each(|key| service.add(key, now));
+        let keys = sessions.filter_map(|it| self.current(it));
+        keys.for_each(|key| service.add(key, now));
     }
 
-    fn sessions_on(&self, terms: &Terms) -> impl Iterator<Item = &Session<K>> {
+    fn sessions_on(&self, terms: &Terms) -> impl Iterator<Item = &Session> {
         self.sessions.iter().filter(|it| terms.allow(&it.peer))
     }
 
-    fn key(&self, name: &KeyName) -> Option<&Held<K>> {
+    fn key(&self, name: &KeyName) -> Option<&Held> {
         let in_service = self.in_service.get(name).map(|it| &it.held);
         in_service.or_else(|| self.unused.get(name))
     }
 
-    fn current(&self, session: &Session<K>) -> Option<&InService<K>> {
-        self.in_service
-            .get(&(session.peer.clone(), session.current.clone()))
+    fn current(&self, session: &Session) -> Option<&InService> {
+        let name = (session.peer.clone(), session.current.clone());
+        self.in_service.get(&name)
     }
 
     /// The announced key, if it is held and has not served yet.
-    fn ready(&self, session: &Session<K>) -> Option<&Held<K>> {
+    fn ready(&self, session: &Session) -> Option<&Held> {
         self.unused
             .get(&(session.peer.clone(), session.next.clone()?))
     }
@@ -338,24 +249,18 @@ impl<K: Key> Client<K> {
     /// is derived from the key that it names.
     fn meet(
         &mut self,
-        name: &KeyName,
-        reply: &Granted,
+        (name, next): (&KeyName, Option<KeyId>),
+        id: SessionId,
         step: HandshakeId,
         now: Time,
     ) -> Result<(), Error> {
-        let (peer, id) = (name.0.clone(), reply.grant.session);
-        let known = self
-            .sessions
-            .iter()
-            .position(|it| it.id == id && it.peer == peer);
-        let mut session = match (
-            known.and_then(|place| self.sessions.remove(place)),
-            self.key(name),
-        ) {
+        let known = self.position(&name.0, id);
+        let known = known.and_then(|place| self.sessions.remove(place));
+        let mut session = match (known, self.key(name)) {
             (Some(session), _) => session,
             (None, None) => return Ok(()),
             (None, Some(first)) => Session {
-                peer,
+                peer: name.0.clone(),
                 id,
                 secret: first.key.derive(&secret_info(&id)).map_err(Error::Kme)?,
                 current: name.1.clone(),
@@ -368,7 +273,7 @@ impl<K: Key> Client<K> {
         // A reply that arrives out of order names an older key, and must not move the session back.
         if session.current == name.1 || self.unused.contains_key(name) && step >= session.latest {
             (session.current, session.latest) = (name.1.clone(), session.latest.max(step));
-            session.next = reply.announced.clone().or(session.next);
+            session.next = next.or(session.next);
         }
         if session.failed == Mark::of(&name.1) {
             session.failed = Mark::default();
@@ -379,32 +284,13 @@ impl<K: Key> Client<K> {
         Ok(())
     }
 
-    /// Puts a key into service if it is not yet, and returns it if it may serve once more.
-    fn serve(
-        &mut self,
-        name: &KeyName,
-        (limits, first_use): (Limits, Time),
-        now: Time,
-    ) -> Option<&mut InService<K>> {
-        if let Some(held) = self.unused.remove(name) {
-            self.in_service
-                .insert(name.clone(), InService::new(held, limits, first_use));
-        }
-        let key = self.in_service.get_mut(name)?;
-        key.limits = key.limits.min(limits);
-        key.may_serve(now).then_some(key)
-    }
-
     /// Reports a key that could not be collected to its server, unless an outage may explain that.
     fn could_not_get(&mut self, name: &KeyName, session: SessionId, error: Error) -> Error {
         let is_outage = match &error {
-            Error::Kme(failure) => !matches!(
-                failure.cause,
-                Cause::NotFound | Cause::Rejected | Cause::Empty
-            ),
+            Error::Kme(it) => !matches!(it.cause, Cause::NotFound | Cause::Rejected | Cause::Empty),
             error => matches!(error, Error::Down(_) | Error::Timeout(_)),
         };
-        let is_known = self.sessions.iter().any(|it| it.id == session);
+        let is_known = self.position(&name.0, session).is_some();
         match is_outage {
             true if is_known => return Error::ExpansionEnded(error.into()),
             true => {}
@@ -416,13 +302,14 @@ impl<K: Key> Client<K> {
     /// Makes the server stop using a key: by marking it as failed in the session's claims, or, if
     /// there is no session yet, by changing the name in our hellos.
     fn report(&mut self, (peer, key): &KeyName, id: SessionId) {
-        match self
-            .sessions
-            .iter_mut()
-            .find(|it| it.id == id && it.peer == *peer)
-        {
-            Some(session) => session.failed = Mark::of(key),
+        match self.position(peer, id) {
+            Some(place) => self.sessions[place].failed = Mark::of(key),
             None => self.name = None,
         }
+    }
+
+    fn position(&self, peer: &Name, id: SessionId) -> Option<usize> {
+        let mut sessions = self.sessions.iter();
+        sessions.position(|it| it.id == id && it.peer == *peer)
     }
 }

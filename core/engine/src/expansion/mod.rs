@@ -13,39 +13,32 @@ use qkdkem_hybrid::expansion::Mark;
 use qkdkem_hybrid::{ShareDigest, Trailer};
 
 use self::client::Client;
-pub(crate) use self::client::Granted;
+
 use self::server::Sessions;
 pub(crate) use self::server::{Ask, Granting, Supply};
 pub(crate) use self::service::Input;
 pub use self::service::Service;
-use crate::context::Context;
+use crate::context::{Context, Waiter};
+use crate::ledger::Held;
 use crate::peer::Peer;
-use crate::{Key, Name, Time};
+use crate::{Error, Name, Time};
 
 /// A host's sessions: as a client, and as a server for each peer.
-pub(crate) struct Expansion<K> {
-    pub(crate) client: Client<K>,
-    servers: BTreeMap<Name, Sessions<K>>,
+#[derive(Default)]
+pub(crate) struct Expansion {
+    pub(crate) client: Client,
+    servers: BTreeMap<Name, Sessions>,
 }
 
-impl<K: Key> Expansion<K> {
-    pub(crate) fn new() -> Self {
-        Self {
-            client: Client::new(),
-            servers: BTreeMap::new(),
-        }
-    }
-
-    pub(crate) fn sessions_with(&mut self, peer: &Name) -> &mut Sessions<K> {
-        self.servers
-            .entry(peer.clone())
-            .or_insert_with(Sessions::new)
+impl Expansion {
+    pub(crate) fn sessions_with(&mut self, peer: &Name) -> &mut Sessions {
+        self.servers.entry(peer.clone()).or_default()
     }
 
     /// Takes in a hello's consent and its claim, if both ends agree to expansion.
     pub(crate) fn receive(
         &mut self,
-        peer: &Peer<'_, K>,
+        peer: &Peer<'_>,
         hello: &Trailer<'_>,
         digest: &ShareDigest,
     ) -> Option<Ask> {
@@ -56,16 +49,29 @@ impl<K: Key> Expansion<K> {
         (!is_exempt).then(|| sessions.receive(agreement, &hello.claims, digest, peer.cx.now))
     }
 
+    /// Takes in the key that a session has waited for. The result is for the steps that wait too.
+    pub(crate) fn supplied(
+        &mut self,
+        cx: &Context,
+        waiter: &Waiter,
+        key: Result<Held, Error>,
+    ) -> Result<(), Error> {
+        match waiter {
+            Waiter::Session(peer, id) => self.sessions_with(peer).supplied(cx, *id, key),
+            Waiter::Expanded(peer, id) => self.client.collected((peer.clone(), id.clone()), key),
+            Waiter::Handshake(_) => Ok(()),
+        }
+    }
+
     /// Wipes the keys that have reached their end, and ends the sessions that lack our consent.
-    pub(crate) fn expire(&mut self, cx: &mut Context<K>) {
+    pub(crate) fn expire(&mut self, cx: &Context) {
         self.client.expire(&cx.config, cx.now);
         self.servers.retain(|peer, it| it.expire(cx, peer));
     }
 
-    pub(crate) fn forget(&mut self, cx: &mut Context<K>, is_gone: impl Fn(&Name) -> bool) {
+    pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
         self.client.forget(&is_gone);
-        let gone = self.servers.extract_if(.., |peer, _| is_gone(peer));
-        gone.for_each(|(_, mut sessions)| sessions.clear(cx));
+        self.servers.retain(|peer, _| !is_gone(peer));
     }
 
     pub(crate) fn measure(&self, peer: &Name, now: Time) -> Service {

@@ -10,8 +10,8 @@ use crate::ledger::Held;
 use crate::{Error, Expanded, Key, KeyUse, Time};
 
 /// A key that has begun to serve.
-pub(super) struct InService<K> {
-    pub(super) held: Held<K>,
+pub(super) struct InService {
+    pub(super) held: Held,
     /// The lowest limits that have applied to it.
     pub(super) limits: Limits,
     first_use: Time,
@@ -22,8 +22,8 @@ pub(super) struct InService<K> {
 }
 
 /// One handshake's QKD input, and where it came from.
-pub(crate) struct Input<K> {
-    pub(crate) key: K,
+pub(crate) struct Input {
+    pub(crate) key: Box<dyn Key>,
     pub(crate) source: KeyUse,
 }
 
@@ -39,8 +39,8 @@ pub struct Service {
     pub overdue: f64,
 }
 
-impl<K: Key> InService<K> {
-    pub(super) fn new(held: Held<K>, limits: Limits, first_use: Time) -> Self {
+impl InService {
+    pub(super) fn new(held: Held, limits: Limits, first_use: Time) -> Self {
         Self {
             held,
             limits,
@@ -60,44 +60,36 @@ impl<K: Key> InService<K> {
     }
 
     /// Counts a handshake that gets `key` as its input.
-    pub(super) fn serve(&mut self, key: K, grant: &Grant, now: Time) -> Input<K> {
+    pub(super) fn serve(&mut self, key: Box<dyn Key>, grant: &Grant, now: Time) -> Input {
         (self.uses, self.last_use) = (self.uses + 1, now);
         let expanded = Expanded {
             is_first: self.uses == 1,
             number: grant.number,
             age: grant.age,
         };
-        Input {
-            key,
-            source: self.held.mark_used(Some(expanded)),
-        }
+        let source = self.held.mark_used(Some(expanded));
+        Input { key, source }
     }
 }
 
 impl Service {
-    pub(super) fn add<K: Key>(&mut self, key: &InService<K>, now: Time) {
-        let Limits {
-            max_age,
-            renew_after,
-            ..
-        } = key.limits;
-        let late = key.age(key.last_use).saturating_sub(renew_after);
+    pub(super) fn add(&mut self, key: &InService, now: Time) {
+        let late = key.age(key.last_use).saturating_sub(key.limits.renew_after);
+        let latest = key.limits.max_age.saturating_sub(key.limits.renew_after);
         if !late.is_zero() {
-            self.overdue = self
-                .overdue
-                .max(late.div_duration_f64(late.max(max_age.saturating_sub(renew_after))));
+            self.overdue = self.overdue.max(late.div_duration_f64(late.max(latest)));
         }
         self.age = self.age.max(key.age(now));
     }
 }
 
 /// Derives one handshake's QKD input from `key`. Client and server get the same.
-pub(super) fn derive<K: Key>(
-    key: &Held<K>,
+pub(super) fn derive(
+    key: &Held,
     (client, server): (&str, &str),
     digest: &ShareDigest,
     grant: &Grant,
-) -> Result<K, Error> {
+) -> Result<Box<dyn Key>, Error> {
     let info = grant.input_info(client, server, key.id(), digest);
     key.key.derive(&info).map_err(Error::Kme)
 }

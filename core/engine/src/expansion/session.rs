@@ -15,27 +15,26 @@ use super::service::{InService, Input, derive};
 use super::window::Window;
 use crate::ledger::Held;
 use crate::peer::Need;
-use crate::{Error, HandshakeId, Key, KeyId, KmeConfig, Time};
+use crate::{Error, Key, KeyId, KmeConfig, Time};
 
 /// A key is retired up to this long before its `max_age`, so that it is still valid when the reply
 /// arrives.
 const MARGIN: Duration = Duration::from_secs(1);
 
-pub(super) struct Session<K> {
+pub(super) struct Session {
     /// The name in the hello that began it. Hellos with that name share its first key, and no other.
     name: Option<StoreName>,
     pub(super) limits: Limits,
-    secret: Option<K>,
+    secret: Option<Box<dyn Key>>,
     pub(super) is_proven: bool,
     hellos: Window,
-    pub(super) current: Option<InService<K>>,
+    pub(super) current: Option<InService>,
     /// Whether the client has said that it cannot use the current key. A forged reply can make it
     /// say so, so the key stays in service if no other can be had.
     pub(super) is_in_doubt: bool,
     /// The keys that are to follow. The first is announced.
-    pub(super) ahead: VecDeque<Held<K>>,
-    /// While a draw is under way, the handshakes that wait for it.
-    pub(super) waiting: Option<Vec<HandshakeId>>,
+    pub(super) ahead: VecDeque<Held>,
+    pub(super) is_drawing: bool,
     /// When it may draw ahead.
     pub(super) next_draw: Time,
     pub(super) last_hello: Time,
@@ -46,13 +45,13 @@ pub(super) struct Session<K> {
 }
 
 /// What the reply says, and the handshake's input.
-pub(crate) struct Served<K> {
-    pub(crate) input: Input<K>,
+pub(crate) struct Served {
+    pub(crate) input: Input,
     pub(crate) grant: Grant,
     pub(crate) announced: Option<KeyId>,
 }
 
-impl<K: Key> Session<K> {
+impl Session {
     pub(super) fn new(name: StoreName, limits: Limits, kme: &KmeConfig, now: Time) -> Self {
         Self {
             name: Some(name),
@@ -63,7 +62,7 @@ impl<K: Key> Session<K> {
             current: None,
             is_in_doubt: false,
             ahead: VecDeque::new(),
-            waiting: None,
+            is_drawing: false,
             next_draw: now,
             last_hello: now,
             pause: Duration::ZERO,
@@ -79,13 +78,12 @@ impl<K: Key> Session<K> {
     /// only the hellos that were under way by then can lack the claim.
     pub(super) fn is_open_to(
         &self,
-        name: StoreName,
-        limits: Limits,
+        hello: (StoreName, Limits),
         timeout: Duration,
         now: Time,
     ) -> bool {
-        let is_new = |key: &InService<K>| may_be_named(key, now) && key.age(now) <= timeout;
-        (self.name, self.limits) == (Some(name), limits)
+        let is_new = |key: &InService| may_be_named(key, now) && key.age(now) <= timeout;
+        (self.name, self.limits) == (Some(hello.0), hello.1)
             && (!self.has_served() || self.current.as_ref().is_some_and(is_new))
     }
 
@@ -97,10 +95,7 @@ impl<K: Key> Session<K> {
         digest: &ShareDigest,
         now: Time,
     ) -> bool {
-        let mac = self
-            .secret
-            .as_ref()
-            .map(|it| it.claim_mac(digest, claim, hello));
+        let mac = (self.secret.as_ref()).map(|it| it.claim_mac(digest, claim, hello));
         let is_right = mac.is_some_and(|mac| verify_slices_are_equal(&mac, &claim.mac).is_ok());
         if !is_right || !self.hellos.insert(hello.number) {
             return false;
@@ -108,16 +103,13 @@ impl<K: Key> Session<K> {
         self.pause = (self.pause * 7 / 8).max(now - self.last_hello);
         (self.is_proven, self.last_hello) = (true, now);
         let has_failed =
-            |key: &Held<K>| claim.failed != Mark::default() && claim.failed == Mark::of(key.id());
+            |key: &Held| claim.failed != Mark::default() && claim.failed == Mark::of(key.id());
         self.is_in_doubt |= self.current.as_ref().is_some_and(|it| has_failed(&it.held));
-        if let Some(key) = self
-            .ahead
-            .pop_front_if(|key| claim.failed != claim.ready && has_failed(key))
-        {
+        let is_lost = |key: &mut Held| claim.failed != claim.ready && has_failed(key);
+        if let Some(key) = self.ahead.pop_front_if(is_lost) {
             // The KMEs may keep keys for less time than this one waited.
-            self.max_pause = self
-                .max_pause
-                .min((key.age(now) / 2).max(self.limits.max_age));
+            let kept_for = self.limits.max_age.max(key.age(now) / 2);
+            self.max_pause = self.max_pause.min(kept_for);
         }
         true
     }
@@ -127,20 +119,13 @@ impl<K: Key> Session<K> {
     /// it.
     pub(super) fn renew(&mut self, ready: Option<Mark>, fresh: Duration, now: Time) {
         self.retire(now);
+        let is_old = |it: &InService| it.age(now) >= it.limits.renew_after;
         let is_needed = self.needs_key();
-        let is_due = is_needed
-            || self
-                .current
-                .as_ref()
-                .is_some_and(|it| it.age(now) >= it.limits.renew_after);
-        let held = self
-            .ahead
-            .pop_front_if(|key| is_due && ready == Some(Mark::of(key.id())));
-        let new = || {
-            self.ahead
-                .pop_back_if(|key| is_needed && key.age(now) <= fresh)
-        };
-        if let Some(key) = held.or_else(new) {
+        let is_due = is_needed || self.current.as_ref().is_some_and(is_old);
+        let is_held = |key: &mut Held| is_due && ready == Some(Mark::of(key.id()));
+        let is_new = |key: &mut Held| is_needed && key.age(now) <= fresh;
+        let held = self.ahead.pop_front_if(is_held);
+        if let Some(key) = held.or_else(|| self.ahead.pop_back_if(is_new)) {
             self.begin(key, now);
         }
     }
@@ -157,7 +142,7 @@ impl<K: Key> Session<K> {
         self.current.is_none() || self.is_in_doubt
     }
 
-    pub(super) fn begin(&mut self, key: Held<K>, now: Time) {
+    pub(super) fn begin(&mut self, key: Held, now: Time) {
         self.name.take_if(|_| self.secret.is_some());
         (self.current, self.is_in_doubt) = (Some(InService::new(key, self.limits, now)), false);
     }
@@ -169,7 +154,7 @@ impl<K: Key> Session<K> {
         ends: (&str, &str),
         (digest, nonce): (&ShareDigest, [u8; 16]),
         now: Time,
-    ) -> Result<Option<Served<K>>, Error> {
+    ) -> Result<Option<Served>, Error> {
         let Some(current) = self.current.as_mut().filter(|_| !self.is_in_doubt) else {
             return Ok(None);
         };
@@ -185,20 +170,18 @@ impl<K: Key> Session<K> {
             nonce,
         };
         let key = derive(&current.held, ends, digest, &grant)?;
-        let next = self.ahead.front().map(Held::id);
+        let next = self.ahead.front().map(|key| key.id().clone());
         Ok(Some(Served {
             input: current.serve(key, &grant, now),
             grant,
-            announced: next
-                .filter(|id| ready.is_some_and(|it| it != Mark::of(id)))
-                .cloned(),
+            announced: next.filter(|id| ready.is_some_and(|it| it != Mark::of(id))),
         }))
     }
 
     /// Whether to draw a key ahead now, and how badly it is needed. It wants one in time for the
     /// renewal. Where hellos are rare it wants a second, so that the reply which moves to one key can
-    /// announce the next.
-    pub(super) fn wants_key(&self, now: Time) -> Option<Need> {
+    /// announce the next. Before its first claim it wants one only if the hello `is_trusted`.
+    pub(super) fn wants_key(&self, is_trusted: bool, now: Time) -> Option<Need> {
         let current = self.current.as_ref()?;
         let (limits, age) = (current.limits, current.age(now));
         let is_due = age + (limits.renew_after / 2).min(self.max_pause) >= limits.renew_after
@@ -206,9 +189,9 @@ impl<K: Key> Session<K> {
         let wanted = match self.pause {
             pause if pause > self.max_pause => 0,
             pause if pause * 4 > limits.renew_after => 2,
-            _ => usize::from(is_due),
+            _ => usize::from(is_due || !self.is_proven),
         };
-        let may_draw = self.is_proven && self.waiting.is_none() && self.next_draw <= now;
+        let may_draw = (self.is_proven || is_trusted) && !self.is_drawing && self.next_draw <= now;
         // From a quarter of `max_age` on, the alert rules take a key for overdue.
         let need = match age > limits.max_age / 5 || current.uses >= limits.max_handshakes / 2 {
             true => Need::Session,
@@ -227,6 +210,6 @@ impl<K: Key> Session<K> {
     }
 }
 
-fn may_be_named<K: Key>(key: &InService<K>, now: Time) -> bool {
+fn may_be_named(key: &InService, now: Time) -> bool {
     key.may_serve(now + MARGIN.min(key.limits.max_age / 10))
 }

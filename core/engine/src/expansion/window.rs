@@ -37,22 +37,14 @@ mod tests {
     #[test]
     fn accepts_each_number_once_and_none_that_is_too_old() {
         let mut window = Window::default();
-        let numbers = [
-            2,
-            1,
-            2,
-            1,
-            4097,
-            2,
-            1,
-            4098,
-            3,
-            3,
-            u64::MAX,
-            u64::MAX - 1,
-            5000,
-        ];
-        let expected = [1, 1, 0, 0, 1, 0, 0, 1, 1, 0, 1, 1, 0];
-        assert_eq!(numbers.map(|it| u8::from(window.insert(it))), expected);
+        let mut accept = |numbers: &[u64]| -> Vec<_> {
+            numbers
+                .iter()
+                .map(|it| u8::from(window.insert(*it)))
+                .collect()
+        };
+        assert_eq!(accept(&[2, 1, 2, 1]), [1, 1, 0, 0]);
+        assert_eq!(accept(&[4097, 2, 1, 4098, 3, 3]), [1, 0, 0, 1, 1, 0]);
+        assert_eq!(accept(&[u64::MAX, u64::MAX - 1, 5000]), [1, 1, 0]);
     }
 }

@@ -6,21 +6,20 @@ use qkdkem_hybrid::expansion::Mark;
 use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Layout, Trailer};
 
-use super::progress::{Progress, named_in_paper, paper_suffix};
+use super::progress::{Progress, Step, Stepped, named_in_paper, paper_suffix, wait};
 use super::streams::Route;
 use crate::context::{Context, Supplied};
-use crate::expansion::{Ask, Expansion, Granting, Supply};
-use crate::ledger::{Held, Stream};
+use crate::expansion::{Ask, Granting, Supply};
+use crate::ledger::Held;
 use crate::link::Named;
-use crate::peer::{Need, Peer};
+use crate::peer::Need;
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{Error, Flow, Hello, Key, KeyId, Standing, admission};
 
-type Answered<K> = Result<Progress<K, Reply>, Error>;
-
 /// What a hello has asked of the reply.
-pub(crate) struct Reply {
+#[derive(Default)]
+struct Reply {
     route: Route,
     expansion: Option<Ask>,
     /// This store's name, if the reply is to give it.
@@ -28,110 +27,85 @@ pub(crate) struct Reply {
     /// How many keys to announce, and the age of the key that the hello proved, or zero.
     wanted: usize,
     redeemed: Duration,
+    /// Whether keys are drawn for its wishes before any demand has shown.
+    is_trusted: bool,
     /// The age of a key that the hello reported as missing.
     reported: Option<Duration>,
 }
 
-pub(crate) fn answer<K: Key>(
-    site: &mut Site<K>,
+pub(crate) fn answer(
+    site: &mut Site,
     handshake: &mut Handshake,
     hello: Hello<'_>,
     date: u64,
-) -> Answered<K> {
-    let first_peer = handshake.terms.first_peer(&site.cx.config);
-    let (trailer, named) = match hello.group.layout {
-        Layout::Paper => {
-            let implied = Trailer {
-                sender: &first_peer,
-                ..Trailer::default()
-            };
-            (implied, named_in_paper(hello.suffix)?)
-        }
-        Layout::Trailer => {
-            let trailer = Trailer::decode(hello.suffix)?;
-            let named = trailer.key_id.map(|id| Named::Spelled(id.into()));
-            (trailer, named)
-        }
+) -> Stepped {
+    let (mut trailer, first_peer) = (
+        Trailer::default(),
+        handshake.terms.first_peer(&site.cx.config),
+    );
+    let named = if hello.group.layout == Layout::Paper {
+        trailer.sender = &first_peer;
+        named_in_paper(hello.suffix)?
+    } else {
+        trailer = Trailer::decode(hello.suffix)?;
+        trailer.key_id.map(|id| Named::Spelled(id.into()))
     };
     let has_drawn = named.is_some() || trailer.streams.is_some() && trailer.recipient.is_some();
-    let flow = if has_drawn {
-        Flow::Client
-    } else {
-        Flow::Server
-    };
-    handshake.flow = Some(flow);
-    handshake.signer = admit(&site.cx, handshake, hello, &trailer, flow, date)?;
+    let flow = *handshake.flow.insert(Flow::of(has_drawn));
+    handshake.signer = admit(&site.cx, handshake, (hello, &trailer, flow), date)?;
 
-    let (mut peer, expansion) = site.peer_with_expansion(trailer.sender)?;
-    let mut reply = Reply {
-        route: Route::new(&mut peer, &trailer, flow),
-        expansion: None,
-        store: None,
-        wanted: 0,
-        redeemed: Duration::ZERO,
-        reported: None,
-    };
-    let mut offered = None;
+    let (mut step, mut reply, mut offered) = (Step::new(site, handshake)?, Reply::default(), None);
+    reply.route = Route::new(&mut step.peer, &trailer, flow);
+    reply.is_trusted = trailer.want && step.handshake.signer.is_some() && step.peer.cx.is_agent;
     if flow == Flow::Server {
-        if let Some(age) = peer.link.issued.confirmed_by(&trailer.loss_proofs) {
-            peer.link.keys_lost_at_peer(peer.cx, age);
+        let link = &mut *step.peer.link;
+        if let Some(age) = link.issued.confirmed_by(&trailer.loss_proofs) {
+            link.keys_lost_at_peer(step.peer.cx, age);
         }
-        reply.reported = peer.link.issued.age_of(&trailer.missing);
-        if !handshake.terms.is_fresh {
-            reply.expansion = expansion.receive(&peer, &trailer, &hello.digest);
-        }
+        reply.reported = link.issued.age_of(&trailer.missing);
+        reply.expansion = step.expansion.receive(&step.peer, &trailer, &hello.digest);
         if reply.expansion.is_none() && hello.group.layout == Layout::Trailer {
-            offered = reply.look_ahead(&mut peer, &trailer, handshake);
+            offered = reply.look_ahead(&mut step, &trailer);
         }
     }
 
     // The hello is judged here, once, and every limit goes by that.
     let is_proved = offered.is_some() || reply.expansion.is_some_and(|it| it.claim.is_some());
-    handshake.standing = match handshake.signer {
+    step.handshake.standing = match step.handshake.signer {
         Some(_) => Standing::Signed,
         None if is_proved => {
-            peer.link.draws.budget.proved(peer.cx.now);
+            step.peer.link.draws.budget.proved(step.peer.cx.now);
             Standing::Proved
         }
         None => Standing::Anonymous,
     };
 
     match (offered, reply.expansion) {
-        (Some(key), _) => reply.write(peer, handshake, key, None),
-        (None, Some(ask)) => reply.expand(peer, expansion, handshake, ask),
-        (None, None) if flow == Flow::Server => reply.draw(peer, handshake),
-        (None, None) => {
-            reply.route.collect(&mut peer, handshake, named)?;
-            Ok(Progress::Waiting(reply))
-        }
+        (Some(key), _) => reply.write(step, key),
+        (None, Some(ask)) => reply.expand(step, ask),
+        (None, None) if flow == Flow::Server => reply.draw(step),
+        (None, None) => reply.route.collect(&mut step, named).and(reply.wait()),
     }
 }
 
 /// Makes all the checks that come before a key is touched. Returns the key that signed the hello.
-fn admit<K>(
-    cx: &Context<K>,
+fn admit(
+    cx: &Context,
     handshake: &mut Handshake,
-    hello: Hello<'_>,
-    trailer: &Trailer<'_>,
-    flow: Flow,
+    (hello, trailer, flow): (Hello<'_>, &Trailer<'_>, Flow),
     date: u64,
 ) -> Result<Option<[u8; 32]>, Error> {
-    let config = &cx.config;
+    let (config, us) = (&cx.config, &cx.config.sae_id);
     let peer = handshake.set_peer(config, trailer.sender)?;
-    if !trailer.servers.is_empty() && !trailer.servers.contains(&Mark::of(&config.sae_id)) {
+    if !trailer.servers.is_empty() && !trailer.servers.contains(&Mark::of(us)) {
         return Err(Error::OtherServer(peer));
     }
     Route::check(config.kme_of(&peer).api, trailer, flow)?;
     if !config.accept_flows.contains(&flow) {
-        return Err(Error::FlowRefused { peer, flow });
+        return Err(Error::FlowRefused(peer, flow));
     }
-    if let Some(recipient) = trailer.recipient.filter(|id| **id != *config.sae_id) {
-        let (recipient, us) = (recipient.into(), config.sae_id.clone());
-        return Err(Error::WrongRecipient {
-            peer,
-            recipient,
-            us,
-        });
+    if let Some(recipient) = trailer.recipient.filter(|id| **id != **us) {
+        return Err(Error::WrongRecipient(peer, recipient.into(), us.clone()));
     }
     match &config.peer(&peer)?.1.admission[..] {
         _ if config.admits_paper_groups && hello.group.layout == Layout::Paper => Ok(None),
@@ -139,147 +113,119 @@ fn admit<K>(
         [] => Ok(None),
         keys => admission::check(keys, hello, trailer, &cx.shared.hellos, date)
             .map(Some)
-            .map_err(|why| Error::NotAdmitted { peer, why }),
+            .map_err(|why| Error::NotAdmitted(peer, why)),
     }
 }
 
 impl Reply {
-    /// Goes on with what the step has waited for.
-    pub(super) fn resume<K: Key>(
-        self,
-        site: &mut Site<K>,
-        handshake: &Handshake,
-        supplied: Result<Supplied<K>, Error>,
-    ) -> Answered<K> {
-        let name = handshake.peer.clone().unwrap_or_default();
-        let (peer, expansion) = site.peer_with_expansion(&name)?;
-        match (supplied, self.expansion) {
-            (Ok(Supplied::Retry), Some(ask)) => self.expand(peer, expansion, handshake, ask),
-            (Ok(Supplied::FirstKey(key, stream)), _) => {
-                self.write(peer, handshake, key, Some(stream))
+    fn wait(self) -> Stepped {
+        wait(Box::new(|step, supplied| {
+            match (supplied, self.expansion) {
+                (Ok(Supplied::Retry), Some(ask)) => self.expand(step, ask),
+                (Ok(supplied), _) => self.write(step, supplied.into_key()?),
+                (Err(error), _) if self.route.can_replace(&error) => self.take_spare(step),
+                (Err(error), _) => Err(error),
             }
-            (Ok(supplied), _) => self.write(peer, handshake, supplied.into_key(&name)?, None),
-            (Err(error), _) if self.route.can_replace(&error) => self.take_spare(peer, handshake),
-            (Err(error), _) => Err(error),
-        }
+        }))
     }
 
     /// Reads what a hello says of lookahead, and returns the key that it has proved, if any.
-    fn look_ahead<K: Key>(
-        &mut self,
-        peer: &mut Peer<'_, K>,
-        hello: &Trailer<'_>,
-        handshake: &Handshake,
-    ) -> Option<Held<K>> {
-        let (store, now) = (peer.cx.store, peer.cx.now);
+    fn look_ahead(&mut self, step: &mut Step<'_>, hello: &Trailer<'_>) -> Option<Held> {
+        let (store, now, peer) = (step.peer.cx.store, step.peer.cx.now, &mut step.peer);
         self.store = Some(peer.cx.config.looks_ahead().then_some(store)?);
         let offer = hello.offers.iter().find(|offer| offer.store == store);
-        let key = offer.and_then(|offer| peer.redeem(offer, &handshake.digest));
+        let key = offer.and_then(|offer| peer.redeem(offer, &step.handshake.digest));
         self.wanted = offer.map_or(hello.want.into(), |offer| offer.want.into());
         let looks_ahead = self.wanted > 0 || key.is_some();
-        peer.link.forecast.bursts.record(looks_ahead.into(), now);
+        (peer.link.forecast.bursts).record(looks_ahead.into(), self.is_trusted, now);
         key.inspect(|key| self.redeemed = key.age(now))
     }
 
     /// The server flow: gets a new key.
-    fn draw<K: Key>(self, mut peer: Peer<'_, K>, handshake: &Handshake) -> Answered<K> {
+    fn draw(self, mut step: Step<'_>) -> Stepped {
         if !self.route.can_draw {
-            return self.take_spare(peer, handshake);
+            return self.take_spare(step);
         }
         // A pooled key saves the next handshake two KME calls if it is announced, and this
         // handshake only one. So a small pool is left for announcing.
-        let wants_fresh =
-            self.wanted > 0 && peer.is_pool_for_announcing() || self.reported.is_some();
-        match peer.draw(
-            handshake.id,
-            Need::of(&handshake.terms, handshake.standing),
-            wants_fresh,
-        )? {
-            Some(key) => self.write(peer, handshake, key, None),
-            None => Ok(Progress::Waiting(self)),
+        let announces = self.wanted > 0 && step.peer.is_pool_for_announcing();
+        let (id, need) = (step.handshake.id, Need::Handshake(step.handshake.standing));
+        if let Some(key) = step
+            .peer
+            .draw(id, need, announces || self.reported.is_some())?
+        {
+            return self.write(step, key);
         }
+        if self.is_trusted && announces {
+            step.peer.draw_to_announce(id);
+        }
+        self.wait()
     }
 
-    fn take_spare<K: Key>(mut self, mut peer: Peer<'_, K>, handshake: &Handshake) -> Answered<K> {
-        self.route.take_spare(&mut peer, handshake)?;
-        Ok(Progress::Waiting(self))
+    fn take_spare(mut self, mut step: Step<'_>) -> Stepped {
+        self.route.take_spare(&mut step)?;
+        self.wait()
     }
 
-    fn expand<K: Key>(
-        self,
-        mut peer: Peer<'_, K>,
-        expansion: &mut Expansion<K>,
-        handshake: &Handshake,
-        ask: Ask,
-    ) -> Answered<K> {
-        let supply = match self.reported {
-            _ if !self.route.can_draw => Supply::Nowhere,
-            Some(_) => Supply::PastThePool,
-            None => Supply::Pool,
+    fn expand(self, mut step: Step<'_>, ask: Ask) -> Stepped {
+        let supply = Supply {
+            can_draw: self.route.can_draw,
+            wants_fresh: self.reported.is_some(),
+            is_trusted: self.is_trusted,
         };
-        let sessions = expansion.sessions_with(&peer.link.name);
-        let served = match sessions.expand(&mut peer, handshake, ask, supply)? {
+        let sessions = step.expansion.sessions_with(&step.peer.link.name);
+        let served = match sessions.expand(&mut step.peer, step.handshake, (ask, supply))? {
             Granting::Served(served) => served,
-            Granting::Waiting => return Ok(Progress::Waiting(self)),
-            Granting::Declined => return self.draw(peer, handshake),
+            Granting::Waiting => return self.wait(),
+            Granting::Declined => return self.draw(step),
         };
         let trailer = Trailer {
             grant: Some(served.grant),
-            streams: self.route.reply(&mut peer, handshake, None),
+            announced: served.announced.as_deref().into_iter().collect(),
             ..Trailer::default()
         };
-        let key = (&served.input.source.id, &served.input.key);
-        let suffix = self.encode(&peer, handshake, key, served.announced.as_slice(), trailer)?;
+        let key = (&served.input.source.id, &*served.input.key);
+        let suffix = self.encode(step, key, trailer)?;
         Ok(Progress::Expanded(suffix, served.input))
     }
 
-    /// Ends the step with a fresh key. If that is the first of a `spare` stream, it may be kept.
-    fn write<K: Key>(
-        self,
-        mut peer: Peer<'_, K>,
-        handshake: &Handshake,
-        key: Held<K>,
-        spare: Option<Stream>,
-    ) -> Answered<K> {
+    /// Ends the step with a fresh key.
+    fn write(self, mut step: Step<'_>, key: Held) -> Stepped {
+        let (handshake, peer) = (&*step.handshake, &mut step.peer);
         if handshake.group.layout == Layout::Paper {
             return Ok(Progress::Keyed(paper_suffix(key.id())?, key));
         }
-        let mut announced = Vec::new();
+        let (mut announced, mut missing) = (Vec::new(), Vec::new());
         // No pooled key is announced until the client confirms or withdraws its report.
         if let Some(age) = self.reported {
             let proof = key.key.loss_proof(&handshake.digest);
             peer.link.issued.expect(proof, age);
         } else if self.route.can_draw {
             announced = peer.announce(self.wanted, handshake.standing, self.redeemed);
+        } else if handshake.flow == Some(Flow::Client) {
+            missing = (peer.link.source).unknown_ids(peer.device.config.max_key_age, peer.cx.now);
         }
-        let mut trailer = Trailer {
-            streams: self.route.reply(&mut peer, handshake, spare),
+        let trailer = Trailer {
+            announced: announced.iter().map(|id| &**id).collect(),
+            missing: missing.iter().map(|id| &**id).collect(),
             ..Trailer::default()
         };
-        if handshake.flow == Some(Flow::Client) {
-            let (max_age, now) = (peer.device.config.max_key_age, peer.cx.now);
-            trailer
-                .missing
-                .extend(peer.link.lookups.unknown_ids(max_age, now));
-        }
-        let suffix = self.encode(&peer, handshake, (key.id(), &key.key), &announced, trailer)?;
+        let suffix = self.encode(step, (key.id(), &*key.key), trailer)?;
         Ok(Progress::Keyed(suffix, key))
     }
 
-    fn encode<K: Key>(
+    fn encode(
         &self,
-        peer: &Peer<'_, K>,
-        handshake: &Handshake,
-        (id, key): (&KeyId, &K),
-        announced: &[KeyId],
+        mut step: Step<'_>,
+        (id, key): (&KeyId, &dyn Key),
         others: Trailer<'_>,
     ) -> Result<Vec<u8>, Error> {
         let trailer = Trailer {
-            sender: &peer.cx.config.sae_id,
+            streams: self.route.reply(&mut step),
+            sender: &step.peer.cx.config.sae_id,
             key_id: Some(id),
-            key_tag: Some(key.tag(&handshake.digest)),
+            key_tag: Some(key.tag(&step.handshake.digest)),
             store: self.store,
-            announced: announced.iter().map(|id| &**id).collect(),
             ..others
         };
         trailer.encode().map_err(Error::Encoding)

@@ -1,4 +1,4 @@
-//! What a step can come to, and what a hello holds between a client's two steps.
+//! What a step works with, what it can come to, and what a hello holds between a client's two steps.
 
 use qkdkem_hybrid::PAPER_ID_LEN;
 use qkdkem_hybrid::trailer::TrailerError;
@@ -6,57 +6,74 @@ use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
 use crate::context::Supplied;
-use crate::expansion::Input;
+use crate::expansion::{Expansion, Input};
 use crate::ledger::Held;
-use crate::link::{Named, Spare};
+use crate::link::{Named, Purpose, Spare};
 use crate::lookahead::Offers;
-use crate::{Error, HandshakeId, Key, KeyId, Name};
+use crate::peer::Peer;
+use crate::site::Site;
+use crate::step::Handshake;
+use crate::{Error, KeyId, Name};
 
 /// The paper's suffix for "no key".
 pub(super) const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
 
-/// Where a step has got to. `W` is what remains to be done when the KME has delivered.
-pub(crate) enum Progress<K, W> {
-    Waiting(W),
+/// A handshake whose peer is known, with the link to that peer.
+pub(crate) struct Step<'a> {
+    pub(super) handshake: &'a mut Handshake,
+    pub(crate) peer: Peer<'a>,
+    pub(super) expansion: &'a mut Expansion,
+}
+
+impl<'a> Step<'a> {
+    pub(crate) fn new(site: &'a mut Site, handshake: &'a mut Handshake) -> Result<Self, Error> {
+        let name = handshake.peer.as_deref().unwrap_or_default();
+        let (peer, expansion) = site.peer_with_expansion(name)?;
+        Ok(Self {
+            handshake,
+            peer,
+            expansion,
+        })
+    }
+
+    pub(super) fn collect(&mut self, named: Named, purpose: Purpose) -> Result<(), Error> {
+        self.peer.collect(named, purpose, self.handshake.deadline())
+    }
+}
+
+/// Where a step has got to.
+pub(crate) enum Progress {
+    Waiting(Resume),
     /// A client's suffix, and what it has reserved.
-    Started(Vec<u8>, Reserved<K>),
+    Started(Vec<u8>, Reserved),
     /// A key, and at a server its suffix.
-    Keyed(Vec<u8>, Held<K>),
-    Expanded(Vec<u8>, Input<K>),
+    Keyed(Vec<u8>, Held),
+    Expanded(Vec<u8>, Input),
+}
+
+pub(crate) type Stepped = Result<Progress, Error>;
+
+/// What remains of a step, for when the KME has delivered or the wait has failed.
+pub(crate) type Resume = Box<dyn FnOnce(Step<'_>, Result<Supplied, Error>) -> Stepped + Send>;
+
+pub(super) fn wait(rest: Resume) -> Stepped {
+    Ok(Progress::Waiting(rest))
 }
 
 /// What a hello holds until the server answers.
-pub(crate) struct Reserved<K> {
+#[derive(Default)]
+pub(crate) struct Reserved {
     /// In the client flow, the key or the stream that it names.
-    pub(super) named: Option<Supplied<K>>,
-    pub(super) offers: Offers<K>,
+    pub(super) named: Option<Supplied>,
+    pub(super) offers: Offers,
     pub(super) spare: Option<Spare>,
 }
 
-impl<K, W> Progress<K, W> {
-    pub(crate) fn map<T>(self, wrap: impl FnOnce(W) -> T) -> Progress<K, T> {
-        match self {
-            Self::Waiting(rest) => Progress::Waiting(wrap(rest)),
-            Self::Started(suffix, reserved) => Progress::Started(suffix, reserved),
-            Self::Keyed(suffix, key) => Progress::Keyed(suffix, key),
-            Self::Expanded(suffix, input) => Progress::Expanded(suffix, input),
-        }
-    }
-}
-
-impl<K: Key> Reserved<K> {
-    pub(crate) fn nothing(hello: HandshakeId) -> Self {
-        Self {
-            named: None,
-            offers: Offers::none(hello),
-            spare: None,
-        }
-    }
-
+impl Reserved {
     /// Drops what is shared with peers that have moved to another KME, or to another name there.
     pub(crate) fn forget(&mut self, has_moved: impl Fn(&Name) -> bool) {
         self.named.take_if(|it| match it {
-            Supplied::Key(key) | Supplied::FirstKey(key, _) => has_moved(key.peer()),
+            Supplied::Key(key) => has_moved(key.peer()),
             Supplied::Stream(stream) => has_moved(&stream.name.peer),
             Supplied::Retry => false,
         });
@@ -65,6 +82,17 @@ impl<K: Key> Reserved<K> {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.named.is_none() && self.offers.is_empty() && self.spare.is_none()
+    }
+
+    /// Gives up what no reply has used.
+    pub(crate) fn release(self, site: &mut Site) {
+        site.cx.lookahead.give_back(self.offers);
+        // The server's KME may have lost the key that it named, and the rest of the pool.
+        if let Some(Supplied::Key(key)) = self.named
+            && let Ok(peer) = site.peer(key.peer())
+        {
+            peer.link.issued.is_in_doubt = true;
+        }
     }
 }
 

@@ -5,25 +5,25 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use qkdkem_hybrid::trailer::{MAX_STREAMS, Position, TrailerError};
-use qkdkem_hybrid::{Layout, ShareDigest, Trailer};
+use qkdkem_hybrid::{Layout, ShareDigest, Side, Trailer};
 use uuid::Uuid;
 
-use super::progress::Reserved;
-use crate::context::Supplied;
-use crate::ledger::Stream;
-use crate::link::{Named, Purpose, Role, Spare, key_id};
+use super::progress::{Reserved, Step};
+use crate::context::{Context, Supplied};
+use crate::link::{Named, Purpose, Role, Spare, locate};
 use crate::peer::Peer;
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Cause, Error, Flow, Key, KeyApi, KeyId, Name, Record};
+use crate::{Cause, Error, Flow, KeyApi, Record, Standing};
 
 /// A spare stream that may not be needed is opened once its hello has gone unanswered for this long.
 const SPARE_DELAY: Duration = Duration::from_millis(250);
 
 /// At a server, where the key for one hello can come from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Route {
     has_spare: bool,
+    reads_spare: bool,
     /// Whether a key can be drawn without using the hello's spare stream.
     pub(super) can_draw: bool,
     /// Whether the hello has a position in the stream that we draw from.
@@ -33,228 +33,216 @@ pub(super) struct Route {
 impl Route {
     /// Fails if a KME with this API cannot serve the hello.
     pub(super) fn check(api: KeyApi, hello: &Trailer<'_>, flow: Flow) -> Result<(), Error> {
-        let peer = || hello.sender.into();
         match (api, &hello.streams, flow) {
             (KeyApi::ById, ..) => Ok(()),
-            (KeyApi::StreamEach, Some(_), _) => Err(Error::StreamsNotKept(peer())),
-            (_, None, Flow::Server) => Err(Error::FlowRefused { peer: peer(), flow }),
+            (KeyApi::StreamEach, Some(_), _) => Err(Error::StreamsNotKept(hello.sender.into())),
+            (_, None, Flow::Server) => Err(Error::FlowRefused(hello.sender.into(), flow)),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn new<K: Key>(peer: &mut Peer<'_, K>, hello: &Trailer<'_>, flow: Flow) -> Self {
-        let (waiting, now) = (peer.link.draws.waiting(), peer.cx.now);
-        let kept = peer.link.source.kept_mut().zip(hello.streams.as_deref());
+    pub(super) fn new(peer: &mut Peer<'_>, hello: &Trailer<'_>, flow: Flow) -> Self {
+        let has_spare = peer.keeps_streams() && hello.streams.is_some();
+        let (waiting, streams) = (peer.link.draws.waiting(), &mut peer.link.source.streams);
+        let ours = streams.drawing().map(|(id, _)| id.into_bytes());
+        let mut theirs = hello.streams.iter().flatten();
+        let listed = theirs.find(|it| Some(it.stream) == ours);
+        let can_draw = |it: &Position| streams.use_for_draw(it.index, waiting, peer.cx.now);
         Self {
-            has_spare: kept.is_some(),
-            lists_stream: (kept.as_ref()).is_some_and(|(ours, theirs)| ours.draws_from_any(theirs)),
-            can_draw: flow == Flow::Server
-                && kept.is_none_or(|(ours, theirs)| ours.use_for_draw(Some(theirs), waiting, now)),
+            has_spare,
+            reads_spare: false,
+            can_draw: flow == Flow::Server && (!has_spare || listed.is_some_and(can_draw)),
+            lists_stream: listed.is_some(),
         }
     }
 
     /// Whether the hello's spare stream can make up for this error.
     pub(super) fn can_replace(self, error: &Error) -> bool {
-        match error {
-            // A KME also reports "empty" for a stream that the client has closed.
-            Error::Kme(failure) => self.has_spare && self.can_draw && failure.cause == Cause::Empty,
-            error => self.has_spare && matches!(error, Error::StreamGone(_)),
-        }
+        let is_gone = matches!(error, Error::StreamGone(_)) || self.can_draw && is_empty(error);
+        self.has_spare && !self.reads_spare && is_gone
     }
 
     /// Has the key collected that the hello names, or else the first of its spare stream.
-    pub(super) fn collect<K: Key>(
+    pub(super) fn collect(
         &mut self,
-        peer: &mut Peer<'_, K>,
-        handshake: &Handshake,
+        step: &mut Step<'_>,
         named: Option<Named>,
     ) -> Result<(), Error> {
-        let (standing, deadline) = (handshake.standing, handshake.deadline());
-        let purpose = Purpose::Hello(handshake.id, standing);
+        let Handshake { id, standing, .. } = *step.handshake;
         if !self.has_spare {
             let named = named.ok_or(TrailerError::Missing("key ID"))?;
-            return peer.collect(named, purpose, deadline);
+            return step.collect(named, Purpose::Hello(id, standing));
         }
         // Anyone can guess a stream's next index, so reading it counts against the key budget.
-        if let Some(Named::Spelled(id)) = named
-            && let Some(price) = peer.link.source.kept().and_then(|it| it.price(&id))
-            && peer.pay(price, standing).is_ok()
-            && let Some(streams) = peer.link.source.kept_mut()
+        if let Some(Named::Spelled(key)) = named
+            && let Some(price) = step.peer.link.source.streams.price(&key)
+            && step.peer.pay(price, standing).is_ok()
         {
-            return streams.collect(peer.cx, &id, purpose, deadline);
+            return step.collect(Named::Spelled(key), Purpose::Step(id));
         }
-        self.take_spare(peer, handshake)
+        self.take_spare(step)
     }
 
     /// Has the first key of the hello's spare stream read.
-    pub(super) fn take_spare<K: Key>(
-        &mut self,
-        peer: &mut Peer<'_, K>,
-        handshake: &Handshake,
-    ) -> Result<(), Error> {
-        self.can_draw = false;
-        if handshake.flow == Some(Flow::Server) {
-            peer.pay(1, handshake.standing)?;
+    pub(super) fn take_spare(&mut self, step: &mut Step<'_>) -> Result<(), Error> {
+        let Handshake { id, standing, .. } = *step.handshake;
+        (self.can_draw, self.reads_spare) = (false, true);
+        if step.handshake.flow == Some(Flow::Server) {
+            step.peer.pay(1, standing)?;
         }
-        let named = Named::Uuid(spare_for(handshake, &peer.cx.config.sae_id));
-        let purpose = Purpose::Spare(handshake.id, handshake.standing);
-        peer.collect(named, purpose, handshake.deadline())
+        step.collect(Named::Uuid(step.spare()), Purpose::Spare(id, standing))
     }
 
     /// Keeps the hello's spare stream if the client needs one and there is room. Returns what the
     /// reply says of streams.
-    pub(super) fn reply<K: Key>(
-        self,
-        peer: &mut Peer<'_, K>,
-        handshake: &Handshake,
-        opened: Option<Stream>,
-    ) -> Option<Vec<Position>> {
-        let (role, is_needed) = match handshake.flow {
+    pub(super) fn reply(self, step: &mut Step<'_>) -> Option<Vec<Position>> {
+        let (role, is_needed) = match step.handshake.flow {
             Some(Flow::Server) => (Role::Drawing { is_shared: false }, !self.can_draw),
-            _ => (Role::Collecting, opened.is_some()),
+            _ => (Role::Collecting, self.reads_spare),
         };
-        let insists = self.lists_stream && handshake.standing.is_known();
-        let keeps = self.has_spare && is_needed && make_room(peer, &role, insists);
-        let streams = peer.link.source.kept_mut()?;
-        if !keeps {
-            return Some(Vec::new());
+        let insists = self.lists_stream && step.handshake.standing.is_known();
+        let mut kept = step.peer.keeps_streams().then(Vec::new)?;
+        if self.has_spare && is_needed && step.keep(role, insists) {
+            let (stream, index) = (step.spare().into_bytes(), self.reads_spare.into());
+            kept.push(Position { stream, index });
         }
-        let (id, now) = (spare_for(handshake, &peer.cx.config.sae_id), peer.cx.now);
-        let (stream, index) = (id.into_bytes(), opened.is_some().into());
-        streams.add(id, role, opened, now, now);
-        Some(vec![Position { stream, index }])
+        Some(kept)
     }
+}
+
+/// A KME also reports "empty" for a stream that the other end has closed.
+fn is_empty(error: &Error) -> bool {
+    matches!(error, Error::Kme(failure) if failure.cause == Cause::Empty)
 }
 
 /// A client's flow. The paper's layout has no room to offer a stream, so it must name one. It has
 /// no digest either, from which the stream's ID would come, so it gets a random one.
-pub(super) fn choose_flow<K: Key>(site: &mut Site<K>, handshake: &mut Handshake, to: &str) -> Flow {
-    match (site.cx.config.kme_of(to).api, handshake.group.layout) {
+pub(super) fn choose_flow(cx: &mut Context, handshake: &mut Handshake, to: &str) -> Flow {
+    match (cx.config.kme_of(to).api, handshake.group.layout) {
         (KeyApi::KeptStreams(_), Layout::Paper) => {
-            handshake.digest = ShareDigest(site.cx.random());
+            handshake.digest = ShareDigest(cx.random());
             Flow::Client
         }
-        _ => site.cx.config.flow,
+        _ => cx.config.flow,
     }
-}
-
-/// Whether a client can draw a key for its hello without a spare stream.
-pub(super) fn can_draw<K: Key>(peer: &mut Peer<'_, K>, handshake: &Handshake) -> bool {
-    let (waiting, now) = (peer.link.draws.waiting(), peer.cx.now);
-    let has_trailer = handshake.group.layout == Layout::Trailer;
-    (peer.link.source.kept_mut())
-        .is_none_or(|it| has_trailer && it.use_for_draw(None, waiting, now))
-}
-
-/// Reserves what a hello in the client flow names: what was `drawn`, and a spare stream if streams
-/// are kept. The spare serves where nothing could be drawn.
-pub(super) fn reserve<K: Key>(
-    peer: &mut Peer<'_, K>,
-    handshake: &Handshake,
-    drawn: Option<Result<Supplied<K>, Error>>,
-) -> Result<Reserved<K>, Error> {
-    let mut reserved = Reserved::nothing(handshake.id);
-    let is_kept = peer.link.source.kept().is_some();
-    reserved.named = match drawn {
-        Some(Err(Error::StreamGone(_))) if is_kept => None,
-        // A KME also reports "empty" for a stream that the server has closed.
-        Some(Err(Error::Kme(failure))) if is_kept && failure.cause == Cause::Empty => None,
-        drawn => drawn.transpose()?,
-    };
-    if is_kept {
-        let is_needed = reserved.named.is_none();
-        if is_needed {
-            peer.pay(1, crate::Standing::Proved)?;
-        }
-        add_spare(
-            peer,
-            handshake,
-            reserved.spare.insert(Spare::default()),
-            is_needed,
-        );
-    }
-    Ok(reserved)
 }
 
 /// Adds our positions in kept streams to a hello in the server flow, with the latest in use first,
 /// and offers a spare stream to each server that may answer.
-pub(super) fn offer<K: Key>(
-    site: &mut Site<K>,
-    handshake: &Handshake,
+pub(super) fn offer(
+    site: &mut Site,
+    step: &Handshake,
     hello: &mut Trailer<'_>,
 ) -> Result<Option<Spare>, Error> {
-    let (peers, mut all) = (site.cx.with_streams(&handshake.terms), Vec::new());
+    let (peers, now, mut all) = (site.cx.with_streams(&step.terms), site.cx.now, Vec::new());
     if peers.is_empty() {
         return Ok(None);
     }
     for name in &peers {
-        let peer = site.peer(name)?;
-        all.extend(
-            peer.link
-                .source
-                .kept()
-                .iter()
-                .flat_map(|it| it.positions(peer.cx.now)),
-        );
+        all.extend(site.peer(name)?.link.source.streams.positions(now));
     }
     all.sort_by_key(|(last_used, _)| Reverse(*last_used));
-    let has_one_server = site.cx.config.peers.len() == 1 || handshake.terms.only_peers.len() == 1;
+    let has_one_server = site.cx.config.peers.len() == 1 || step.terms.only_peers.len() == 1;
     let (spare, is_needed) = (Spare::default(), all.is_empty() && has_one_server);
     hello.streams = Some(all.iter().take(MAX_STREAMS).map(|it| it.1).collect());
     for name in &peers {
-        add_spare(&mut site.peer(name)?, handshake, &spare, is_needed);
+        add_spare(&mut site.peer(name)?, step, &spare, is_needed);
     }
     Ok(Some(spare))
 }
 
-/// Keeps the hello's spare stream if the server's verified reply says that it is `kept` there.
-pub(super) fn keep<K: Key>(peer: &mut Peer<'_, K>, handshake: &Handshake, kept: &[Position]) {
-    let (name, now) = (peer.link.name.clone(), peer.cx.now);
-    let spare = spare_for(handshake, &name);
-    let role = match handshake.flow {
-        Some(Flow::Client) => Role::Drawing { is_shared: true },
-        _ => Role::Collecting,
-    };
-    let keeps =
-        kept.iter().any(|it| it.stream == *spare.as_bytes()) && make_room(peer, &role, true);
-    match peer.link.source.kept_mut() {
-        Some(streams) if keeps => streams.keep(spare, role, now),
-        None if !peer.link.has_served => peer.cx.ledger.record(Record::PeerKeepsStreams(name)),
-        _ => {}
+fn add_spare(peer: &mut Peer<'_>, handshake: &Handshake, spare: &Spare, is_needed: bool) {
+    let id = Uuid::from_bytes(handshake.digest.spare_stream(&peer.link.name));
+    let delay = SPARE_DELAY.min(peer.device.config.timeout / 8) * u32::from(!is_needed);
+    peer.link.source.open(peer.cx, id, Role::of(spare), delay);
+}
+
+impl Step<'_> {
+    /// The stream that the hello offers to this server.
+    pub(super) fn spare(&self) -> Uuid {
+        let server = match self.handshake.side {
+            Side::Client => &self.peer.link.name,
+            Side::Server => &self.peer.cx.config.sae_id,
+        };
+        Uuid::from_bytes(self.handshake.digest.spare_stream(server))
     }
-}
 
-/// The ID of the first key of the stream that a hello offers to a server.
-pub(super) fn spare_key(handshake: &Handshake, server: &Name) -> KeyId {
-    key_id(spare_for(handshake, server), 0)
-}
-
-fn spare_for(handshake: &Handshake, server: &str) -> Uuid {
-    Uuid::from_bytes(handshake.digest.spare_stream(server))
-}
-
-fn add_spare<K: Key>(
-    peer: &mut Peer<'_, K>,
-    handshake: &Handshake,
-    spare: &Spare,
-    is_needed: bool,
-) {
-    let (id, now) = (spare_for(handshake, &peer.link.name), peer.cx.now);
-    let delay = SPARE_DELAY.min(peer.device.config.timeout / 8);
-    let due = if is_needed { now } else { now + delay };
-    if let Some(streams) = peer.link.source.kept_mut() {
-        streams.add(id, spare.role(), None, due, now);
+    /// Whether a client can draw a key for its hello without a spare stream.
+    pub(super) fn can_draw(&mut self) -> bool {
+        let (keeps, link, now) = (
+            self.peer.keeps_streams(),
+            &mut *self.peer.link,
+            self.peer.cx.now,
+        );
+        let (waiting, streams) = (link.draws.waiting(), &mut link.source.streams);
+        let has_trailer = self.handshake.group.layout == Layout::Trailer;
+        let ours = streams.drawing().filter(|_| has_trailer);
+        !keeps || ours.is_some_and(|(_, next)| streams.use_for_draw(next, waiting, now))
     }
-}
 
-/// Says whether one more stream can be kept in this role. If it replaces the stream that this end
-/// draws from, the pool is dropped, since its keys came from the old one.
-fn make_room<K: Key>(peer: &mut Peer<'_, K>, role: &Role, insists: bool) -> bool {
-    let (link, draws) = (&mut *peer.link, matches!(role, Role::Drawing { .. }));
-    let has_room = !(draws && link.draws.waiting() > 0)
-        && (link.source.kept_mut()).is_some_and(|it| it.make_room(role, insists, peer.cx.now));
-    if has_room && draws {
-        link.pool.clear();
+    /// Reserves what a hello in the client flow names: what was `drawn`, and a spare stream if
+    /// streams are kept. The spare serves where nothing could be drawn.
+    pub(super) fn reserve(
+        &mut self,
+        drawn: Option<Result<Supplied, Error>>,
+    ) -> Result<Reserved, Error> {
+        let (keeps, mut reserved) = (self.peer.keeps_streams(), Reserved::default());
+        reserved.named = match drawn {
+            Some(Err(it)) if keeps && (is_empty(&it) || matches!(it, Error::StreamGone(_))) => None,
+            drawn => drawn.transpose()?,
+        };
+        if keeps {
+            let is_needed = reserved.named.is_none();
+            if is_needed {
+                self.peer.pay(1, Standing::Proved)?;
+            }
+            let spare = reserved.spare.insert(Spare::default());
+            add_spare(&mut self.peer, self.handshake, spare, is_needed);
+        }
+        Ok(reserved)
     }
-    has_room
+
+    /// The client flow's key, whose ID the server has echoed. `None` if it must yet be read from
+    /// the stream that the hello `named`.
+    pub(super) fn own_key(&mut self, named: Option<Supplied>) -> Result<Option<Supplied>, Error> {
+        let stream = match named.ok_or(Error::ReservationGone)? {
+            Supplied::Stream(stream) => stream,
+            key => return Ok(Some(key)),
+        };
+        let (id, spare, now) = (stream.name.id.clone(), Spare::default(), self.peer.cx.now);
+        let (uuid, _) = locate(&id).ok_or(Error::NotAStream(id.clone()))?;
+        (self.peer.link.source.streams).add(uuid, Role::of(&spare), Some(stream), now);
+        self.collect(Named::Spelled(id), Purpose::Step(self.handshake.id))?;
+        Ok(None)
+    }
+
+    /// Keeps the hello's spare stream if the server's verified reply says that it is kept there.
+    pub(super) fn keep_spare(&mut self, reply: &Trailer<'_>) {
+        let Some(kept) = &reply.streams else { return };
+        let role = match self.handshake.flow {
+            Some(Flow::Client) => Role::Drawing { is_shared: true },
+            _ => Role::Collecting,
+        };
+        if !self.peer.keeps_streams() {
+            let name = (!self.peer.link.has_served).then(|| self.peer.link.name.clone());
+            name.inspect(|it| self.peer.cx.record(Record::PeerKeepsStreams(it.clone())));
+        } else if kept.iter().any(|it| it.stream == *self.spare().as_bytes()) {
+            self.keep(role, true);
+        }
+    }
+
+    /// Keeps the spare stream in this role if there is room, and says whether there was. If it
+    /// replaces the stream that this end draws from, the pool goes too, whose keys came from that.
+    fn keep(&mut self, role: Role, insists: bool) -> bool {
+        let (id, cx, link) = (self.spare(), &*self.peer.cx, &mut *self.peer.link);
+        let is_in_use = role.draws() && link.draws.waiting() > 0;
+        if is_in_use || !link.source.streams.make_room(&role, insists, cx.now) {
+            return false;
+        }
+        if role.draws() {
+            link.pool.clear();
+        }
+        link.source.open(cx, id, role, Duration::ZERO);
+        true
+    }
 }

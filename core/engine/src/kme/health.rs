@@ -9,10 +9,12 @@ use uuid::Uuid;
 
 use super::flight::Flight;
 use super::{Kme, MAX_CALLS, SECOND};
-use crate::breaker::{Breaker, Evidence, Probe};
+use crate::breaker::Probe;
 use crate::context::Context;
 use crate::link::{Job, Link};
-use crate::{Cause, Delivery, Error, Failure, Health, Key, Name, Record, Request, Terms, Time};
+use crate::{
+    Cause, Delivery, Error, Failure, Health, Name, Record, Request, Standing, Terms, Time,
+};
 
 /// The most links that are probed in one second.
 const MAX_PROBES: usize = 4;
@@ -21,81 +23,69 @@ const MAX_PROBES: usize = 4;
 const RATE_LIMIT_PATIENCE: Duration = Duration::from_secs(3);
 const UNAVAILABLE_PATIENCE: Duration = Duration::from_millis(600);
 
-impl<K: Key> Kme<K> {
+impl Kme {
     /// Updates the breakers and the pace, and says whether a failed call may be made again.
     pub(super) fn learn_from(
         &mut self,
-        cx: &mut Context<K>,
-        (flight, job): (&Flight, &Job),
-        request: &Request,
+        cx: &mut Context,
+        flight: &Flight,
         failure: Option<&Failure>,
     ) -> bool {
-        let (now, device) = (cx.now, &mut self.device);
-        let Some(link) = self.links.get_mut(&flight.peer) else {
+        let (now, device, job) = (cx.now, &mut self.device, &flight.job);
+        let Some(link) = self.links.get_mut(&flight.call.peer) else {
             return false;
         };
+        let (is_draw, is_status) = (matches!(job, Job::Draw(_)), matches!(job, Job::Status));
         let Some(failure) = failure else {
-            match job {
-                Job::Status => device.gives_status = true,
-                // A KME may hold the first end that opens a stream until the other comes.
-                _ if flight.may_be_held => {}
-                Job::Close(_) => {}
-                _ => {
-                    link.lookups.waits.call_answered();
-                    let is_draw = job.draws() > 0;
-                    device
-                        .pace
-                        .delivered(is_draw, flight.sent, device.config.timeout, now);
-                }
+            device.gives_status |= is_status;
+            // A KME may hold the first end that opens a stream until the other comes.
+            if job.is_for_keys() && !flight.may_be_held() {
+                link.source.waits.call_answered();
+                (device.pace).delivered(is_draw, flight.sent, device.config.timeout, now);
             }
-            self.answered(cx, flight, job);
+            self.answered(cx, flight);
             return false;
         };
-        let is_repeatable = failure.delivery != Delivery::PerhapsServed || job.draws() == 0;
+        let is_repeatable = failure.delivery != Delivery::PerhapsServed || !is_draw;
         let in_outage = link.breaker.in_outage() || device.breaker.in_outage();
-        let is_for_keys = flight.keys.0 > 0;
+        let mut are_brief = |patience| link.refusals.are_brief(patience, job.keys().0 > 0, now);
+        let is_answer = match failure.cause {
+            Cause::Empty | Cause::NotFound | Cause::Rejected => {
+                failure.delivery != Delivery::NotSent
+            }
+            // Its status route may be the only thing that is broken.
+            cause => cause == Cause::Unavailable && is_status && !device.gives_status,
+        };
         let is_overload = match failure.cause {
             // The call used the old settings, so its failure says nothing about the new ones.
             _ if flight.has_old_settings => return is_repeatable,
+            _ if is_answer => {
+                self.answered(cx, flight);
+                return false;
+            }
             Cause::Local => return false,
-            Cause::Empty | Cause::NotFound | Cause::Rejected
-                if failure.delivery != Delivery::NotSent =>
-            {
-                self.answered(cx, flight, job);
-                return false;
-            }
-            // Its status route may be the only thing that is broken.
-            Cause::Unavailable if *request == Request::Status && !device.gives_status => {
-                self.answered(cx, flight, job);
-                return false;
-            }
-            Cause::RateLimited => link
-                .refusals
-                .are_brief(RATE_LIMIT_PATIENCE, is_for_keys, now),
-            Cause::Unavailable => link
-                .refusals
-                .are_brief(UNAVAILABLE_PATIENCE, is_for_keys, now),
+            Cause::RateLimited => are_brief(RATE_LIMIT_PATIENCE),
+            Cause::Unavailable => are_brief(UNAVAILABLE_PATIENCE),
             // Some KMEs close the connections that exceed their limit.
-            Cause::Unreachable => flight.sent.others > 0,
-            _ => false,
+            cause => cause == Cause::Unreachable && flight.sent.others > 0,
         };
         if is_overload && !in_outage {
             device.pace.turned_away(flight.sent, now);
             return is_repeatable;
         }
-        self.failed(cx, (flight, job), request, failure);
+        self.failed(cx, flight, failure);
         // Even a draw is repeated after a stale connection. That may cost a key, but so would the
         // client's retry of a failed handshake.
         failure.cause == Cause::StaleConnection && !in_outage
     }
 
-    fn answered(&mut self, cx: &Context<K>, flight: &Flight, job: &Job) {
-        let (now, device) = (cx.now, &mut self.device);
+    fn answered(&mut self, cx: &Context, flight: &Flight) {
+        let (now, device, peer) = (cx.now, &mut self.device, &flight.call.peer);
         device.pace.answered(flight.sent, now);
         device.last_answer = Some(now);
         let was_down = device.breaker.check(now).is_err();
         if device.breaker.answered(true, now) {
-            cx.ledger.record(Record::Up(self.device.name.clone(), None));
+            cx.record(Record::Up(device.name.clone(), None));
             for link in self.links.values_mut() {
                 link.pool.clear();
                 if was_down {
@@ -103,88 +93,67 @@ impl<K: Key> Kme<K> {
                 }
             }
         }
-        let is_for_keys = !matches!(job, Job::Status | Job::Close(_));
-        if let Some(link) = self.links.get_mut(&flight.peer)
-            && link.answered(is_for_keys, now)
-        {
-            let (kme, peer) = (self.device.name.clone(), flight.peer.clone());
-            cx.ledger.record(Record::Up(kme, Some(peer)));
+        let link = self.links.get_mut(peer);
+        if link.is_some_and(|it| it.answered(flight.job.is_for_keys(), now)) {
+            cx.record(Record::Up(device.name.clone(), Some(peer.clone())));
         }
     }
 
-    fn failed(
-        &mut self,
-        cx: &mut Context<K>,
-        (flight, job): (&Flight, &Job),
-        request: &Request,
-        failure: &Failure,
-    ) {
-        let (now, sent) = (cx.now, flight.sent.at);
+    fn failed(&mut self, cx: &mut Context, flight: &Flight, failure: &Failure) {
+        let (now, sent, device) = (cx.now, flight.sent.at, &mut self.device);
+        let (peer, request, job) = (&flight.call.peer, &flight.call.request, &flight.job);
+        let Some(link) = self.links.get_mut(peer) else {
+            return;
+        };
+        // The limit on unknown IDs bounds the waits for a stream that a stranger has invented.
+        let may_be_held =
+            matches!(request, Request::Join(_)) && !job.hellos().any(Standing::is_known);
+        if failure.cause == Cause::Timeout && job.keys().0 > 0 && !may_be_held {
+            link.source.waits.call_hung(device.config.timeout, now);
+        }
+        let was_witness = *request == Request::Status && !link.breaker.is_failing();
+        let spares_link = was_witness || failure.delivery == Delivery::NotSent;
+        let blames_kme = spares_link || failure.cause == Cause::BadGateway;
+        // A stranger's ID can cause these. A KME may hold a join until the other end appears.
+        let blames_link = match (request, failure.cause) {
+            (Request::Join(_), Cause::Timeout) => false,
+            (Request::Collect(_), Cause::Unavailable) => job.hellos().next().is_none(),
+            _ => true,
+        };
         let kind = match request {
             Request::Draw(_) => Probe::Draw,
             Request::Collect(_) => Probe::Collect,
             _ => Probe::Status,
         };
-        let Some(link) = self.links.get_mut(&flight.peer) else {
-            return;
-        };
-        // The limit on unknown IDs bounds the waits for a stream that a stranger has invented.
-        let may_be_held =
-            flight.may_be_held || matches!(request, Request::Join(_)) && job.is_anonymous();
-        if failure.cause == Cause::Timeout && flight.keys.0 > 0 && !may_be_held {
-            (link.lookups.waits).call_hung(self.device.config.timeout, now);
-        }
-        let never_left = failure.delivery == Delivery::NotSent;
-        let was_witness = *request == Request::Status && !link.breaker.is_failing();
-        let of_kme = match never_left || was_witness || failure.cause == Cause::BadGateway {
-            true => Evidence::Conclusive,
-            false => Evidence::Inconclusive,
-        };
-        let of_link = match (request, failure.cause) {
-            _ if never_left || was_witness => None,
-            // A stranger's ID can cause these. A KME may hold a join until the other end appears.
-            (Request::Join(_), Cause::Timeout) | (Request::Collect(_), Cause::Unavailable)
-                if job.may_be_one_sided() =>
-            {
-                Some(Evidence::Inconclusive)
-            }
-            _ => Some(Evidence::Conclusive),
-        };
-
         if *request == Request::Status {
-            self.device.last_silent = flight.peer.clone();
+            device.last_silent = peer.clone();
         }
-        if of_link.is_some_and(|it| link.breaker.failed(kind, failure, it, sent, now)) {
-            let peer = Some(flight.peer.clone());
-            cx.ledger.record(Record::Down(peer, failure.clone()));
+        if !spares_link && link.breaker.failed(kind, failure, blames_link, sent, now) {
+            cx.record(Record::Down(Some(peer.clone()), failure.clone()));
         }
-        if self
-            .device
-            .breaker
-            .failed(Probe::Status, failure, of_kme, sent, now)
-        {
-            cx.ledger.record(Record::Down(None, failure.clone()));
+        if (device.breaker).failed(Probe::Status, failure, blames_kme, sent, now) {
+            cx.record(Record::Down(None, failure.clone()));
         }
         // If it is unclear whether the link or the KME has failed, probe at once to find out.
-        let is_due = |breaker: &Breaker| breaker.due_probe(now).is_some();
-        if of_link == Some(Evidence::Inconclusive) && is_due(&link.breaker) {
-            self.probe_link(cx, &flight.peer, Probe::Status);
-        } else if of_kme == Evidence::Inconclusive && is_due(&self.device.breaker) {
+        if !spares_link && !blames_link && link.breaker.due_probe(now).is_some() {
+            self.probe_link(cx, peer, Probe::Status);
+        } else if !blames_kme && device.breaker.due_probe(now).is_some() {
             self.probe_device(cx);
         }
     }
 
     /// Runs once a second: old keys go, and what has failed is probed.
-    pub(crate) fn upkeep(&mut self, cx: &mut Context<K>, is_watched: bool) {
+    pub(crate) fn upkeep(&mut self, cx: &mut Context) {
         self.expire(cx);
-        let is_unknown = is_watched && self.device.last_answer.is_none() && self.flights.is_empty();
+        let is_unknown =
+            cx.is_agent && self.device.last_answer.is_none() && self.flights.is_empty();
         if is_unknown || self.device.breaker.due_probe(cx.now).is_some() {
             self.probe_device(cx);
         }
         if self.device.breaker.check(cx.now).is_err() {
             return;
         }
-        let due = |(name, link): (&Name, &Link<K>)| {
+        let due = |(name, link): (&Name, &Link)| {
             let (since, probe) = link.breaker.due_probe(cx.now)?;
             // Another worker may have opened the breaker, and then have ended.
             let is_down = link.breaker.in_outage() || link.breaker.check(cx.now).is_err();
@@ -209,29 +178,25 @@ impl<K: Key> Kme<K> {
     /// Asks for a status on a link that has not failed, to learn whether the whole KME is down or
     /// only one link. If all links are failing and the KME's breaker is closed, their own probes
     /// suffice.
-    fn probe_device(&mut self, cx: &mut Context<K>) {
+    fn probe_device(&mut self, cx: &mut Context) {
         if let Some(name) = self.witness(cx).filter(|_| self.flights.len() < MAX_CALLS) {
-            let peer = self.peer(cx, &name);
-            peer.device.breaker.probe_sent(peer.cx.now);
+            let now = cx.now;
+            self.peer(cx, &name).device.breaker.probe_sent(now);
             self.send(cx, name, Request::Status, Job::Status);
         }
     }
 
     /// The link on which to probe the KME. Links take turns until one answers, since any of them
     /// may hang without our knowing yet.
-    fn witness(&self, cx: &Context<K>) -> Option<Name> {
+    fn witness(&self, cx: &Context) -> Option<Name> {
         let is_down = self.device.breaker.check(cx.now).is_err();
-        let is_failing = |name| {
-            self.links
-                .get(name)
-                .is_some_and(|it| it.breaker.is_failing())
-        };
-        let mut fit = self.peers(cx).filter(|name| is_down || !is_failing(*name));
+        let is_fit = |link: &Link| is_down || !link.breaker.is_failing();
+        let mut fit = (self.peers(cx)).filter(|it| self.links.get(*it).is_none_or(is_fit));
         let next = fit.clone().find(|name| **name > self.device.last_silent);
         next.or_else(|| fit.next()).cloned()
     }
 
-    fn probe_link(&mut self, cx: &mut Context<K>, name: &Name, probe: Probe) {
+    fn probe_link(&mut self, cx: &mut Context, name: &Name, probe: Probe) {
         if self.flights.len() >= MAX_CALLS {
             return;
         }
@@ -249,17 +214,14 @@ impl<K: Key> Kme<K> {
         self.send(cx, name.clone(), request, job);
     }
 
-    pub(crate) fn peers<'a>(
-        &'a self,
-        cx: &'a Context<K>,
-    ) -> impl Iterator<Item = &'a Name> + Clone {
+    pub(crate) fn peers<'a>(&self, cx: &'a Context) -> impl Iterator<Item = &'a Name> + Clone {
         let peers = cx.config.peers.iter();
         let ours = peers.filter(|(_, peer)| peer.kme == self.device.name);
         ours.map(|(name, _)| name)
     }
 
     /// Fails if no handshake on these terms can get a key from this KME now.
-    pub(crate) fn check(&self, cx: &Context<K>, terms: &Terms) -> Result<(), Error> {
+    pub(crate) fn check(&self, cx: &Context, terms: &Terms) -> Result<(), Error> {
         self.device.breaker.check(cx.now)?;
         let peers = self.peers(cx).filter(|it| terms.allow(it));
         any_ok(peers.map(|peer| self.check_link(peer, cx.now)))

@@ -12,11 +12,11 @@ use crate::context::Context;
 use crate::device::{Device, Sent};
 use crate::ledger::StreamName;
 use crate::link::{Delivered, Ended, Job, Link, Place, Rank};
-use crate::peer::Peer;
+use crate::peer::{Peer, Work};
 use crate::shared::Block;
 use crate::{
-    Answer, Call, Delivery, Error, Failure, Key, KeyApi, KeyId, KmeConfig, Name, Origin, Outcome,
-    Record, Request, Time,
+    Answer, Call, Delivery, Error, Failure, Key, KeyApi, KmeConfig, Name, Outcome, Record, Request,
+    Time,
 };
 
 /// The most calls under way, overdue ones included.
@@ -26,32 +26,23 @@ const MAX_CALLS: usize = 64;
 const MAX_PROBE_TIME: Duration = Duration::from_secs(10);
 /// After this many tries to close a stream, a second apart, it is left to its time to live.
 const CLOSE_TRIES: u32 = 5;
-/// How long a KME may hold the join of a stream, while the other end is getting there.
-const JOIN_TIME: Duration = Duration::from_millis(750);
 const SECOND: Duration = Duration::from_secs(1);
 
-pub(crate) struct Kme<K> {
+pub(crate) struct Kme {
     pub(crate) device: Device,
-    pub(crate) links: BTreeMap<Name, Link<K>>,
+    pub(crate) links: BTreeMap<Name, Link>,
     /// The links that may have something to send. Only these are looked at.
     busy: BTreeSet<Name>,
     flights: Vec<Flight>,
-    closing: VecDeque<Closing>,
+    /// The streams that are to be closed: when, and for the so-manieth time.
+    closing: VecDeque<(Time, StreamName, u32)>,
     calls_made: u64,
 }
 
-/// A stream that is to be closed.
-struct Closing {
-    peer: Name,
-    id: KeyId,
-    due: Time,
-    tries: u32,
-}
-
-impl<K: Key> Kme<K> {
-    pub(crate) fn new(name: Name, config: KmeConfig, block: &mut Block) -> Self {
+impl Kme {
+    pub(crate) fn new(name: &Name, config: &KmeConfig, block: &mut Block) -> Self {
         Self {
-            device: Device::new(name, config, block),
+            device: Device::new(name.clone(), config.clone(), block),
             links: BTreeMap::new(),
             busy: BTreeSet::new(),
             flights: Vec::new(),
@@ -61,7 +52,7 @@ impl<K: Key> Kme<K> {
     }
 
     /// The link to a configured peer, which the scheduler will then look at.
-    pub(crate) fn peer<'a>(&'a mut self, cx: &'a mut Context<K>, name: &Name) -> Peer<'a, K> {
+    pub(crate) fn peer<'a>(&'a mut self, cx: &'a mut Context, name: &Name) -> Peer<'a> {
         self.busy.insert(name.clone());
         let link = self.links.entry(name.clone());
         Peer {
@@ -73,56 +64,58 @@ impl<K: Key> Kme<K> {
     }
 
     /// Sends what the KME can take now, the most urgent first.
-    pub(crate) fn schedule(&mut self, cx: &mut Context<K>) {
+    pub(crate) fn schedule(&mut self, cx: &mut Context) {
         loop {
-            let next = self.most_urgent(cx);
-            if !self.device.pace.allows(self.timely_calls(cx.now), cx.now)
-                || self.flights.len() >= MAX_CALLS
-            {
+            let (next, now) = (self.most_urgent(cx), cx.now);
+            let has_room = self.flights.len() < MAX_CALLS;
+            if !has_room || !self.device.pace.allows(self.timely_calls(now), now) {
                 return;
             }
-            // Handshakes go before a few closes, but open streams must not pile up under load.
-            let rank = if self.closing.len() > MAX_CALLS {
-                Rank::Waiting
-            } else {
-                Rank::Ahead
-            };
-            // They can wait for a KME that is behind, which they would only keep from catching up.
-            let mut closes = self
-                .flights
-                .iter()
-                .filter(|it| matches!(it.job, Some(Job::Close(_))));
-            let is_behind =
-                closes.any(|it| it.overdue_at <= cx.now || self.device.breaker.is_failing());
-            let goes_first = |closing: &mut Closing| {
-                let place = (rank, closing.due);
-                !is_behind
-                    && closing.due <= cx.now
-                    && next.as_ref().is_none_or(|next| place <= next.0)
-            };
-            if let Some(closing) = self.closing.pop_front_if(goes_first) {
-                let job = Job::Close(closing.tries);
-                self.send(cx, closing.peer, Request::Close(closing.id), job);
-            } else if let Some((_, name)) = next {
-                if let Some((request, job)) = self.peer(cx, &name).take_work() {
-                    self.send(cx, name, request, job);
-                }
-            } else {
-                return;
+            if let Some((_, stream, tries)) = self.next_close(next.as_ref().map(|it| it.0), now) {
+                let (peer, request) = (stream.peer.clone(), Request::Close(stream.id.clone()));
+                self.send(cx, peer, request, Job::Close(stream, tries));
+                continue;
+            }
+            let Some((_, name, work)) = next else { return };
+            if let Some((request, job)) = self.peer(cx, &name).take_work(work) {
+                self.send(cx, name, request, job);
             }
         }
     }
 
+    fn most_urgent(&mut self, cx: &mut Context) -> Option<(Place, Name, Work)> {
+        let names = std::mem::take(&mut self.busy).into_iter();
+        let wanted = names.filter_map(|name| {
+            let mut peer = self.peer(cx, &name);
+            let work = peer.next_work();
+            if work.is_none() && peer.link.backlog() == 0 && !peer.link.gauge.is_wanted {
+                self.busy.remove(&name);
+            }
+            work.map(|(place, work)| (place, name, work))
+        });
+        wanted.min_by_key(|it| it.0)
+    }
+
+    /// The stream to close now, unless the `rival` call is more urgent.
+    fn next_close(&mut self, rival: Option<Place>, now: Time) -> Option<(Time, StreamName, u32)> {
+        // Handshakes go before a few closes, but open streams must not pile up under load.
+        let is_few = self.closing.len() <= MAX_CALLS;
+        let rank = if is_few { Rank::Ahead } else { Rank::Waiting };
+        // They can wait for a KME that is behind, which they would only keep from catching up.
+        let is_late = |it: &Flight| it.overdue_at <= now || self.device.breaker.is_failing();
+        let mut flights = self.flights.iter();
+        let is_behind = flights.any(|it| matches!(it.job, Job::Close(..)) && is_late(it));
+        let goes_first = |due| !is_behind && due <= now && rival.is_none_or(|it| (rank, due) <= it);
+        self.closing.pop_front_if(|it| goes_first(it.0))
+    }
+
     /// Drops old keys, and has the scheduler look at the pools that may want new ones unasked.
-    fn expire(&mut self, cx: &mut Context<K>) {
-        let is_idle = |it: &Link<K>| {
-            let burst = it
-                .forecast
-                .bursts
-                .size(self.device.config.max_held_age, cx.now);
-            burst + it.pool.len() + it.announced.len() == 0 && it.source.kept().is_none()
-        };
-        let in_use = self.links.values().filter(|it| !is_idle(it));
+    fn expire(&mut self, cx: &mut Context) {
+        let lifetime = self.device.config.max_held_age;
+        let in_use = self
+            .links
+            .values()
+            .filter(|it| !it.is_idle(lifetime, cx.now));
         let names: Vec<_> = match cx.config.min_keys {
             0 => in_use.map(|it| it.name.clone()).collect(),
             _ => self.peers(cx).cloned().collect(),
@@ -130,98 +123,78 @@ impl<K: Key> Kme<K> {
         names.iter().for_each(|name| self.peer(cx, name).expire());
     }
 
-    fn most_urgent(&mut self, cx: &mut Context<K>) -> Option<(Place, Name)> {
-        let mut best: Option<(Place, Name)> = None;
-        for name in std::mem::take(&mut self.busy) {
-            let mut peer = self.peer(cx, &name);
-            match peer.next_work().map(|(place, _)| place) {
-                Some(place) if best.as_ref().is_none_or(|best| place < best.0) => {
-                    best = Some((place, name));
-                }
-                None if peer.link.backlog() == 0 && !peer.link.gauge.is_wanted => {
-                    self.busy.remove(&name);
-                }
-                _ => {}
-            }
-        }
-        best
-    }
-
     fn timely_calls(&self, now: Time) -> usize {
-        let flights = self.flights.iter();
-        flights.filter(|flight| now < flight.overdue_at).count()
+        self.flights.iter().filter(|it| now < it.overdue_at).count()
     }
 
-    fn send(&mut self, cx: &mut Context<K>, peer: Name, request: Request, job: Job) {
-        let (now, pace) = (cx.now, &self.device.pace);
+    fn send(&mut self, cx: &mut Context, peer: Name, request: Request, job: Job) {
+        let (at, others, pace) = (cx.now, self.timely_calls(cx.now), &mut self.device.pace);
         let timeout = match job {
             Job::Status => self.device.config.timeout.min(MAX_PROBE_TIME),
             _ => self.device.config.timeout,
         };
-        let (overdue_at, is_join) = (
-            now + pace.overdue_after(timeout),
-            matches!(request, Request::Join(_)),
-        );
-        self.calls_made += 1;
-        self.flights.push(Flight {
-            id: self.calls_made,
-            peer: peer.clone(),
-            keys: job.keys(),
-            may_be_held: is_join && matches!(job, Job::Stream(..)),
-            job: Some(job),
-            sent: Sent {
-                at: now,
-                others: self.timely_calls(now),
-            },
-            merges_until: now + pace.merge_for(timeout),
-            overdue_at,
-            hangs_at: if is_join {
-                overdue_at.max(now + JOIN_TIME)
-            } else {
-                overdue_at
-            },
-            has_old_settings: false,
-        });
-        self.device.pace.call_sent(now);
-        // The call times out just before its handshake, so that the handshake reports the call's
-        // error.
+        // It times out just before its handshake, so that the handshake reports the call's error.
         let margin = (timeout / 20).min(Duration::from_millis(25));
-        cx.calls.push_back(Call {
+        self.calls_made += 1;
+        let call = Call {
             id: self.calls_made,
             kme: self.device.name.clone(),
             peer,
             request,
-            deadline: now + (timeout - margin),
+            deadline: at + (timeout - margin),
+        };
+        cx.calls.push_back(call.clone());
+        self.flights.push(Flight {
+            call,
+            job,
+            sent: Sent { at, others },
+            merges_until: at + pace.merge_for(timeout),
+            overdue_at: at + pace.overdue_after(timeout),
+            has_old_settings: false,
+            is_void: false,
         });
+        pace.call_sent(at);
     }
 
-    pub(crate) fn call_ended(&mut self, cx: &mut Context<K>, call: &Call, outcome: Outcome<K>) {
-        let Some(place) = self.flights.iter().position(|it| it.id == call.id) else {
+    pub(crate) fn call_ended(
+        &mut self,
+        cx: &mut Context,
+        call: &Call,
+        outcome: Outcome<Box<dyn Key>>,
+    ) {
+        let Some(flight) = self
+            .flights
+            .extract_if(.., |it| it.call.id == call.id)
+            .next()
+        else {
             return;
         };
-        let mut flight = self.flights.remove(place);
-        let Some(job) = flight.job.take() else {
-            return drop(self.enter_in_ledger(cx, call, flight.keys, outcome.result));
-        };
+        let result = self.enter_in_ledger(cx, &flight, outcome.result);
+        if flight.is_void {
+            return;
+        }
         if !flight.has_old_settings {
             self.device.set_batch(outcome.batch);
         }
         if outcome.restarted {
             self.links.values_mut().for_each(|link| link.pool.clear());
         }
-        let failure = outcome.result.as_ref().err();
         let ended = Ended {
-            may_retry: self.learn_from(cx, (&flight, &job), &call.request, failure),
-            result: self.enter_in_ledger(cx, call, flight.keys, outcome.result),
+            may_retry: self.learn_from(cx, &flight, result.as_ref().err()),
+            result,
             sent: flight.sent.at,
             has_same_settings: !flight.has_old_settings,
         };
-        match job {
-            Job::Close(tries) => self.close_ended(cx, call, tries, ended.result.err()),
-            job if self.links.contains_key(&call.peer) => {
-                self.peer(cx, &call.peer).call_ended(job, ended);
+        match (flight.job, &ended.result) {
+            (Job::Close(stream, tries @ ..CLOSE_TRIES), Err(_)) => {
+                self.close(cx.now + SECOND, stream, tries + 1)
             }
-            _ => {}
+            (Job::Close(..), Err(failure)) => {
+                let error = Error::Kme(failure.clone());
+                cx.record(Record::BackgroundFailure("closing a key stream", error));
+            }
+            _ if !self.links.contains_key(&call.peer) => {}
+            (job, _) => (self.peer(cx, &call.peer)).call_ended(&call.request, job, ended),
         }
     }
 
@@ -229,31 +202,22 @@ impl<K: Key> Kme<K> {
     /// waits for them.
     fn enter_in_ledger(
         &self,
-        cx: &Context<K>,
-        call: &Call,
-        (count, origin): (usize, Origin),
-        result: Result<Answer<K>, Failure>,
-    ) -> Result<Delivered<K>, Failure> {
+        cx: &Context,
+        Flight { call, job, .. }: &Flight,
+        result: Result<Answer<Box<dyn Key>>, Failure>,
+    ) -> Result<Delivered, Failure> {
         let stream = |id| {
             let (kme, peer) = (call.kme.clone(), call.peer.clone());
             cx.ledger.enter_stream(StreamName { kme, peer, id })
         };
+        let ((count, origin), kme) = (job.keys(), &self.device.config);
         let answer = result.inspect_err(|failure| match &call.request {
             _ if failure.delivery != Delivery::PerhapsServed || count == 0 => {}
             // The stream may be open although the reply was lost. Dropping it has it closed.
             Request::Join(id) => drop(stream(id.clone())),
-            _ => cx
-                .ledger
-                .record(Record::Unconfirmed(call.peer.clone(), count)),
+            _ => cx.record(Record::Unconfirmed(call.peer.clone(), count)),
         })?;
-
-        let (kme, now) = (&self.device.config, cx.now);
-        let enter = |key: (KeyId, K)| {
-            (
-                key.0.clone(),
-                cx.ledger.enter(&call.peer, key, origin, kme, now),
-            )
-        };
+        let enter = |key| cx.ledger.enter(&call.peer, key, origin, kme, cx.now);
         Ok(match answer {
             Answer::Stock(stock) => Delivered::Stock(stock),
             Answer::Keys(keys) => Delivered::Keys(keys.into_iter().map(enter).collect()),
@@ -262,48 +226,20 @@ impl<K: Key> Kme<K> {
         })
     }
 
-    pub(crate) fn close(&mut self, StreamName { peer, id, .. }: StreamName, due: Time) {
-        let place = self.closing.partition_point(|other| other.due <= due);
-        let tries = 1;
-        self.closing.insert(
-            place,
-            Closing {
-                peer,
-                id,
-                due,
-                tries,
-            },
-        );
-    }
-
-    fn close_ended(&mut self, cx: &Context<K>, call: &Call, tries: u32, failure: Option<Failure>) {
-        match (failure, &call.request) {
-            (Some(_), Request::Close(id)) if tries < CLOSE_TRIES => {
-                self.closing.push_back(Closing {
-                    peer: call.peer.clone(),
-                    id: id.clone(),
-                    due: cx.now + SECOND,
-                    tries: tries + 1,
-                })
-            }
-            (Some(failure), _) => {
-                let record = Record::BackgroundFailure("closing a key stream", Error::Kme(failure));
-                cx.ledger.record(record);
-            }
-            (None, _) => {}
-        }
+    pub(crate) fn close(&mut self, due: Time, stream: StreamName, tries: u32) {
+        let place = self.closing.partition_point(|other| other.0 <= due);
+        self.closing.insert(place, (due, stream, tries));
     }
 
     /// Whether a stream may still be open.
     pub(crate) fn has_streams(&self) -> bool {
-        let concerns_stream = |flight: &Flight| !matches!(flight.job, Some(Job::Status));
-        !self.closing.is_empty()
-            || self.device.config.api != KeyApi::ById && self.flights.iter().any(concerns_stream)
+        let is_calling = self.flights.iter().any(|it| !matches!(it.job, Job::Status));
+        !self.closing.is_empty() || self.device.config.api != KeyApi::ById && is_calling
     }
 
     /// Applies `cx`'s new settings. If they no longer list this KME, it only finishes its calls and
     /// closes its streams. The links to peers that have `moved` start over.
-    pub(crate) fn reconfigure(&mut self, cx: &mut Context<K>, moved: impl Fn(&Name) -> bool) {
+    pub(crate) fn reconfigure(&mut self, cx: &mut Context, moved: &BTreeSet<Name>) {
         let (name, old) = (self.device.name.clone(), &self.device.config);
         let config = cx.config.kmes.get(&name).cloned().unwrap_or(KmeConfig {
             timeout: old.timeout,
@@ -320,33 +256,26 @@ impl<K: Key> Kme<K> {
             true => self.device.config = config,
             false => self.device = Device::new(name.clone(), config, &mut Block::private()),
         }
-        self.start_over(cx, |peer| {
-            moved(peer).then(|| Error::Reconfigured(peer.clone()))
-        });
+        self.start_over(cx, |it| moved.get(it).cloned().map(Error::Reconfigured));
         let remains = |peer: &Name| cx.config.peers.get(peer).is_some_and(|it| it.kme == name);
         self.busy.retain(remains);
         self.links.retain(|peer, _| remains(peer));
-        self.links
-            .values_mut()
-            .for_each(|link| link.reconfigure(cx));
+        self.links.values_mut().for_each(|it| it.reconfigure(cx));
         self.expire(cx);
     }
 
     /// Drops the keys and streams of each link for which there is a `reason`, and what its calls
     /// under way will bring.
-    pub(crate) fn start_over(
-        &mut self,
-        cx: &mut Context<K>,
-        reason: impl Fn(&Name) -> Option<Error>,
-    ) {
+    pub(crate) fn start_over(&mut self, cx: &mut Context, reason: impl Fn(&Name) -> Option<Error>) {
         for (name, link) in &mut self.links {
             let Some(error) = reason(name) else { continue };
-            for flight in self.flights.iter_mut().filter(|it| it.peer == *name) {
+            for flight in
+                (self.flights.iter_mut()).filter(|it| it.call.peer == *name && !it.is_void)
+            {
                 (flight.overdue_at, flight.merges_until) = (cx.now, cx.now);
-                let job = flight.job.take_if(|job| !matches!(job, Job::Close(_)));
-                if let Some(Job::Lookups(batch)) = job {
-                    let give_up = |it| link.lookups.give_up(cx, it, error.clone());
-                    batch.into_iter().for_each(give_up);
+                flight.is_void = !matches!(flight.job, Job::Close(..));
+                for lookup in flight.job.lookups() {
+                    lookup.end(cx, name, Err(error.clone()));
                 }
             }
             link.start_over(cx, &error);
@@ -366,8 +295,8 @@ impl<K: Key> Kme<K> {
         }
         let links = self.busy.iter().filter_map(|name| self.links.get(name));
         let times = self.flights.iter().flat_map(Flight::times);
-        let times = times.chain(links.flat_map(Link::due_times));
-        let times = times.chain(self.closing.front().map(|closing| closing.due));
+        let times = times.chain(links.flat_map(|it| it.source.due_times()));
+        let times = times.chain(self.closing.front().map(|it| it.0));
         let times = times.chain([self.device.pace.next_send()]);
         times.filter(|time| *time > now).min()
     }

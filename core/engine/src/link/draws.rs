@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::work::{Delivered, Ended, Place, Rank, UnderWay};
+use super::lookup::{Place, Rank};
+use super::work::{Delivered, Ended, UnderWay};
 use crate::budget::KeyBudget;
 use crate::context::{Context, Supplied, Waiter};
 use crate::ledger::Held;
-use crate::{Cause, Delivery, Error, Failure, Key, Record, Standing, Time};
+use crate::{Cause, Delivery, Error, Failure, Record, Standing, Time};
 
 /// How long an empty KME is left alone.
 const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
@@ -28,6 +29,8 @@ struct Queued {
     waiter: Waiter,
     since: Time,
     standing: Standing,
+    /// Whether it would like a key for the pool to come before its own.
+    wishes: bool,
 }
 
 impl Draws {
@@ -90,21 +93,31 @@ impl Draws {
             waiter,
             since,
             standing,
+            wishes: false,
         };
         self.waiters.insert(place, queued);
         true
+    }
+
+    /// Has a key for the pool drawn together with that of `waiter`, unless `most` are already.
+    pub(crate) fn wish(&mut self, waiter: &Waiter, most: usize) {
+        let wishes = self.wishes() < most;
+        let theirs = self.waiters.iter_mut().filter(|it| it.waiter == *waiter);
+        theirs.for_each(|it| it.wishes = wishes);
     }
 
     pub(crate) fn stop_waiting(&mut self, waiter: &Waiter) {
         self.waiters.retain(|it| it.waiter != *waiter);
     }
 
-    /// How many wait with no draw under way for them.
-    pub(crate) fn unserved(&self, under_way: UnderWay) -> usize {
-        self.waiters.len().saturating_sub(self.covered(under_way))
+    /// How many keys to draw for the waiters, and for as many wishes as the budget allows.
+    pub(crate) fn to_order(&self, under_way: UnderWay, now: Time) -> usize {
+        let wanted = (self.waiters.len() + self.wishes()).saturating_sub(self.covered(under_way));
+        let wanted = wanted.min(self.budget.available(Standing::Signed, now));
+        wanted.max(self.unserved(under_way))
     }
 
-    /// How many of those the budget can pay for.
+    /// For how many of those who have no draw under way the budget can pay.
     pub(crate) fn affordable(&self, under_way: UnderWay, now: Time) -> usize {
         let known = self.known().saturating_sub(self.covered(under_way));
         let open = self.budget.available(Standing::Anonymous, now);
@@ -112,25 +125,31 @@ impl Draws {
     }
 
     /// Fails the waiters for whom no draw is under way, except the first `keep` of them.
-    pub(crate) fn fail_unserved<K: Key>(
+    pub(crate) fn fail_unserved(
         &mut self,
-        cx: &mut Context<K>,
+        cx: &mut Context,
         under_way: UnderWay,
         keep: usize,
         error: &Error,
     ) {
         let failing = self.unserved(under_way).saturating_sub(keep);
         for Queued { waiter, .. } in self.waiters.drain(self.waiters.len() - failing..) {
-            cx.fail(waiter, error.clone());
+            cx.resolve(waiter, Err(error.clone()));
+        }
+    }
+
+    /// Fails the sessions that have waited for longer than any of their handshakes.
+    pub(crate) fn fail_older(&mut self, cx: &mut Context, timeout: Duration) {
+        while let Some(it) = self.waiters.pop_front_if(|it| cx.now - it.since > timeout) {
+            cx.resolve(it.waiter, Err(Error::Timeout(timeout)));
         }
     }
 
     /// The place of the next draw in the KME's queue.
     pub(crate) fn place(&self, under_way: UnderWay) -> Place {
         let first = self.waiters.get(self.covered(under_way));
-        first.map_or((Rank::Ahead, self.last_draw), |it| {
-            (Rank::Waiting, it.since)
-        })
+        let waiting = first.map(|it| (Rank::Waiting, it.since));
+        waiting.unwrap_or((Rank::Ahead, self.last_draw))
     }
 
     /// Takes up to `count` keys from the budget, and says how many.
@@ -141,13 +160,13 @@ impl Draws {
 
     /// Ends a draw that was paid for `count` keys, of which one call can bring `most`. Returns the
     /// keys that it has brought.
-    pub(crate) fn call_ended<K: Key>(
+    pub(crate) fn call_ended(
         &mut self,
-        cx: &mut Context<K>,
+        cx: &mut Context,
         (count, most): (usize, usize),
-        ended: Ended<K>,
+        ended: Ended,
         under_way: UnderWay,
-    ) -> Vec<Held<K>> {
+    ) -> Vec<Held> {
         let (mut keys, mut spent, mut error) = (Vec::new(), 0, None);
         match ended.result {
             Ok(Delivered::Keys(delivered)) => {
@@ -161,7 +180,7 @@ impl Draws {
             }
             Ok(Delivered::Stream(stream)) => {
                 spent = 1;
-                if let Some(waiter) = self.next_waiter() {
+                if let Some(Queued { waiter, .. }) = self.waiters.pop_front() {
                     cx.resolve(waiter, Ok(Supplied::Stream(stream)));
                 }
             }
@@ -189,17 +208,27 @@ impl Draws {
         let failing = earlier.min(count).min(self.unserved(under_way));
         let failing = failing.saturating_sub(keys.len());
         if failing == 0 {
-            let record = Record::BackgroundFailure("drawing ahead", error.clone());
-            cx.ledger.record(record);
+            cx.record(Record::BackgroundFailure("drawing ahead", error.clone()));
         }
         for Queued { waiter, .. } in self.waiters.drain(..failing) {
-            cx.fail(waiter, error.clone());
+            cx.resolve(waiter, Err(error.clone()));
         }
         keys
     }
 
-    pub(crate) fn next_waiter(&mut self) -> Option<Waiter> {
-        Some(self.waiters.pop_front()?.waiter)
+    /// Who gets the next key, unless the pool does. A wish yields if any waiter would go without.
+    pub(crate) fn next_waiter(&mut self, under_way: UnderWay, now: Time) -> Option<Waiter> {
+        let is_plenty = self.unserved(under_way) <= self.affordable(under_way, now);
+        let goes_first = |it: &mut Queued| !(std::mem::take(&mut it.wishes) && is_plenty);
+        Some(self.waiters.pop_front_if(goes_first)?.waiter)
+    }
+
+    fn unserved(&self, under_way: UnderWay) -> usize {
+        self.waiters.len().saturating_sub(self.covered(under_way))
+    }
+
+    fn wishes(&self) -> usize {
+        self.waiters.iter().filter(|it| it.wishes).count()
     }
 
     fn known(&self) -> usize {

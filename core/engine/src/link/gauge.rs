@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::work::{Place, Rank};
+use super::lookup::{Place, Rank};
 use crate::{Stock, Time};
 
 /// Others use the KME too, so we hold at most its store's capacity divided by this.
@@ -83,11 +83,7 @@ impl Gauge {
     }
 
     pub(crate) fn call_ended(&mut self, stock: Option<Stock>, now: Time) {
-        self.failures = if stock.is_some() {
-            0
-        } else {
-            self.failures + 1
-        };
+        self.failures = stock.map_or(self.failures + 1, |_| 0);
         // An old reading must not hold keys back once the KME gives no new one.
         let stored = None;
         self.stock = stock.or(self.stock.map(|old| Stock { stored, ..old }));

@@ -1,39 +1,59 @@
-//! The search for one key by its ID: who wants it, and when to ask again.
+//! The search for one key by its ID: who wants it, how urgently, and when to ask again.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use qkdkem_hybrid::trailer::StoreName;
 use uuid::Uuid;
 
-use super::work::Rank;
 use crate::context::{Context, Supplied, Waiter};
 use crate::device::Device;
-use crate::ledger::{Held, Stream};
-use crate::lookahead::Store;
-use crate::{Error, HandshakeId, Key, KeyId, Name, Record, Standing, Time};
+use crate::ledger::Held;
+use crate::{Error, HandshakeId, KeyId, Name, Origin, Record, Standing, Time};
 
-/// When a missing key is asked for again, counted from the lookup's start. A server then gives up,
-/// unless the ID is that of a spare stream.
+/// When a missing key is asked for again, counted from the lookup's start.
 pub(super) const RETRIES: [Duration; 3] = [
     Duration::from_millis(30),
     Duration::from_millis(120),
     Duration::from_millis(300),
 ];
-/// A client goes on until its deadline, with pauses that grow up to this.
+/// A lookup that goes on after those makes pauses that grow up to this.
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
+/// How urgent a call is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    /// It asks for the size of the store, which a pool must know before it can grow.
+    StoreSize,
+    /// A handshake waits for it.
+    Waiting,
+    /// It gets keys ahead of need.
+    Ahead,
+    /// It is unlikely to help a handshake.
+    Last,
+}
+
+/// A call's place in the KME's queue. Within a rank, the oldest goes first.
+pub(crate) type Place = (Rank, Time);
+
+/// Keeps streams open for as long as a hello or a lookup has it.
+pub(crate) type Spare = Arc<()>;
+
 pub(crate) struct Lookup {
-    pub(super) id: KeyId,
+    pub(crate) id: KeyId,
     /// The same UUID in the other letter case, while that is worth trying.
     pub(super) other_case: Option<KeyId>,
+    /// If the key is in a stream: which, at which index, and what keeps that open.
+    pub(super) at: Option<(Uuid, u32)>,
+    pub(super) spare: Option<Spare>,
     pub(super) purpose: Purpose,
-    /// Whether the ID is that of a stream, and that stream once this end has opened it.
-    pub(super) names_stream: bool,
-    pub(super) stream: Option<Stream>,
+    pub(super) origin: Origin,
     pub(super) began: Time,
+    pub(super) due: Time,
     pub(super) deadline: Time,
-    /// How many calls have not found it, and how many of those named no other ID.
-    pub(super) misses: u32,
+    /// It shares a call only with others of this number, which is 0 until a call has missed it.
+    pub(super) batch: u64,
+    /// How many calls that named no other ID have missed it.
     pub(super) lone_misses: u32,
     /// The tokens that it has taken from the budget, which it gets back if the key is found.
     pub(super) paid: usize,
@@ -41,7 +61,6 @@ pub(crate) struct Lookup {
 }
 
 /// A key's ID, as a peer named it.
-#[derive(Clone)]
 pub(crate) enum Named {
     /// The paper's layout keeps a UUID's bytes, and loses its letter case.
     Uuid(Uuid),
@@ -49,123 +68,85 @@ pub(crate) enum Named {
 }
 
 /// Who wants the key, which decides how much may be spent on finding it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    /// A server, for a hello.
+    /// A server, for a hello that may have invented the ID.
     Hello(HandshakeId, Standing),
-    /// A server, from the spare stream of a hello, which the client may open late.
+    /// The same from the spare stream of a hello, which the client may open late.
     Spare(HandshakeId, Standing),
-    /// A client, for the reply to its own hello. In a triple hybrid it can report a missing key.
-    Reply {
-        handshake: HandshakeId,
-        can_report: bool,
-        store: Option<StoreName>,
-    },
-    /// A client, from the stream that it has opened.
-    OwnStream(HandshakeId),
+    /// A client, for a reply from this store. It can report a missing key.
+    Reply(HandshakeId, Option<StoreName>),
+    /// Any other step: a client's in the paper's groups, or one that reads a stream that it has.
+    Step(HandshakeId),
     /// A client, for later. This store announced it in a verified reply.
     Ahead(StoreName),
     /// A client, for all handshakes that will expand it.
     Expanded { is_awaited: bool },
+    /// Nobody yet: its stream is only to be opened.
+    Opening,
 }
 
 impl Purpose {
-    /// At a server, the standing of the hello that has named the key.
+    /// The standing of the hello that has named the key, if the ID may be an invention.
     pub(crate) fn standing(self) -> Option<Standing> {
         match self {
             Self::Hello(_, standing) | Self::Spare(_, standing) => Some(standing),
             _ => None,
         }
     }
-
-    pub(super) fn rank(self) -> Rank {
-        match self {
-            Self::Ahead(_) | Self::Expanded { is_awaited: false } => Rank::Ahead,
-            _ => Rank::Waiting,
-        }
-    }
-
-    /// Hands over the key with this ID, or why there is none.
-    pub(super) fn deliver<K: Key>(
-        self,
-        cx: &mut Context<K>,
-        peer: &Name,
-        id: KeyId,
-        key: Result<Held<K>, Error>,
-    ) {
-        let peer = peer.clone();
-        match self {
-            Self::Hello(handshake, _)
-            | Self::Spare(handshake, _)
-            | Self::Reply { handshake, .. }
-            | Self::OwnStream(handshake) => cx.resolve(handshake, key.map(Supplied::Key)),
-            Self::Expanded { .. } => cx.resolve(Waiter::Expanded(peer, id), key.map(Supplied::Key)),
-            Self::Ahead(name) => {
-                let log = |error| {
-                    cx.ledger
-                        .record(Record::BackgroundFailure("collecting ahead", error))
-                };
-                let key = key.map_err(log).ok();
-                cx.lookahead.collected(&Store { peer, name }, key);
-            }
-        }
-    }
 }
 
 impl Lookup {
-    pub(crate) fn new(id: KeyId, purpose: Purpose, times: (Time, Time)) -> Self {
+    pub(crate) fn new(id: KeyId, purpose: Purpose, now: Time, deadline: Time) -> Self {
         Self {
             id,
             other_case: None,
+            at: None,
+            spare: None,
             purpose,
-            names_stream: false,
-            stream: None,
-            began: times.0,
-            deadline: times.1,
-            misses: 0,
+            origin: Origin::Collected,
+            began: now,
+            due: now,
+            deadline,
+            batch: 0,
             lone_misses: 0,
             paid: 0,
             is_reported: false,
         }
     }
 
-    pub(crate) fn with_stream(self, stream: Stream) -> Self {
-        let stream = Some(stream);
-        Self { stream, ..self }
+    pub(super) fn was_missed(&self) -> bool {
+        self.batch > 0
     }
 
-    pub(crate) fn id(&self) -> &KeyId {
-        &self.id
-    }
-
-    pub(crate) fn is_from_hello(&self) -> bool {
-        self.purpose.standing().is_some()
-    }
-
-    pub(crate) fn reads_own_stream(&self) -> bool {
-        matches!(self.purpose, Purpose::OwnStream(_))
-    }
-
-    pub(super) fn rank(&self) -> Rank {
-        match self.purpose {
-            Purpose::Ahead(_) if self.misses > 0 && !self.is_reported => Rank::Last,
-            purpose => purpose.rank(),
-        }
+    pub(super) fn place(&self) -> Place {
+        let rank = match self.purpose {
+            Purpose::Ahead(_) if self.was_missed() && !self.is_reported => Rank::Last,
+            Purpose::Ahead(_) | Purpose::Expanded { is_awaited: false } => Rank::Ahead,
+            _ => Rank::Waiting,
+        };
+        (rank, self.due)
     }
 
     /// Whether a miss counts against the lookup budget. A client's lookups for its own handshakes
     /// do not: there is at most one for each hello, and forged replies must not use up the budget
     /// that real ones need.
     pub(super) fn is_charged(&self) -> bool {
-        self.is_anonymous() || self.rank() == Rank::Last
+        self.is_anonymous() || self.place().0 == Rank::Last
     }
 
     pub(super) fn is_anonymous(&self) -> bool {
         self.purpose.standing() == Some(Standing::Anonymous)
     }
 
-    /// When to ask again for an ID that was not found in a call that named no other.
-    pub(super) fn next_try(&mut self, device: &Device, now: Time) -> Option<Time> {
+    /// When to ask again for an ID that was not found in a call that named no other. An anonymous
+    /// hello's client gets `to_open` for opening its spare stream.
+    pub(super) fn next_try(
+        &mut self,
+        device: &Device,
+        to_open: Duration,
+        now: Time,
+    ) -> Option<Time> {
         self.lone_misses += 1;
         if let Some(other) = &mut self.other_case {
             std::mem::swap(&mut self.id, other);
@@ -174,14 +155,34 @@ impl Lookup {
             }
             self.other_case.take_if(|_| device.upper_case_ids.is_some());
         }
-        let mut early = RETRIES.iter().map(|delay| self.began + *delay);
-        let pause = ((now - self.began) / 2).min(MAX_PAUSE);
-        let due = early.find(|due| *due > now);
-        let goes_on = !matches!(self.purpose, Purpose::Hello(..));
-        let due = due.or(goes_on.then_some(now + pause))?;
+        let (waited, latency) = (now - self.began, device.pace.latency());
+        let goes_on = match self.purpose {
+            Purpose::Hello(..) => false,
+            _ => !self.is_anonymous() || waited < to_open + latency * 2,
+        };
+        let early = RETRIES.iter().find(|delay| **delay > waited);
+        let pause = early.map(|delay| *delay - waited);
+        let pause = pause.or(goes_on.then_some(MAX_PAUSE.min(waited / 2)))?;
         // Leave time for the last try to end, so that the error is "not found" and not a timeout.
-        let spare =
-            (self.deadline - now).checked_sub(device.pace.latency() * 2 + RETRIES[0] * 2)?;
-        (spare >= RETRIES[0]).then_some(due.min(now + spare))
+        let left = (self.deadline - now).checked_sub(latency * 2 + RETRIES[0] * 2)?;
+        (left >= RETRIES[0]).then_some(now + pause.min(left))
+    }
+
+    /// Hands over the key, or why there is none.
+    pub(crate) fn end(&self, cx: &mut Context, peer: &Name, key: Result<Held, Error>) {
+        if self.is_reported {
+            cx.reports.lookup_ended(&self.id, false);
+        }
+        if let (Err(error), Rank::Ahead | Rank::Last) = (&key, self.place().0) {
+            cx.record(Record::BackgroundFailure("collecting ahead", error.clone()));
+        }
+        let waiter = match self.purpose {
+            Purpose::Hello(id, _) | Purpose::Spare(id, _) => id.into(),
+            Purpose::Reply(id, _) | Purpose::Step(id) => id.into(),
+            Purpose::Expanded { .. } => Waiter::Expanded(peer.clone(), self.id.clone()),
+            Purpose::Ahead(name) => return cx.lookahead.collected(&(peer.clone(), name), key.ok()),
+            Purpose::Opening => return,
+        };
+        cx.resolve(waiter, key.map(Supplied::Key));
     }
 }

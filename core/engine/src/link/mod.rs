@@ -4,7 +4,7 @@ mod draws;
 mod forecast;
 mod gauge;
 mod lookup;
-mod lookups;
+
 mod pool;
 mod source;
 mod streams;
@@ -15,28 +15,30 @@ use std::time::Duration;
 use self::draws::Draws;
 use self::forecast::Forecast;
 use self::gauge::Gauge;
-pub(crate) use self::lookup::{Lookup, Named, Purpose};
-use self::lookups::Lookups;
+pub(crate) use self::lookup::{Named, Place, Purpose, Rank, Spare};
+
 use self::pool::Pool;
-pub(crate) use self::source::{Job, Source};
-pub use self::streams::position_of;
-pub(crate) use self::streams::{Role, Spare, Streams, key_id};
-pub(crate) use self::work::{Delivered, Ended, Place, Rank, UnderWay};
+use self::source::Source;
+pub use self::streams::locate;
+pub(crate) use self::streams::{Role, key_id};
+pub(crate) use self::work::{Delivered, Ended, Job, UnderWay};
 use crate::breaker::{Breaker, Refusals};
-use crate::budget::KeyBudget;
+use crate::budget::{Bucket, KeyBudget};
 use crate::context::Context;
+use crate::demand::Conditions;
+use crate::device::Device;
 use crate::loss::Issued;
 use crate::waits::Waits;
-use crate::{Error, Key, Name, Record, Time, lookahead};
+use crate::{Error, Name, Record, Time, lookahead};
 
-pub(crate) struct Link<K> {
+pub(crate) struct Link {
     pub(crate) name: Name,
-    pub(crate) source: Source<K>,
+    pub(crate) source: Source,
     pub(crate) draws: Draws,
-    pub(crate) lookups: Lookups,
-    pub(crate) pool: Pool<K>,
+
+    pub(crate) pool: Pool,
     pub(crate) forecast: Forecast,
-    pub(crate) announced: lookahead::Server<K>,
+    pub(crate) announced: lookahead::Server,
     pub(crate) issued: Issued,
     pub(crate) gauge: Gauge,
     pub(crate) breaker: Breaker,
@@ -45,18 +47,19 @@ pub(crate) struct Link<K> {
     pub(crate) has_served: bool,
 }
 
-impl<K: Key> Link<K> {
-    pub(crate) fn new(cx: &Context<K>, name: &Name) -> Self {
+impl Link {
+    pub(crate) fn new(cx: &Context, name: &Name) -> Self {
         let block = &mut cx.block_for(name);
         let waits = Waits::new(block, &mut cx.shared.host());
+        let unknown_ids = Bucket::new(block.word(), Some(cx.config.lookup_budget));
         Self {
             name: name.clone(),
-            source: Source::new(name, cx.config.kme_of(name).api),
+            source: Source::new(name, cx.config.kme_of(name).api, unknown_ids, waits),
             draws: Draws::new(KeyBudget::new(block, cx.config.key_budget_of(name))),
-            lookups: Lookups::new(block, &cx.config, name, waits),
-            pool: Pool::new(),
+
+            pool: Pool::default(),
             forecast: Forecast::new(block.word()),
-            announced: lookahead::Server::new(),
+            announced: lookahead::Server::default(),
             issued: Issued::default(),
             gauge: Gauge::default(),
             breaker: Breaker::new(block),
@@ -75,52 +78,53 @@ impl<K: Key> Link<K> {
         ends_outage
     }
 
-    /// Whether keys that were asked for now would probably not come.
-    pub(crate) fn is_in_trouble(&self, now: Time) -> bool {
-        self.breaker.in_outage() || self.refusals.go_on(now)
+    /// What the stock of keys that are collected ahead from this peer depends on.
+    pub(crate) fn collecting(&self, device: &Device, max_keys: usize, now: Time) -> Conditions {
+        // Keys that are announced while they cannot be collected would be wasted.
+        let is_down = device.breaker.in_outage() || self.breaker.in_outage();
+        let limit = if is_down || self.refusals.go_on(now) {
+            0
+        } else {
+            max_keys
+        };
+        device.conditions(device.batch.collect, limit, now)
+    }
+
+    /// Whether it has no key or stream to look after, and expects no burst within a key's `lifetime`.
+    pub(crate) fn is_idle(&self, lifetime: Duration, now: Time) -> bool {
+        let keys = self.pool.len() + self.announced.len();
+        keys + self.forecast.bursts.size(lifetime, now) == 0 && self.source.streams.is_empty()
     }
 
     /// The peer's KME has lost a key that was pooled for `age`, and so probably the whole pool.
-    pub(crate) fn keys_lost_at_peer(&mut self, cx: &Context<K>, age: Duration) {
+    pub(crate) fn keys_lost_at_peer(&mut self, cx: &Context, age: Duration) {
         self.pool.clear();
         self.issued.lost(age, cx.now);
-        cx.ledger
-            .record(Record::KeysLostAtPeer(self.name.clone(), age));
+        cx.record(Record::KeysLostAtPeer(self.name.clone(), age));
     }
 
-    pub(crate) fn reconfigure(&mut self, cx: &Context<K>) {
+    pub(crate) fn reconfigure(&mut self, cx: &Context) {
         let (config, limit) = (&cx.config, cx.config.max_keys);
         self.breaker.retry();
         self.refusals = Refusals::default();
-        self.announced
-            .truncate(if config.lookahead { limit } else { 0 });
+        let announced = if config.lookahead { limit } else { 0 };
+        self.announced.truncate(announced);
         self.pool.truncate(limit - self.announced.len());
         self.draws.budget.set_rate(config.key_budget_of(&self.name));
-        self.lookups.reconfigure(config);
+        self.source.budget.set_rate(Some(config.lookup_budget));
     }
 
     /// Drops all keys and streams, and what it knew of the KME. Lookups end with `error`.
-    pub(crate) fn start_over(&mut self, cx: &mut Context<K>, error: &Error) {
+    pub(crate) fn start_over(&mut self, cx: &mut Context, error: &Error) {
         self.pool.clear();
         self.announced.truncate(0);
-        self.lookups.fail_if(cx, error, |_| true);
-        if let Some(streams) = self.source.kept_mut() {
-            streams.end_all(cx, error);
-        }
-        self.source = Source::new(&self.name, cx.config.kme_of(&self.name).api);
+        self.source.start_over(cx, error);
         self.gauge = Gauge::default();
         self.breaker.retry();
     }
 
-    /// The times at which a call that is put off becomes due.
-    pub(crate) fn due_times(&self) -> impl Iterator<Item = Time> {
-        let streams = self.source.kept().into_iter().flat_map(Streams::due_times);
-        self.lookups.due_times().chain(streams)
-    }
-
-    /// How many things wait for a call.
+    /// How many things wait for a call or a hello.
     pub(crate) fn backlog(&self) -> usize {
-        let streams = self.source.kept().map_or(0, Streams::backlog);
-        self.draws.waiting() + self.lookups.len() + streams
+        self.draws.waiting() + self.source.backlog()
     }
 }

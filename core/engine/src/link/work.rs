@@ -1,23 +1,46 @@
 //! What the parts of a link know of their calls.
 
-use crate::ledger::{Held, Stream};
-use crate::{Error, Failure, KeyId, Stock, Time};
+use super::lookup::Lookup;
+use crate::ledger::{Held, Stream, StreamName};
+use crate::{Error, Failure, KeyId, Origin, Standing, Stock, Time};
 
-/// How urgent a call is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Rank {
-    /// It asks for the size of the store, which a pool must know before it can grow.
-    StoreSize,
-    /// A handshake waits for it.
-    Waiting,
-    /// It gets keys ahead of need.
-    Ahead,
-    /// It is unlikely to help a handshake.
-    Last,
+/// What a call is for.
+pub(crate) enum Job {
+    Status,
+    /// This many new keys, or one new stream.
+    Draw(usize),
+    /// The keys for these lookups. The list is empty for a probe.
+    Lookups(Vec<Lookup>),
+    /// Closing a stream, for the so-manieth time.
+    Close(StreamName, u32),
 }
 
-/// A call's place in the KME's queue. Within a rank, the oldest goes first.
-pub(crate) type Place = (Rank, Time);
+impl Job {
+    pub(crate) fn is_for_keys(&self) -> bool {
+        matches!(self, Self::Draw(_) | Self::Lookups(_))
+    }
+
+    pub(crate) fn lookups(&self) -> &[Lookup] {
+        match self {
+            Self::Lookups(batch) => batch,
+            _ => &[],
+        }
+    }
+
+    /// The standings of the hellos that have asked for it.
+    pub(crate) fn hellos(&self) -> impl Iterator<Item = Standing> {
+        self.lookups().iter().flat_map(|it| it.purpose.standing())
+    }
+
+    /// How many keys it may bring, and how they count.
+    pub(crate) fn keys(&self) -> (usize, Origin) {
+        match (self, self.lookups()) {
+            (Self::Draw(count), _) => (*count, Origin::Drawn),
+            (_, [lookup]) => (1, lookup.origin),
+            (_, batch) => (batch.len(), Origin::Collected),
+        }
+    }
+}
 
 /// A summary of the calls under way for one peer.
 #[derive(Clone, Copy, Default)]
@@ -36,8 +59,8 @@ pub(crate) struct UnderWay {
 }
 
 /// A call's end, as its link sees it.
-pub(crate) struct Ended<K> {
-    pub(crate) result: Result<Delivered<K>, Failure>,
+pub(crate) struct Ended {
+    pub(crate) result: Result<Delivered, Failure>,
     /// Whether those who wait for a failed call should get another.
     pub(crate) may_retry: bool,
     pub(crate) sent: Time,
@@ -45,8 +68,8 @@ pub(crate) struct Ended<K> {
 }
 
 /// An answer that has been entered in the ledger, which refuses repeated keys.
-pub(crate) enum Delivered<K> {
+pub(crate) enum Delivered {
     Stock(Stock),
-    Keys(Vec<(KeyId, Result<Held<K>, Error>)>),
+    Keys(Vec<(KeyId, Result<Held, Error>)>),
     Stream(Stream),
 }

@@ -11,7 +11,7 @@ use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, MAX_OFFERS, Offer, StoreName};
 use crate::bursts::Bursts;
 use crate::demand::{Conditions, Demand};
 use crate::ledger::{Held, expire_old};
-use crate::{HandshakeId, Key, Name, Terms, Time};
+use crate::{HandshakeId, Name, Terms, Time};
 
 /// After this long without a reply, the keys that a hello asked for are no longer expected.
 const ASK_LIFETIME: Duration = Duration::from_secs(1);
@@ -20,23 +20,23 @@ const MAX_STORES: usize = 64;
 /// A store is in use if it answered one of this many latest handshakes.
 const IN_USE: u64 = 64;
 
-/// One server process, or one agent.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Store {
-    pub(crate) peer: Name,
-    pub(crate) name: StoreName,
-}
+/// One server process or agent, by its peer and its name.
+type Store = (Name, StoreName);
 
-pub(crate) struct Client<K> {
+#[derive(Default)]
+pub(crate) struct Client {
     /// The store that answered last comes first.
-    stocks: VecDeque<Stock<K>>,
+    stocks: VecDeque<Stock>,
     handshakes: u64,
+    /// Whether servers draw keys for this client before it has shown any demand.
+    pub(crate) is_trusted: bool,
 }
 
 /// What is held from one store.
-struct Stock<K> {
+#[derive(Default)]
+struct Stock {
     store: Store,
-    held: VecDeque<Held<K>>,
+    held: VecDeque<Held>,
     collecting: usize,
     /// What the hellos under way have asked for, and when.
     asks: Vec<(HandshakeId, Time, u8)>,
@@ -47,46 +47,40 @@ struct Stock<K> {
 }
 
 /// The keys that one hello offers. They are reserved until they are given back.
-pub(crate) struct Offers<K> {
+#[derive(Default)]
+pub(crate) struct Offers {
     hello: HandshakeId,
-    keys: Vec<Offered<K>>,
+    keys: Vec<Offered>,
     /// Whether a store that is in demand has no key here to be offered.
     pub(crate) want: bool,
 }
 
-struct Offered<K> {
+struct Offered {
     store: Store,
     want: u8,
-    key: Held<K>,
+    key: Held,
 }
 
-impl<K> Default for Client<K> {
-    fn default() -> Self {
-        Self {
-            stocks: VecDeque::new(),
-            handshakes: 0,
-        }
-    }
-}
-
-impl<K: Key> Client<K> {
+impl Client {
     /// Reserves one key of each store that may answer, as the client cannot know which it is calling.
     pub(crate) fn offer(
         &mut self,
         hello: HandshakeId,
         terms: &Terms,
         conditions: impl Fn(&Name) -> Conditions,
-    ) -> Offers<K> {
+    ) -> Offers {
         // With more stores in use than a hello has offers, many keys would expire unoffered.
-        let may_answer = |stock: &&mut Stock<K>| terms.allow(&stock.store.peer);
+        let may_answer = |stock: &&mut Stock| terms.allow(&stock.store.0);
         let crowd = self.stocks.iter_mut().filter(may_answer).nth(MAX_OFFERS);
         let may_ask = crowd.is_none_or(|stock| self.handshakes - stock.last_used >= IN_USE);
-        let mut offers = Offers::none(hello);
+        let is_first = !self.stocks.iter().any(|it| terms.allow(&it.store.0));
+        let (keys, want) = (Vec::new(), self.is_trusted && is_first);
+        let mut offers = Offers { hello, keys, want };
         for (place, stock) in self.stocks.iter_mut().filter(may_answer).enumerate() {
             if offers.keys.len() == MAX_OFFERS {
                 break;
             }
-            let at = conditions(&stock.store.peer);
+            let at = conditions(&stock.store.0);
             expire_old(&mut stock.held, at.max_held_age, at.now);
             stock.asks.retain(|ask| at.now - ask.1 < ASK_LIFETIME);
             let key = stock.held.pop_front();
@@ -108,11 +102,11 @@ impl<K: Key> Client<K> {
     }
 
     /// Makes offered keys available again.
-    pub(crate) fn give_back(&mut self, offers: Offers<K>) {
+    pub(crate) fn give_back(&mut self, offers: Offers) {
         for Offered { store, key, .. } in offers.keys {
             if let Some(stock) = self.stock(&store) {
                 stock.asks.retain(|ask| ask.0 != offers.hello);
-                let place = stock.held.partition_point(|other| other.is_older(&key));
+                let place = stock.held.partition_point(|other| other.since < key.since);
                 stock.held.insert(place, key);
             }
         }
@@ -123,18 +117,18 @@ impl<K: Key> Client<K> {
     /// store did not take it.
     pub(crate) fn answered(
         &mut self,
-        store: &Store,
-        mut offers: Offers<K>,
+        store: Store,
+        mut offers: Offers,
         collecting: usize,
         at: Conditions,
-    ) -> Option<Held<K>> {
-        let known = self.stocks.iter().position(|stock| stock.store == *store);
+    ) -> Option<Held> {
+        let known = self.stocks.iter().position(|stock| stock.store == store);
         let known = known.and_then(|place| self.stocks.remove(place));
-        let mut stock = known.unwrap_or_else(|| Stock::new(store.clone()));
+        let mut stock = known.unwrap_or_default();
         self.handshakes += 1;
-        stock.last_used = self.handshakes;
+        (stock.store, stock.last_used) = (store, self.handshakes);
         stock.demand.record(1, offers.is_empty(), at);
-        stock.bursts.record(1, at.now);
+        stock.bursts.record(1, self.is_trusted, at.now);
         stock.asks.retain(|ask| ask.0 != offers.hello);
         stock.collecting += collecting;
         self.stocks.push_front(stock);
@@ -143,7 +137,7 @@ impl<K: Key> Client<K> {
     }
 
     /// Ends the collection of one announced key.
-    pub(crate) fn collected(&mut self, store: &Store, key: Option<Held<K>>) {
+    pub(crate) fn collected(&mut self, store: &Store, key: Option<Held>) {
         if let Some(stock) = self.stock(store) {
             stock.collecting = stock.collecting.saturating_sub(1);
             stock.held.extend(key);
@@ -153,38 +147,26 @@ impl<K: Key> Client<K> {
     /// Drops the keys that are too old, and those beyond `limit` for one store.
     pub(crate) fn expire(&mut self, max_age: impl Fn(&Name) -> Duration, limit: usize, now: Time) {
         for stock in &mut self.stocks {
-            expire_old(&mut stock.held, max_age(&stock.store.peer), now);
+            expire_old(&mut stock.held, max_age(&stock.store.0), now);
             stock.held.truncate(limit);
         }
     }
 
     pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
-        self.stocks.retain(|stock| !is_gone(&stock.store.peer));
+        self.stocks.retain(|stock| !is_gone(&stock.store.0));
     }
 
     pub(crate) fn held_for(&self, peer: &Name) -> usize {
-        let stocks = self.stocks.iter().filter(|stock| stock.store.peer == *peer);
+        let stocks = self.stocks.iter().filter(|stock| stock.store.0 == *peer);
         stocks.map(|stock| stock.held.len()).sum()
     }
 
-    fn stock(&mut self, store: &Store) -> Option<&mut Stock<K>> {
+    fn stock(&mut self, store: &Store) -> Option<&mut Stock> {
         self.stocks.iter_mut().find(|stock| stock.store == *store)
     }
 }
 
-impl<K> Stock<K> {
-    fn new(store: Store) -> Self {
-        Self {
-            store,
-            held: VecDeque::new(),
-            collecting: 0,
-            asks: Vec::new(),
-            demand: Demand::default(),
-            bursts: Bursts::default(),
-            last_used: 0,
-        }
-    }
-
+impl Stock {
     /// How many keys to ask of this store now.
     fn shortfall(&self, at: Conditions) -> u8 {
         let next_burst = self.bursts.size(at.max_held_age, at.now).min(at.limit);
@@ -198,17 +180,9 @@ impl<K> Stock<K> {
     }
 }
 
-impl<K: Key> Offers<K> {
-    pub(crate) fn none(hello: HandshakeId) -> Self {
-        Self {
-            hello,
-            keys: Vec::new(),
-            want: false,
-        }
-    }
-
+impl Offers {
     pub(crate) fn forget(&mut self, has_moved: impl Fn(&Name) -> bool) {
-        self.keys.retain(|it| !has_moved(&it.store.peer));
+        self.keys.retain(|it| !has_moved(&it.store.0));
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -217,7 +191,7 @@ impl<K: Key> Offers<K> {
 
     pub(crate) fn encode(&self, digest: &ShareDigest) -> Vec<Offer<'_>> {
         let offers = self.keys.iter().map(|offered| Offer {
-            store: offered.store.name,
+            store: offered.store.1,
             want: offered.want,
             mac: offered.key.key.offer_mac(digest),
             key_id: offered.key.id(),
@@ -226,17 +200,14 @@ impl<K: Key> Offers<K> {
     }
 
     /// Splits off the offer to one store.
-    pub(crate) fn split_off(&mut self, store: Option<&Store>) -> Self {
-        let is_theirs = |offered: &mut Offered<K>| Some(&offered.store) == store;
-        Self {
-            keys: self.keys.extract_if(.., is_theirs).collect(),
-            ..*self
-        }
+    pub(crate) fn split_off(&mut self, store: Option<Store>) -> Self {
+        let is_theirs = |it: &mut Offered| Some(&it.store) == store.as_ref();
+        let keys = self.keys.extract_if(.., is_theirs).collect();
+        Self { keys, ..*self }
     }
 
-    /// The key that is offered to one store.
-    pub(crate) fn key_for(&self, store: Option<&Store>) -> Option<&Held<K>> {
-        let offered = self.keys.iter().find(|it| Some(&it.store) == store)?;
-        Some(&offered.key)
+    /// The key of an offer that has been split off.
+    pub(crate) fn key(&self) -> Option<&Held> {
+        Some(&self.keys.first()?.key)
     }
 }

@@ -4,5 +4,5 @@
 mod client;
 mod server;
 
-pub(crate) use self::client::{Client, Offers, Store};
+pub(crate) use self::client::{Client, Offers};
 pub(crate) use self::server::Server;

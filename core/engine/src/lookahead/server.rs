@@ -8,28 +8,19 @@ use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, Offer};
 
 use crate::ledger::Held;
-use crate::{Key, KeyId, Standing, Time};
+use crate::{KeyId, Standing, Time};
 
-pub(crate) struct Server<K> {
-    /// The keys announced to signed or proved hellos, and to those that anyone could have sent.
-    known: BTreeMap<KeyId, Held<K>>,
-    anonymous: BTreeMap<KeyId, Held<K>>,
-}
+/// The keys announced to hellos that anyone could have sent, and to signed or proved ones.
+#[derive(Default)]
+pub(crate) struct Server([BTreeMap<KeyId, Held>; 2]);
 
-impl<K: Key> Server<K> {
-    pub(crate) fn new() -> Self {
-        Self {
-            known: BTreeMap::new(),
-            anonymous: BTreeMap::new(),
-        }
-    }
-
+impl Server {
     pub(crate) fn len(&self) -> usize {
-        self.known.len() + self.anonymous.len()
+        self.0[0].len() + self.for_known()
     }
 
     pub(crate) fn for_known(&self) -> usize {
-        self.known.len()
+        self.0[1].len()
     }
 
     /// Says how many of the `wanted` keys a hello may be given. Of the peer's `limit`, known hellos
@@ -42,15 +33,12 @@ impl<K: Key> Server<K> {
         limit: usize,
         (abandoned, now): (Duration, Time),
     ) -> usize {
-        let (wanted, share, others) = match standing.is_known() {
-            true => (
-                wanted.min(MAX_ANNOUNCED),
-                limit.div_ceil(2),
-                self.anonymous.len(),
-            ),
-            false => (1, limit.div_ceil(3), self.known.len()),
+        let (wanted, share) = match standing.is_known() {
+            true => (wanted.min(MAX_ANNOUNCED), limit.div_ceil(2)),
+            false => (1, limit.div_ceil(3)),
         };
-        let (keys, share) = (self.of(standing), share.min(limit.saturating_sub(others)));
+        let (all, keys) = (self.len(), self.of(standing));
+        let share = share.min(limit.saturating_sub(all - keys.len()));
         while keys.len() + wanted > share
             && let Some(oldest) = keys.values().max_by_key(|key| key.age(now))
             && oldest.age(now) > abandoned
@@ -62,14 +50,14 @@ impl<K: Key> Server<K> {
     }
 
     /// If a faulty KME has used the ID before, the older key is lost.
-    pub(crate) fn set_aside(&mut self, key: Held<K>, standing: Standing) {
+    pub(crate) fn set_aside(&mut self, key: Held, standing: Standing) {
         self.of(standing).insert(key.id().clone(), key);
     }
 
     /// The offered key, if it is still here and the client has proved that it holds it too. A wrong
     /// MAC leaves the key where it is, since anyone can read an announced ID.
-    pub(crate) fn redeem(&mut self, offer: &Offer<'_>, digest: &ShareDigest) -> Option<Held<K>> {
-        self.both().into_iter().find_map(|keys| {
+    pub(crate) fn redeem(&mut self, offer: &Offer<'_>, digest: &ShareDigest) -> Option<Held> {
+        self.0.iter_mut().find_map(|keys| {
             let mac = keys.get(offer.key_id)?.key.offer_mac(digest);
             verify_slices_are_equal(&mac, &offer.mac).ok()?;
             keys.remove(offer.key_id)
@@ -77,7 +65,7 @@ impl<K: Key> Server<K> {
     }
 
     pub(crate) fn expire(&mut self, max_age: Duration, now: Time) {
-        for keys in self.both() {
+        for keys in &mut self.0 {
             let old = keys.extract_if(.., |_, key| key.age(now) > max_age);
             old.for_each(|(_, key)| key.expire());
         }
@@ -86,18 +74,11 @@ impl<K: Key> Server<K> {
     /// Drops keys until at most `limit` are left.
     pub(crate) fn truncate(&mut self, limit: usize) {
         for _ in limit..self.len() {
-            self.anonymous.pop_last().or_else(|| self.known.pop_last());
+            self.0.iter_mut().find_map(BTreeMap::pop_last);
         }
     }
 
-    fn of(&mut self, standing: Standing) -> &mut BTreeMap<KeyId, Held<K>> {
-        match standing.is_known() {
-            true => &mut self.known,
-            false => &mut self.anonymous,
-        }
-    }
-
-    fn both(&mut self) -> [&mut BTreeMap<KeyId, Held<K>>; 2] {
-        [&mut self.known, &mut self.anonymous]
+    fn of(&mut self, standing: Standing) -> &mut BTreeMap<KeyId, Held> {
+        &mut self.0[usize::from(standing.is_known())]
     }
 }

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use uuid::Uuid;
-
 use super::Peer;
 use crate::breaker::FAILURES_TO_OPEN;
 use crate::context::Supplied;
-use crate::link::{Delivered, Ended, Job, Place, Rank, Source};
-use crate::{Error, Key, Request, Standing};
+use crate::link::{Delivered, Ended, Job, Place, Rank};
+use crate::{Error, KeyApi, Request, Standing};
 
 const SHORT_LIFE: Duration = Duration::from_secs(1);
 
@@ -16,44 +14,38 @@ const SHORT_LIFE: Duration = Duration::from_secs(1);
 pub(crate) enum Work {
     Status,
     Draw(usize),
-    Lookups(Option<usize>),
-    Stream(Uuid),
+    /// For the lookup with this index, and those that can share its call.
+    Lookup(usize),
 }
 
-impl<K: Key> Peer<'_, K> {
+impl Peer<'_> {
     /// The most urgent call that this link could make now. First it fails the waiters that cannot
     /// be served.
     pub(crate) fn next_work(&mut self) -> Option<(Place, Work)> {
-        let (now, under_way) = (self.cx.now, self.under_way);
+        let (now, under_way, limits) = (self.cx.now, self.under_way, self.device.batch);
+        self.link.source.expire(self.cx, self.device);
         if let Err(down) = self.check_up() {
-            self.fail_all(&down);
+            self.link.draws.fail_unserved(self.cx, under_way, 0, &down);
+            self.link.source.fail_all(self.cx, &down);
+            self.link.gauge.is_wanted = false;
             return None;
         }
-        self.link.lookups.expire(self.cx, self.device);
         self.fail_unserved();
         // So many calls are stuck that they will open the breaker, and more would only be lost too.
         // A stream's call may just be waiting for the other end.
         let is_stuck = under_way.overdue_calls >= FAILURES_TO_OPEN as usize;
-        if is_stuck && matches!(self.link.source, Source::ById) {
+        if is_stuck && self.device.config.api == KeyApi::ById {
             return None;
         }
 
-        let (count, draws_ahead) = self.shortfall();
-        let (link, limits) = (&mut *self.link, self.device.batch);
+        let ((count, draws_ahead), link) = (self.shortfall(), &*self.link);
         let is_due = count >= limits.draw || count > 0 && !under_way.merges_draws;
-        let draw = (is_due && link.source.draw(1, now).is_some()).then(|| {
-            (
-                link.draws.place(under_way),
-                Work::Draw(count.min(limits.draw)),
-            )
-        });
-        let lookups = (link.lookups).next(limits.collect, under_way.merges_lookups, now);
-        let stream = link.source.kept_mut().and_then(|it| it.next(now));
+        let draw = link.source.draw(1, now).filter(|_| is_due);
+        let lookup = (link.source).next(limits.collect, under_way.merges_lookups, now);
         let status = link.gauge.next(draws_ahead, under_way.asks_status);
         let choices = [
-            draw,
-            lookups.map(|(place, batch)| (place, Work::Lookups(batch))),
-            stream.map(|(place, id)| (place, Work::Stream(id))),
+            draw.map(|_| (link.draws.place(under_way), Work::Draw(count))),
+            lookup.map(|(place, index)| (place, Work::Lookup(index))),
             status.map(|place| (place, Work::Status)),
         ];
         let ((rank, since), work) = choices.into_iter().flatten().min_by_key(|it| it.0)?;
@@ -62,32 +54,27 @@ impl<K: Key> Peer<'_, K> {
         Some(((if may_hang { Rank::Last } else { rank }, since), work))
     }
 
-    /// Commits to the call that [`next_work`](Self::next_work) finds.
-    pub(crate) fn take_work(&mut self) -> Option<(Request, Job)> {
-        let (work, link, now) = (self.next_work()?.1, &mut *self.link, self.cx.now);
+    /// Commits to the call that [`next_work`](Self::next_work) has just found.
+    pub(crate) fn take_work(&mut self, work: Work) -> Option<(Request, Job)> {
+        let (link, now, limits) = (&mut *self.link, self.cx.now, self.device.batch);
         let (request, job) = match work {
             Work::Status => {
                 link.gauge.asked(now + self.device.config.timeout);
                 (Request::Status, Job::Status)
             }
-            // Another worker may have emptied the budget just now.
-            Work::Draw(count) => match link.draws.pay(count, now) {
-                0 => return None,
-                count => link.source.draw(count, now)?,
-            },
-            Work::Stream(id) => {
-                let streams = link.source.kept()?;
-                (streams.request(id)?, Job::Stream(id, streams.origin(id)))
+            Work::Draw(count) => {
+                // Another worker may have emptied the budget just now.
+                let paid = link.draws.pay(count.min(limits.draw), now);
+                link.gauge.drawn(paid);
+                let request = link.source.draw(paid, now).filter(|_| paid > 0)?;
+                (request, Job::Draw(paid))
             }
-            Work::Lookups(batch) => {
-                let (request, batch) = link.lookups.take(batch, self.device);
+            Work::Lookup(first) => {
+                let (request, batch) = link.source.take(first, limits.collect, now);
                 (request, Job::Lookups(batch))
             }
         };
-        if let Job::DrawFrom(id) | Job::Stream(id, _) = job {
-            link.source.kept_mut()?.call_sent(id);
-        }
-        link.gauge.drawn(job.draws());
+        link.source.streams.call_sent(&request);
         Some((request, job))
     }
 
@@ -97,47 +84,39 @@ impl<K: Key> Peer<'_, K> {
         !is_drawing && self.link.draws.pay(1, self.cx.now) == 1
     }
 
-    pub(crate) fn call_ended(&mut self, job: Job, mut ended: Ended<K>) {
-        let (link, now) = (&mut *self.link, self.cx.now);
-        match (job, link.source.kept_mut()) {
-            (Job::Status, _) => match ended.result {
-                Ok(Delivered::Stock(stock)) => link.gauge.call_ended(Some(stock), now),
-                _ if ended.may_retry => link.gauge.turned_away(now),
-                _ => link.gauge.call_ended(None, now),
-            },
+    pub(crate) fn call_ended(&mut self, request: &Request, job: Job, mut ended: Ended) {
+        let (keeps_streams, link, now) = (self.keeps_streams(), &mut *self.link, self.cx.now);
+        link.source.streams.call_ended(request, &mut ended, now);
+        match (job, &ended.result) {
+            (Job::Status, Ok(Delivered::Stock(stock))) => link.gauge.call_ended(Some(*stock), now),
+            (Job::Status, _) if ended.may_retry => link.gauge.turned_away(now),
+            (Job::Status, _) => link.gauge.call_ended(None, now),
             (Job::Draw(count), _) => self.draw_ended(count, ended),
-            (Job::DrawFrom(id), Some(streams)) => {
-                streams.draw_ended(id, &mut ended, now);
-                self.draw_ended(1, ended);
-            }
-            (Job::Stream(id, _), Some(streams)) => streams.call_ended(self.cx, id, ended),
-            (Job::Lookups(batch), _) => {
-                if let Err(failure) = &ended.result {
+            (Job::Lookups(batch), result) => {
+                if let (Err(failure), false) = (result, keeps_streams) {
                     link.draws.rest_if_empty(failure, now);
                 }
-                link.lookups.call_ended(self.cx, self.device, batch, ended);
+                link.source.call_ended(self.cx, self.device, batch, ended);
             }
-            _ => {}
+            (Job::Close(..), _) => {}
         }
     }
 
     /// Gives new keys to those who have waited longest, and pools the rest.
-    fn draw_ended(&mut self, count: usize, ended: Ended<K>) {
-        let (link, counts) = (&mut *self.link, (count, self.device.batch.draw));
-        for mut key in (link.draws).call_ended(self.cx, counts, ended, self.under_way) {
-            match link.draws.next_waiter() {
-                Some(waiter) => {
-                    // A stream's keys go out in order, or the other end must hold those it passes.
-                    if link.source.kept().is_some()
-                        && let Some(oldest) = link.pool.pop()
-                    {
-                        link.pool.push(std::mem::replace(&mut key, oldest));
-                    }
-                    link.issued.add(key.id(), key.age(self.cx.now));
-                    self.cx.resolve(waiter, Ok(Supplied::Key(key)));
-                }
-                None => link.pool.push(key),
+    fn draw_ended(&mut self, count: usize, ended: Ended) {
+        let (keeps_streams, link) = (self.keeps_streams(), &mut *self.link);
+        let (counts, under_way) = ((count, self.device.batch.draw), self.under_way);
+        for mut key in link.draws.call_ended(self.cx, counts, ended, under_way) {
+            let Some(waiter) = link.draws.next_waiter(under_way, self.cx.now) else {
+                link.pool.push(key);
+                continue;
+            };
+            // A stream's keys go out in order, or the other end must hold those that it passes.
+            if keeps_streams && let Some(oldest) = link.pool.pop() {
+                link.pool.push(std::mem::replace(&mut key, oldest));
             }
+            link.issued.add(key.id(), key.age(self.cx.now));
+            self.cx.resolve(waiter, Ok(Supplied::Key(key)));
         }
     }
 
@@ -147,7 +126,7 @@ impl<K: Key> Peer<'_, K> {
     /// store to waiting handshakes, so that one worker's pool cannot starve another's.
     fn shortfall(&mut self) -> (usize, bool) {
         let (at, under_way) = (self.conditions(), self.under_way);
-        let needed = self.link.draws.unserved(under_way);
+        let needed = self.link.draws.to_order(under_way, at.now);
         if self.in_outage() || self.link.source.pool_limit() == 0 {
             return (needed, false);
         }
@@ -176,34 +155,23 @@ impl<K: Key> Peer<'_, K> {
             let for_demand = Some(short_of(plan.target)).filter(|it| *it >= plan.batch);
             short_of(min_keys).min(surplus).max(for_demand.unwrap_or(0))
         });
-        (
-            needed.max(reserve).max(ahead.min(budget.spare(at.now))),
-            true,
-        )
+        let ahead = ahead.min(budget.spare(at.now));
+        (needed.max(reserve).max(ahead), true)
     }
 
     /// Fails those who wait for a draw that cannot be made.
     fn fail_unserved(&mut self) {
-        let (link, now) = (&mut *self.link, self.cx.now);
-        let has_stream = link.source.kept().is_none_or(|it| it.has_drawing());
-        let (keep, error) = match link.draws.check_not_empty(now) {
+        let has_stream = !self.keeps_streams() || self.link.source.streams.drawing().is_some();
+        let (name, draws, now) = (self.link.name.clone(), &mut self.link.draws, self.cx.now);
+        draws.fail_older(self.cx, self.device.config.timeout);
+        let (keep, error) = match draws.check_not_empty(now) {
             Err(empty) => (0, empty),
-            Ok(()) if !has_stream => (0, Error::StreamGone(link.name.clone())),
-            Ok(()) => {
-                let affordable = link.draws.affordable(self.under_way, now);
-                (affordable, Error::KeyBudget(link.name.clone()))
-            }
+            Ok(()) if !has_stream => (0, Error::StreamGone(name)),
+            Ok(()) => (
+                draws.affordable(self.under_way, now),
+                Error::KeyBudget(name),
+            ),
         };
-        (link.draws).fail_unserved(self.cx, self.under_way, keep, &error);
-    }
-
-    fn fail_all(&mut self, down: &Error) {
-        let link = &mut *self.link;
-        link.draws.fail_unserved(self.cx, self.under_way, 0, down);
-        link.lookups.fail_if(self.cx, down, |_| true);
-        if let Some(streams) = link.source.kept_mut() {
-            streams.fail_all(self.cx, down);
-        }
-        link.gauge.is_wanted = false;
+        draws.fail_unserved(self.cx, self.under_way, keep, &error);
     }
 }

@@ -7,27 +7,31 @@ use std::time::Duration;
 use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::trailer::{Offer, StoreName};
 
+pub(crate) use self::calls::Work;
 use crate::context::{Context, Waiter};
 use crate::demand::Conditions;
 use crate::device::Device;
-use crate::ledger::{Held, Stream};
-use crate::link::{Link, Lookup, Named, Purpose, Source, UnderWay};
-use crate::{Error, HandshakeId, Key, KeyId, Standing, Time};
+use crate::ledger::Held;
+use crate::link::{Link, Named, Purpose, UnderWay};
+use crate::lookahead::Offers;
+use crate::{Error, HandshakeId, KeyApi, KeyId, Standing, Time};
 
 /// The bytes of a trailer that announcements may fill.
 const ANNOUNCEMENT_ROOM: usize = 6 << 10;
 /// The longest that an announced key is looked for.
 const MAX_AHEAD_TIME: Duration = Duration::from_secs(5);
-/// How long a client may take to open a spare stream, beside the time of calls.
-const SPARE_TIME: Duration = Duration::from_millis(750);
+/// The most keys that are being drawn to be announced in the replies that wait for them.
+const MAX_WISHES: usize = 8;
+/// How often a wait is looked at again on a link that has hung lately.
+const REVIEW_PERIOD: Duration = Duration::from_millis(25);
 /// The most pooled keys that are kept from anonymous hellos.
 const MAX_RESERVED: usize = 4;
 
 /// One link, with all that decisions about it depend on.
-pub(crate) struct Peer<'a, K> {
-    pub(crate) cx: &'a mut Context<K>,
+pub(crate) struct Peer<'a> {
+    pub(crate) cx: &'a mut Context,
     pub(crate) device: &'a mut Device,
-    pub(crate) link: &'a mut Link<K>,
+    pub(crate) link: &'a mut Link,
     pub(crate) under_way: UnderWay,
 }
 
@@ -36,23 +40,13 @@ pub(crate) struct Peer<'a, K> {
 pub(crate) enum Need {
     /// For one handshake, which counts as demand.
     Handshake(Standing),
-    /// For a proved session of expansion, which plans its own keys, or for a service with fresh keys.
+    /// For a proved session of expansion, which plans its own keys.
     Session,
     /// For such a session, which could go on with the key that it has.
     EarlyRenewal,
 }
 
-impl Need {
-    /// No pool is filled for a service that insists on fresh keys. A stranger keeps its limits.
-    pub(crate) fn of(terms: &crate::Terms, standing: Standing) -> Self {
-        match terms.is_fresh && standing.is_known() {
-            true => Self::Session,
-            false => Self::Handshake(standing),
-        }
-    }
-}
-
-impl<K: Key> Peer<'_, K> {
+impl Peer<'_> {
     /// A new key from the pool, or `None` if `waiter` must wait for one. With `wants_fresh` it
     /// waits for a new draw even if the pool has keys, unless no draw can be made.
     pub(crate) fn draw(
@@ -60,7 +54,7 @@ impl<K: Key> Peer<'_, K> {
         waiter: impl Into<Waiter>,
         need: Need,
         wants_fresh: bool,
-    ) -> Result<Option<Held<K>>, Error> {
+    ) -> Result<Option<Held>, Error> {
         let at = self.expire_pool();
         let standing = match need {
             Need::Handshake(standing) => standing,
@@ -119,55 +113,47 @@ impl<K: Key> Peer<'_, K> {
         &mut self,
         named: Named,
         purpose: Purpose,
-        deadline: Time,
+        until: Time,
     ) -> Result<(), Error> {
-        if let (Source::Kept(streams), Named::Spelled(id)) = (&mut self.link.source, &named)
-            && purpose.standing().is_none()
-        {
-            return streams.collect(self.cx, id, purpose, deadline);
+        let (now, config, link) = (self.cx.now, &self.device.config, &mut *self.link);
+        let lookup = (link.source).lookup((named, purpose), self.device, (now, until))?;
+        if let Some(key) = link.source.streams.take_passed(&lookup.id) {
+            lookup.end(self.cx, &link.name, Ok(key));
+            return Ok(());
         }
-        let mut times = (self.cx.now, deadline);
-        // Where streams have gone unopened, a worker waits only for as long as opening should take.
-        if matches!(purpose, Purpose::Spare(..))
-            && self.link.lookups.waits.has_missed_lately(times.0)
-        {
-            times.1 = deadline.min(times.0 + SPARE_TIME + self.device.pace.latency() * 4);
-        }
-        let lookup = (self.link.source).lookup(named, purpose, self.device, times)?;
-        let (peer, id) = (self.link.name.clone(), lookup.id().clone());
-        if !self.device.config.allows_repeats && self.cx.ledger.was_collected(&peer, &id) {
-            return Err(Error::RepeatedId { peer, id });
+        if !config.allows_repeats && self.cx.ledger.was_collected(&link.name, &lookup.id) {
+            return Err(Error::RepeatedId(link.name.clone(), lookup.id));
         }
         self.check_up()?;
         // The end that reads such a stream first is the one that draws its key.
-        if let Source::StreamEach = self.link.source {
-            self.link.draws.check_not_empty(self.cx.now)?;
+        if config.api == KeyApi::StreamEach && purpose.standing().is_some() {
+            self.link.draws.check_not_empty(now)?;
         }
-        self.link.lookups.add(lookup)
+        self.link.source.add(lookup)
     }
 
-    /// Has announced keys collected in the background, and says how many.
-    pub(crate) fn collect_ahead(&mut self, store: StoreName, ids: Vec<KeyId>) -> usize {
-        let deadline = self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME);
-        let collect = |id| self.collect(Named::Spelled(id), Purpose::Ahead(store), deadline);
-        ids.into_iter().flat_map(collect).count()
-    }
-
-    /// Has the key of the client's own stream read, now that the server has joined it.
-    pub(crate) fn read(
+    /// Notes a store's verified reply, and has the keys that it announced collected. Returns the key
+    /// that was `offered` to it.
+    pub(crate) fn collect_ahead(
         &mut self,
-        stream: Stream,
-        handshake: HandshakeId,
-        deadline: Time,
-    ) -> Result<(), Error> {
-        self.check_up()?;
-        let (id, times) = (stream.name.id.clone(), (self.cx.now, deadline));
-        let lookup = Lookup::new(id, Purpose::OwnStream(handshake), times);
-        self.link.lookups.add(lookup.with_stream(stream))
+        store: StoreName,
+        ids: &[&str],
+        offered: Offers,
+    ) -> Option<Held> {
+        let until = self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME);
+        let named = ids.iter().map(|id| Named::Spelled((*id).into()));
+        let count = named
+            .flat_map(|it| self.collect(it, Purpose::Ahead(store), until))
+            .count();
+        let (cx, store) = (&mut *self.cx, (self.link.name.clone(), store));
+        let at = self
+            .link
+            .collecting(self.device, cx.config.max_keys, cx.now);
+        cx.lookahead.answered(store, offered, count, at)
     }
 
     /// The announced key that a hello offers, if its proof is right.
-    pub(crate) fn redeem(&mut self, offer: &Offer<'_>, digest: &ShareDigest) -> Option<Held<K>> {
+    pub(crate) fn redeem(&mut self, offer: &Offer<'_>, digest: &ShareDigest) -> Option<Held> {
         let key = self.link.announced.redeem(offer, digest)?;
         if key.age(self.cx.now) > self.device.config.max_held_age {
             key.expire();
@@ -176,11 +162,20 @@ impl<K: Key> Peer<'_, K> {
         Some(key)
     }
 
-    /// Whether the pool is so small that the next burst is expected to need all of it for
-    /// announcing.
+    /// Whether the pool is so small that the waiting steps and the next burst are expected to need
+    /// all of it for announcing.
     pub(crate) fn is_pool_for_announcing(&self) -> bool {
-        let bursts = &self.link.forecast.bursts;
-        self.link.pool.len() <= bursts.size(self.device.config.max_held_age, self.cx.now)
+        let (link, lifetime) = (&*self.link, self.device.config.max_held_age);
+        link.pool.len() <= link.forecast.bursts.size(lifetime, self.cx.now) + link.draws.waiting()
+    }
+
+    /// Has a key to announce drawn together with the one that this step waits for.
+    pub(crate) fn draw_to_announce(&mut self, step: HandshakeId) {
+        let (at, link) = (self.conditions(), &mut *self.link);
+        let is_short = link.gauge.surplus(at.now).is_none() || self.device.pace.is_cautious(at.now);
+        if !is_short && link.pool.len() < link.draws.waiting() {
+            link.draws.wish(&step.into(), MAX_WISHES.min(at.limit / 2));
+        }
     }
 
     /// Sets up to `wanted` pooled keys aside, and returns their IDs. It never waits for the KME.
@@ -219,13 +214,12 @@ impl<K: Key> Peer<'_, K> {
         ids
     }
 
-    /// Fails if a step that has `waited` so long should wait no more. Otherwise says whether that
-    /// may change before its deadline.
-    pub(crate) fn check_wait(&self, waited: Duration) -> Result<bool, Error> {
-        let (waits, now) = (&self.link.lookups.waits, self.cx.now);
-        let is_late = waited >= self.device.pace.overdue_after(self.device.config.timeout);
+    /// Fails if a step that `began` then should wait no more. Otherwise says when that may change.
+    pub(crate) fn check_wait(&self, began: Time) -> Result<Option<Time>, Error> {
+        let (waits, now) = (&self.link.source.waits, self.cx.now);
+        let is_late = now - began >= self.device.pace.overdue_after(self.device.config.timeout);
         match waits.allow_wait(self.under_way.overdue_calls, is_late, now) {
-            true => Ok(waits.has_hung_lately(now)),
+            true => Ok(waits.has_hung_lately(now).then_some(now + REVIEW_PERIOD)),
             false => Err(Error::Stalled(self.link.name.clone())),
         }
     }
@@ -234,9 +228,12 @@ impl<K: Key> Peer<'_, K> {
     pub(crate) fn expire(&mut self) {
         let at = self.expire_pool();
         self.link.announced.expire(at.max_held_age, at.now);
-        if let Some(streams) = self.link.source.kept_mut() {
-            streams.expire(self.cx);
-        }
+        let max_age = self.device.config.longest_age();
+        self.link.source.streams.expire(max_age, at.now);
+    }
+
+    pub(crate) fn keeps_streams(&self) -> bool {
+        self.device.config.api.stream_life().is_some()
     }
 
     fn expire_pool(&mut self) -> Conditions {
@@ -261,16 +258,13 @@ impl<K: Key> Peer<'_, K> {
     }
 
     fn conditions(&self) -> Conditions {
-        let (link, config, now) = (&self.link, &self.device.config, self.cx.now);
+        let (link, now) = (&self.link, self.cx.now);
         let limit = self.limit().saturating_sub(link.announced.len());
+        let limit = limit.min(link.source.pool_limit());
         Conditions {
-            now,
-            latency: self.device.pace.latency(),
-            batch_limit: self.device.batch.draw,
-            max_age: link.issued.safe_age(config.max_key_age, now),
-            max_held_age: config.max_held_age,
-            limit: limit.min(link.source.pool_limit()),
+            max_age: link.issued.safe_age(self.device.config.max_key_age, now),
             is_thrifty: link.forecast.is_one_of_many(),
+            ..self.device.conditions(self.device.batch.draw, limit, now)
         }
     }
 }

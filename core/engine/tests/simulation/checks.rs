@@ -1,8 +1,9 @@
 //! The books from which the engines are checked after every step. They share no code with them.
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use qkdkem_engine::{Engine, Exchange, Failure, Fate, Key, Name, Rate, Record, Standing, Time};
@@ -14,7 +15,7 @@ use qkdkem_hybrid::{ShareDigest, Side};
 pub(crate) struct TestKey {
     bytes: u64,
     /// Its engine's count of keys, and a token that lasts as long as this key.
-    held: Option<(Rc<()>, Rc<()>)>,
+    held: Option<(Arc<()>, Arc<()>)>,
     /// The key that it was derived from.
     source: Option<(u64, Weak<()>)>,
 }
@@ -26,9 +27,25 @@ pub(crate) struct Spent {
     pub(crate) source: Option<(u64, Weak<()>)>,
 }
 
-impl From<TestKey> for Spent {
-    fn from(TestKey { bytes, source, .. }: TestKey) -> Self {
-        Self { bytes, source }
+/// The result of a step.
+#[derive(Debug)]
+pub(crate) struct Done {
+    pub(crate) suffix: Vec<u8>,
+    pub(crate) key: Option<Spent>,
+    pub(crate) has_reservation: bool,
+}
+
+impl From<qkdkem_engine::Done> for Done {
+    fn from(done: qkdkem_engine::Done) -> Self {
+        let key = done.key.map(|key| {
+            let TestKey { bytes, source, .. } = *(key as Box<dyn Any>).downcast().unwrap();
+            Spent { bytes, source }
+        });
+        Self {
+            suffix: done.suffix,
+            key,
+            has_reservation: done.has_reservation,
+        }
     }
 }
 
@@ -66,13 +83,13 @@ impl Key for TestKey {
         ))
     }
 
-    fn derive(&self, info: &[u8]) -> Result<Self, Failure> {
+    fn derive(&self, info: &[u8]) -> Result<Box<dyn Key>, Failure> {
         let (_, token) = self.held.as_ref().expect("only a KME's key is expanded");
-        Ok(Self {
+        Ok(Box::new(Self {
             bytes: self.hash(info),
             held: None,
-            source: Some((self.bytes, Rc::downgrade(token))),
-        })
+            source: Some((self.bytes, Arc::downgrade(token))),
+        }))
     }
 
     fn fingerprint(&self) -> [u8; 32] {
@@ -83,24 +100,24 @@ impl Key for TestKey {
 /// What one engine was given, and what it says became of that.
 #[derive(Default)]
 pub(crate) struct Ledger {
-    held: Rc<()>,
+    held: Arc<()>,
     given: usize,
     received: usize,
     gone: usize,
 }
 
 impl Ledger {
-    pub(crate) fn give(&mut self, bytes: u64) -> TestKey {
+    pub(crate) fn give(&mut self, bytes: u64) -> Box<dyn Key> {
         self.given += 1;
-        TestKey {
+        Box::new(TestKey {
             bytes,
-            held: Some((self.held.clone(), Rc::default())),
+            held: Some((self.held.clone(), Arc::default())),
             source: None,
-        }
+        })
     }
 
     pub(crate) fn held(&self) -> usize {
-        Rc::strong_count(&self.held) - 1
+        Arc::strong_count(&self.held) - 1
     }
 
     pub(crate) fn record(&mut self, record: &Record) {
@@ -118,7 +135,7 @@ impl Ledger {
     }
 
     /// `steps` is the number of handshakes that wait or hold a reservation.
-    pub(crate) fn check_bounds(&self, engine: &Engine<TestKey>, steps: usize, max_keys: usize) {
+    pub(crate) fn check_bounds(&self, engine: &Engine, steps: usize, max_keys: usize) {
         let mut ahead = 0;
         for peer in engine.peers() {
             // Calls under way may overshoot a little, for waiters that have since left.

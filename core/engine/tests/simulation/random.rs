@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use qkdkem_engine::{Cause, Flow};
+use fastrand::Rng;
+use qkdkem_engine::{Cause, Flow, Rate};
 use qkdkem_hybrid::expansion::Limits;
 
 use crate::kme::{Fault, Kme, Limit};
@@ -20,6 +21,9 @@ const SITES: [(&str, &[&str]); 3] = [
 const BOB: usize = 0;
 const ALICE: usize = 1;
 const CAROL: usize = 2;
+/// In milliseconds.
+const DAY: f64 = 86_400e3;
+const LEAST_TTL: f64 = 1.0;
 
 #[test]
 fn nothing_breaks_and_service_returns() {
@@ -34,9 +38,13 @@ fn nothing_breaks_and_service_returns() {
             }
         }
         world.run_for(last);
+        let timeouts = world.sites.iter().map(|site| site.settings.timeout);
+        let shortest = timeouts.min().unwrap();
         for site in &mut world.sites {
             (world.network).forget_older(&site.name, site.kme.lifetime, world.now);
             (site.kme.fault, site.kme.lateness, site.kme.lifetime) = (None, ms(0), secs(600));
+            // To be too slow for a site's timeout is a fault too.
+            site.kme.latency = site.kme.latency.min(shortest / 20);
             if world.is_traced {
                 println!(
                     "{last:?} {} {:?} {:?} {:?}",
@@ -60,7 +68,7 @@ fn hours_of_steady_traffic_fail_no_handshake_and_waste_few_keys() {
 }
 
 fn build(world: &mut World) {
-    let (opens_streams, has_admission) = (world.rng.u8(..5) == 0, world.rng.u8(..10) == 0);
+    let (opens_streams, has_admission) = (world.rng.u8(..5) == 0, world.rng.u8(..5) == 0);
     let keeps_streams = opens_streams && world.rng.u8(..3) > 0;
     world.network.takes_any_stream_id = keeps_streams;
     let expands = world.rng.u8(..3) == 0;
@@ -69,20 +77,12 @@ fn build(world: &mut World) {
     }
     for (name, peers) in SITES {
         let mut settings = Settings::new(peers);
-        (settings.opens_streams, settings.signs, settings.admits) =
-            (opens_streams, has_admission, has_admission);
+        (settings.opens_streams, settings.keeps_streams) = (opens_streams, keeps_streams);
+        (settings.signs, settings.admits) = (has_admission, has_admission);
         vary(world, &mut settings);
         let rng = &mut world.rng;
-        (settings.keeps_streams, settings.ttl) =
-            (keeps_streams, secs(rng.choice([20, 3600]).unwrap()));
-        if keeps_streams && rng.bool() {
-            settings.flow = Flow::Server;
-        }
-        settings.expansion = (expands && rng.u8(..8) > 0).then(|| Limits {
-            max_age: secs(rng.choice([2, 20]).unwrap()),
-            renew_after: ms(rng.choice([1, 1000]).unwrap()),
-            max_handshakes: rng.choice([3, 1000]).unwrap(),
-        });
+        settings.ttl = secs(pick(rng, &[20.0, 3600.0], 6, (LEAST_TTL, u32::MAX.into())) as u64);
+        settings.expansion = (expands && rng.u8(..8) > 0).then(|| any_limits(rng));
         if rng.u8(..3) == 0 {
             settings = settings.with_workers(rng.usize(1..5));
         }
@@ -106,27 +106,62 @@ fn build(world: &mut World) {
     }
 }
 
+/// One of the `usual` values. One time in `odds` it is any that a settings file accepts: the least,
+/// the most, or one of any size between.
+fn pick(rng: &mut Rng, usual: &[f64], odds: u32, (least, most): (f64, f64)) -> f64 {
+    match (rng.u32(..odds), rng.u8(..10)) {
+        (1.., _) => *rng.choice(usual).unwrap(),
+        (_, 0) => least,
+        (_, 1) => most,
+        _ => least * (most / least).powf(rng.f64()),
+    }
+}
+
+/// The same for a time, in milliseconds.
+fn time(rng: &mut Rng, usual: &[f64], odds: u32, range: (f64, f64)) -> Duration {
+    ms(pick(rng, usual, odds, range) as u64)
+}
+
+fn any_rate(rng: &mut Rng) -> Option<Rate> {
+    let per_second = pick(rng, &[], 1, (0.001, 1e6));
+    let burst = pick(rng, &[(5.0 * per_second).ceil()], 2, (1.0, 1e6));
+    (rng.u8(..16) == 0).then_some(rate(per_second, burst as u32))
+}
+
+fn any_limits(rng: &mut Rng) -> Limits {
+    let max_age = time(rng, &[2e3, 20e3], 4, (1e3, DAY));
+    Limits {
+        max_age,
+        renew_after: time(rng, &[1.0, 1e3], 4, (1.0, max_age.as_millis() as f64)),
+        max_handshakes: pick(rng, &[3.0, 1e3], 4, (1.0, 1e9)) as u32,
+    }
+}
+
 fn vary(world: &mut World, settings: &mut Settings) {
     let rng = &mut world.rng;
-    let is_client_flow = settings.opens_streams || rng.u8(..3) == 0;
-    settings.flow = if is_client_flow {
-        Flow::Client
-    } else {
-        Flow::Server
+    let has_both_flows = !settings.opens_streams || settings.keeps_streams;
+    settings.flow = match has_both_flows && rng.u8(..3) > 0 {
+        true => Flow::Server,
+        false => Flow::Client,
     };
-    settings.timeout = secs(rng.choice([2, 2, 3, 4]).unwrap());
-    settings.max_key_age = ms(rng.choice([1, 200, 2000, 10_000, 60_000]).unwrap());
-    settings.max_held_age = ms(rng.choice([1, 200, 2000, 10_000, 60_000]).unwrap());
-    settings.max_keys = rng.choice([0, 1, 5, 2048, 65_536]).unwrap();
-    settings.min_keys = rng.choice([0, 0, 3, 30]).unwrap().min(settings.max_keys);
+    let ages = [1.0, 200.0, 2e3, 10e3, 60e3];
+    settings.timeout = time(rng, &[2e3, 2e3, 3e3, 4e3], 12, (1.0, DAY / 24.0));
+    settings.max_key_age = time(rng, &ages, 6, (1.0, DAY));
+    settings.max_held_age = time(rng, &ages, 6, (1.0, DAY));
+    settings.max_keys = pick(rng, &[0.0, 1.0, 5.0, 2048.0], 5, (1.0, 65_536.0)) as usize;
+    // A large pool takes long to simulate.
+    let min_keys = pick(rng, &[0.0, 0.0, 3.0, 30.0], 100, (1.0, 65_536.0));
+    settings.min_keys = settings.max_keys.min(min_keys as usize);
     // The settings file refuses keys that would expire before they are replaced.
     if settings.max_key_age < secs(1) {
         settings.min_keys = 0;
     }
     settings.lookahead = rng.u8(..5) > 0;
-    settings.budget = rng
-        .choice([None, Some(rate(4.0, 20)), Some(rate(50.0, 10))])
-        .unwrap();
+    settings.exempts = rng.u8(..12) == 0;
+    let usual = [None, Some(rate(4.0, 20)), Some(rate(50.0, 10))];
+    settings.budget = any_rate(rng).or(rng.choice(usual).unwrap());
+    settings.peer_budget = any_rate(rng);
+    settings.lookup_budget = settings.budget.and(any_rate(rng));
 }
 
 fn traffic(world: &mut World, time: Duration) {

@@ -21,6 +21,9 @@ pub(crate) struct Settings {
     pub(crate) max_keys: usize,
     pub(crate) lookahead: bool,
     pub(crate) budget: Option<Rate>,
+    /// These two are as `budget` says, unless they are set.
+    pub(crate) peer_budget: Option<Rate>,
+    pub(crate) lookup_budget: Option<Rate>,
     pub(crate) expansion: Option<Limits>,
     /// Whether it exempts all its peers from expansion.
     pub(crate) exempts: bool,
@@ -54,6 +57,8 @@ impl Settings {
             max_keys: 2048,
             lookahead: true,
             budget: None,
+            peer_budget: None,
+            lookup_budget: None,
             expansion: None,
             exempts: false,
             opens_streams: false,
@@ -78,6 +83,18 @@ impl Settings {
         }
     }
 
+    /// The limit on keys for each peer.
+    pub(crate) fn keys(&self) -> Option<Rate> {
+        self.peer_budget.or(self.budget)
+    }
+
+    /// The limit on unknown IDs for each peer.
+    pub(crate) fn lookups(&self) -> Rate {
+        self.lookup_budget
+            .or(self.budget)
+            .unwrap_or(rate(50.0, 250))
+    }
+
     pub(crate) fn config(&self, sae_id: &Name) -> Config {
         let pair = || Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap();
         let admission = self
@@ -90,7 +107,7 @@ impl Settings {
                 kme: if is_apart { "other" } else { "kme" }.into(),
                 kme_sae_id: format!("{name}{}", self.alias).into(),
                 admission: admission.into_iter().collect(),
-                key_budget: None,
+                key_budget: self.peer_budget,
                 is_exempt: self.exempts,
             };
             (name.clone(), peer)
@@ -122,9 +139,9 @@ impl Settings {
             max_keys: self.max_keys,
             lookahead: self.lookahead,
             key_budget: self.budget,
-            lookup_budget: self.budget.unwrap_or(rate(50.0, 250)),
+            lookup_budget: self.lookups(),
             admission_key: self.signs.then(pair),
-            requires_admission: false,
+            requires_admission: self.admits,
             admits_paper_groups: false,
             kmes: other.into_iter().chain([("kme".into(), kme)]).collect(),
             peers: peers.collect(),

@@ -29,17 +29,16 @@ pub(crate) fn paper() -> &'static Group {
 pub(crate) struct Results {
     pub(crate) succeeded: usize,
     pub(crate) failures: Vec<Error>,
-    /// When the last handshake began that has failed, and the same without those that named a key
-    /// which a KME has lost.
+    /// When the last handshake began that has failed, and the same without those that are excused.
     pub(crate) last_failed: Time,
     last_unexcused: Time,
 }
 
 impl Results {
-    fn fail(&mut self, error: Error, began: Time, named_lost_key: bool) {
+    fn fail(&mut self, error: Error, began: Time, is_excused: bool) {
         self.failures.push(error);
         self.last_failed = self.last_failed.max(began);
-        if !named_lost_key {
+        if !is_excused {
             self.last_unexcused = self.last_unexcused.max(began);
         }
     }
@@ -161,7 +160,7 @@ impl World {
                 };
                 world.after(ms(1), |world| network(world, sent));
             }
-            Err(error) => world.sites[site].results.fail(error, began, false),
+            Err(error) => world.fail(site, error, began, &[]),
         };
         self.step(
             process,
@@ -180,10 +179,7 @@ impl World {
                     world.reply(sent, &reply.suffix, reply.key.map(|it| it.bytes))
                 }
                 Err(error) => {
-                    let is_lost = world.names_lost_key(&sent.suffix);
-                    world.sites[sent.site]
-                        .results
-                        .fail(error, sent.began, is_lost);
+                    world.fail(sent.site, error, sent.began, &sent.suffix);
                     world.lose(sent);
                 }
             });
@@ -248,9 +244,17 @@ impl World {
         });
     }
 
-    fn names_lost_key(&self, suffix: &[u8]) -> bool {
+    /// Notes a client's failure. It is excused if the last `suffix` names a key that a KME has lost,
+    /// or if a budget has refused it that is set below the demand.
+    fn fail(&mut self, client: usize, error: Error, began: Time, suffix: &[u8]) {
         let named = Trailer::decode(suffix).ok().and_then(|it| it.key_id);
-        named.is_some_and(|id| self.network.has_lost(id))
+        let rates = self
+            .sites
+            .iter()
+            .flat_map(|it| [it.settings.keys(), Some(it.settings.lookups())]);
+        let is_excused = named.is_some_and(|id| self.network.has_lost(id))
+            || error.is_over_budget() && rates.flatten().any(|it| it.per_second < 4.0);
+        self.sites[client].results.fail(error, began, is_excused);
     }
 
     /// `servers_key` is `None` if the reply is a false server's.
@@ -267,8 +271,7 @@ impl World {
             }
             world.sites[site].results.succeeded += usize::from(result.is_ok());
             if let (Some(_), Err(error)) = (servers_key, result) {
-                let is_lost = world.names_lost_key(&suffix);
-                world.sites[site].results.fail(error, began, is_lost);
+                world.fail(site, error, began, &suffix);
             }
         };
         self.step(
@@ -458,8 +461,10 @@ impl World {
                 self.run_for(round / pairs.len() as u32);
             }
         }
-        let longest = self.sites.iter().map(|site| site.settings.timeout).max();
-        self.run_for(longest.unwrap() * 2);
+        let end = self.now + self.longest_timeout * 2;
+        while self.now < end && (self.now < back + secs(16) || self.is_waiting()) {
+            self.run_for(secs(4));
+        }
         for (client, _) in pairs {
             let Results {
                 last_unexcused,

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use qkdkem_engine::{
-    Answer, BatchLimits, Call, Cause, Delivery, Done, Engine, Error, Failure, HandshakeId, Health,
-    Jump, KeyId, Name, Outcome, Output, Request, Shared, Time, Words,
+    Answer, BatchLimits, Call, Cause, Delivery, Engine, Error, Failure, HandshakeId, Health, Jump,
+    KeyId, Name, Outcome, Output, Request, Shared, Time, Words,
 };
 
-use crate::checks::{Budget, Ledger, Spent, Tally, TestKey, Used};
+use crate::checks::{Budget, Done, Ledger, Tally, Used};
 use crate::kme::{Fault, Kme, Network, Reception, failure, timeout};
 use crate::settings::Settings;
 use crate::traffic::Results;
@@ -20,7 +20,7 @@ use crate::{ms, secs};
 const START: Time = Time(1_000_000_000);
 
 type Event = Box<dyn FnOnce(&mut World)>;
-pub(crate) type StepResult = Result<(HandshakeId, Done<Spent>), Error>;
+pub(crate) type StepResult = Result<(HandshakeId, Done), Error>;
 type Then = Box<dyn FnOnce(&mut World, StepResult)>;
 
 pub(crate) struct World {
@@ -35,6 +35,8 @@ pub(crate) struct World {
     processes: Vec<Option<Process>>,
     events: BTreeMap<(Time, u64), Event>,
     steps: u64,
+    /// The longest that any site has had.
+    pub(crate) longest_timeout: Duration,
     /// Whether calls and failures are printed, as they are when one seed is run alone.
     pub(crate) is_traced: bool,
 }
@@ -60,7 +62,7 @@ pub(crate) struct Site {
 
 struct Process {
     site: usize,
-    engine: Engine<TestKey>,
+    engine: Engine,
     ledger: Ledger,
     waiting: BTreeMap<HandshakeId, (Time, Then)>,
     reserved: BTreeSet<HandshakeId>,
@@ -79,6 +81,7 @@ impl World {
             processes: Vec::new(),
             events: BTreeMap::new(),
             steps: 0,
+            longest_timeout: Duration::ZERO,
             is_traced: std::env::var_os("SIMULATION_SEED").is_some(),
         }
     }
@@ -146,8 +149,9 @@ impl World {
             });
         }
         let site = &mut self.sites[index];
+        self.longest_timeout = self.longest_timeout.max(site.settings.timeout);
         site.budget = Budget::default();
-        site.budget.set(site.settings.budget);
+        site.budget.set(site.settings.keys());
         site.reloads += 1;
         let allocate = |len| {
             let words: Vec<_> = (0..len).map(|_| AtomicU64::new(0)).collect();
@@ -176,7 +180,7 @@ impl World {
             let is_agent = site.settings.is_agent;
             self.drive(id, |it, now| {
                 if is_agent {
-                    it.watch_stock(now)
+                    it.become_agent(now)
                 } else {
                     it.tick(now)
                 }
@@ -188,7 +192,8 @@ impl World {
     pub(crate) fn reload(&mut self, index: usize, edit: impl FnOnce(&mut Settings)) {
         let site = &mut self.sites[index];
         edit(&mut site.settings);
-        site.budget.set(site.settings.budget);
+        self.longest_timeout = self.longest_timeout.max(site.settings.timeout);
+        site.budget.set(site.settings.keys());
         site.reloads += 1;
         site.budget.keep_only(&site.settings.peers);
         site.most_keys = site.most_keys.max(site.settings.max_keys);
@@ -233,7 +238,7 @@ impl World {
     }
 
     /// An agent's engine.
-    pub(crate) fn engine(&self, site: usize) -> &Engine<TestKey> {
+    pub(crate) fn engine(&self, site: usize) -> &Engine {
         let process = self.processes[self.sites[site].processes[0]].as_ref();
         &process.unwrap().engine
     }
@@ -294,7 +299,24 @@ impl World {
         // A pool may be drawn half way through that time, for a burst that never comes.
         let end = self.now + longest * 3 / 2;
         self.run_for(secs(40));
+        let is_busy = |it: &Process| !it.waiting.is_empty() || it.engine.backlog() > 2;
+        let timeout = self.longest_timeout;
+        let idle_by = self.now + timeout * 3;
+        while self.now < idle_by && self.processes.iter().flatten().any(is_busy) {
+            self.run_for(secs(20));
+        }
+        let end = end + timeout;
         while self.now < end && (0..self.sites.len()).any(|site| self.held(site) > 0) {
+            // Ticking through a whole day would take long.
+            if longest > secs(3600)
+                && self
+                    .processes
+                    .iter()
+                    .flatten()
+                    .all(|it| it.engine.backlog() == 0)
+            {
+                self.sleep(longest / 100);
+            }
             self.run_for(secs(20));
         }
         self.run_for(secs(20));
@@ -304,6 +326,13 @@ impl World {
             // An agent may be reading the stock.
             assert!(process.engine.backlog() <= 2 && !process.engine.has_streams());
         }
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.processes
+            .iter()
+            .flatten()
+            .any(|it| !it.waiting.is_empty())
     }
 
     /// The keys that a site's engines hold.
@@ -319,7 +348,7 @@ impl World {
         &mut self,
         id: usize,
         reservation: Option<HandshakeId>,
-        begin: impl FnOnce(&mut Engine<TestKey>, Time) -> HandshakeId,
+        begin: impl FnOnce(&mut Engine, Time) -> HandshakeId,
         then: impl FnOnce(&mut Self, StepResult) + 'static,
     ) {
         let Some(process) = &mut self.processes[id] else {
@@ -340,7 +369,7 @@ impl World {
     }
 
     /// Gives an engine an event, does what it asks, and checks it.
-    fn drive(&mut self, id: usize, event: impl FnOnce(&mut Engine<TestKey>, Time)) {
+    fn drive(&mut self, id: usize, event: impl FnOnce(&mut Engine, Time)) {
         let Some(mut process) = self.processes[id].take() else {
             return;
         };
@@ -364,22 +393,8 @@ impl World {
                         );
                     }
                     let result = result.map(|done| {
-                        process
-                            .reserved
-                            .extend(done.has_reservation.then_some(step));
-                        let Done {
-                            suffix,
-                            key,
-                            has_reservation,
-                        } = done;
-                        (
-                            step,
-                            Done {
-                                suffix,
-                                key: key.map(Spent::from),
-                                has_reservation,
-                            },
-                        )
+                        (process.reserved).extend(done.has_reservation.then_some(step));
+                        (step, done.into())
                     });
                     self.at(self.now, |world| then(world, result));
                 }

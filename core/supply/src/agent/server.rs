@@ -67,7 +67,7 @@ impl Agent {
             let socket = listening.socket.display();
             Error::settings(format!("agent.socket: cannot listen on {socket}: {error}"))
         })?;
-        driver.watch_stock();
+        driver.become_agent();
         Ok(Arc::new(Self {
             reloader: Reloader::new(driver.clone(), versions),
             driver,

@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use etsi_client::ErrorKind;
 use etsi_client::v004::{Kme, Qos, StreamId};
-use qkdkem_engine::position_of;
+use qkdkem_engine::locate;
 use qkdkem_hybrid::QKD_KEY_LEN;
 use uuid::Uuid;
 
@@ -62,10 +62,10 @@ impl Backend for Etsi004 {
                     .await
                     .map(Answer::Opened),
                 Request::Read(id) => {
-                    let at = position_of(id).ok_or_else(unsupported)?;
+                    let (uuid, index) = locate(id).ok_or_else(unsupported)?;
                     let key = self
                         .kme
-                        .key(StreamId(at.stream), at.index, QKD_KEY_LEN, deadline)
+                        .key(StreamId(uuid.into_bytes()), index, QKD_KEY_LEN, deadline)
                         .await;
                     key.map(|key| Answer::Keys(vec![(id.clone(), key)]))
                 }

@@ -9,13 +9,14 @@ mod report;
 mod thread;
 mod vault;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{
-    self as engine, Call, Done, Engine, HandshakeId, Outcome, Output, Record, Shared, Terms, Time,
+    self as engine, Call, Done, Engine, HandshakeId, Key, Outcome, Output, Record, Shared, Terms, Time,
 };
 use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
@@ -38,7 +39,7 @@ use crate::{Error, Host, Reason};
 /// The engine answers each handshake by its deadline. One waits this much longer if it does not.
 const GRACE: Duration = Duration::from_secs(1);
 
-type Step = Result<Done<Slot>, engine::Error>;
+type Step = Result<Done, engine::Error>;
 
 pub(crate) struct Driver {
     state: Mutex<State>,
@@ -55,7 +56,7 @@ pub(crate) struct Driver {
 }
 
 struct State {
-    engine: Engine<Slot>,
+    engine: Engine,
     config: Arc<Config>,
     /// One for each KME that the engine has ever had.
     backends: Backends,
@@ -187,8 +188,8 @@ impl Driver {
         Ok(())
     }
 
-    pub(crate) fn watch_stock(self: &Arc<Self>) {
-        self.drive(|state, now| state.engine.watch_stock(now));
+    pub(crate) fn become_agent(self: &Arc<Self>) {
+        self.drive(|state, now| state.engine.become_agent(now));
     }
 
     /// Wipes all keys, closes all streams and writes out the logs. Each wait is up to the timeout.
@@ -219,8 +220,8 @@ impl Driver {
     fn step(
         self: &Arc<Self>,
         caller: &Caller,
-        begin: impl FnOnce(&mut Engine<Slot>, Time) -> HandshakeId,
-    ) -> Result<(HandshakeId, Done<Slot>), Error> {
+        begin: impl FnOnce(&mut Engine, Time) -> HandshakeId,
+    ) -> Result<(HandshakeId, Done), Error> {
         let mut state = lock(&self.state);
         let now = state.read_clocks()?;
         let id = begin(&mut state.engine, now);
@@ -309,11 +310,12 @@ impl Driver {
     }
 
     /// Moves an answer's keys into the vault.
-    fn lock_away(&self, answer: Answer<KeyBytes>) -> Result<Answer<Slot>, Failure> {
+    fn lock_away(&self, answer: Answer<KeyBytes>) -> Result<Answer<Box<dyn Key>>, Failure> {
         let put = |key| {
-            self.vault
-                .put(key)
-                .map_err(|it| backend::local(Delivery::PerhapsServed, it))
+            match self.vault.put(key) {
+                Ok(slot) => Ok(Box::new(slot) as Box<dyn Key>),
+                Err(error) => Err(backend::local(Delivery::PerhapsServed, error)),
+            }
         };
         Ok(match answer {
             Answer::Keys(keys) => {
@@ -414,7 +416,8 @@ fn panicked(error: JoinError) -> Failure {
     backend::local(Delivery::PerhapsServed, error)
 }
 
-fn key_bytes(key: Option<Slot>) -> Result<KeyBytes, Error> {
+fn key_bytes(key: Option<Box<dyn Key>>) -> Result<KeyBytes, Error> {
     let missing = || Error::new(Reason::Internal, "the engine gave no key");
-    Ok(key.ok_or_else(missing)?.read())
+    let slot = key.and_then(|it| (it as Box<dyn Any>).downcast::<Slot>().ok());
+    Ok(slot.ok_or_else(missing)?.read())
 }

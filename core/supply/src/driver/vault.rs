@@ -101,11 +101,10 @@ impl Key for Slot {
         digest.claim_mac(self.read().expose(), claim, hello)
     }
 
-    fn derive(&self, info: &[u8]) -> Result<Self, Failure> {
+    fn derive(&self, info: &[u8]) -> Result<Box<dyn Key>, Failure> {
         let derived = KeyBytes::copy_from(&*expansion::derive(self.read().expose(), info));
-        self.vault
-            .put(derived)
-            .map_err(|error| backend::local(Delivery::NotSent, error))
+        let local = |error| backend::local(Delivery::NotSent, error);
+        Ok(Box::new(self.vault.put(derived).map_err(local)?))
     }
 
     fn fingerprint(&self) -> [u8; 32] {
