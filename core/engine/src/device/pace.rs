@@ -16,7 +16,7 @@ const CAUTIOUS_STEP: Duration = Duration::from_secs(1);
 const CAUTION: Duration = Duration::from_secs(30);
 /// After this long without a refusal, the gap closes quickly.
 const CALM: Duration = Duration::from_secs(2);
-/// A pause between calls that is this much longer than the gap shows that the gap is not needed.
+/// The gap is halved for each time this long by which a pause between calls exceeds it.
 const IDLE: Duration = Duration::from_millis(500);
 const MIN_GAP: Duration = Duration::from_millis(10);
 const MAX_GAP: Duration = Duration::from_millis(1100);
@@ -86,9 +86,8 @@ impl Pace {
 
     pub(crate) fn call_sent(&mut self, now: Time) {
         // A gap that held nothing back came from other workers' calls, or from trouble that is over.
-        if now - self.next_send > IDLE {
-            self.gap /= 2;
-        }
+        let pauses = (now - self.next_send).div_duration_f64(IDLE) as u32;
+        self.gap /= 2u32.saturating_pow(pauses);
         self.next_send = self.next_send.max(now + self.gap);
     }
 

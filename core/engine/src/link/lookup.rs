@@ -17,7 +17,8 @@ pub(super) const RETRIES: [Duration; 3] = [
     Duration::from_millis(120),
     Duration::from_millis(300),
 ];
-/// A lookup that goes on after those makes pauses that grow up to this.
+/// A lookup that goes on after those makes pauses that grow up to this. A kept stream that lacks
+/// a key for so long is taken for lost.
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
 /// How urgent a call is.
@@ -121,18 +122,30 @@ impl Lookup {
 
     pub(super) fn place(&self) -> Place {
         let rank = match self.purpose {
-            Purpose::Ahead(_) if self.was_missed() && !self.is_reported => Rank::Last,
-            Purpose::Ahead(_) | Purpose::Expanded { is_awaited: false } => Rank::Ahead,
+            _ if self.is_unlikely() || self.due - self.began > MAX_PAUSE => Rank::Last,
+            _ if self.is_ahead() => Rank::Ahead,
             _ => Rank::Waiting,
         };
         (rank, self.due)
+    }
+
+    /// Whether no handshake waits for it.
+    pub(super) fn is_ahead(&self) -> bool {
+        matches!(
+            self.purpose,
+            Purpose::Ahead(_) | Purpose::Expanded { is_awaited: false }
+        )
+    }
+
+    fn is_unlikely(&self) -> bool {
+        matches!(self.purpose, Purpose::Ahead(_)) && self.was_missed() && !self.is_reported
     }
 
     /// Whether a miss counts against the lookup budget. A client's lookups for its own handshakes
     /// do not: there is at most one for each hello, and forged replies must not use up the budget
     /// that real ones need.
     pub(super) fn is_charged(&self) -> bool {
-        self.is_anonymous() || self.place().0 == Rank::Last
+        self.is_anonymous() || self.is_unlikely()
     }
 
     pub(super) fn is_anonymous(&self) -> bool {
@@ -156,9 +169,10 @@ impl Lookup {
             self.other_case.take_if(|_| device.upper_case_ids.is_some());
         }
         let (waited, latency) = (now - self.began, device.pace.latency());
-        let goes_on = match self.purpose {
-            Purpose::Hello(..) => false,
-            _ => !self.is_anonymous() || waited < to_open + latency * 2,
+        let goes_on = match (self.purpose, self.at) {
+            (Purpose::Hello(..), _) => false,
+            (Purpose::Spare(_, Standing::Anonymous), _) => waited < to_open + latency * 2,
+            (_, at) => at.is_none_or(|(_, index)| index == 0 || waited < MAX_PAUSE),
         };
         let early = RETRIES.iter().find(|delay| **delay > waited);
         let pause = early.map(|delay| *delay - waited);
@@ -173,7 +187,7 @@ impl Lookup {
         if self.is_reported {
             cx.reports.lookup_ended(&self.id, false);
         }
-        if let (Err(error), Rank::Ahead | Rank::Last) = (&key, self.place().0) {
+        if let (Err(error), true) = (&key, self.is_ahead()) {
             cx.record(Record::BackgroundFailure("collecting ahead", error.clone()));
         }
         let waiter = match self.purpose {

@@ -23,7 +23,7 @@ pub use self::streams::locate;
 pub(crate) use self::streams::{Role, key_id};
 pub(crate) use self::work::{Delivered, Ended, Job, UnderWay};
 use crate::breaker::{Breaker, Refusals};
-use crate::budget::{Bucket, KeyBudget};
+use crate::budget::KeyBudget;
 use crate::context::Context;
 use crate::demand::Conditions;
 use crate::device::Device;
@@ -51,10 +51,10 @@ impl Link {
     pub(crate) fn new(cx: &Context, name: &Name) -> Self {
         let block = &mut cx.block_for(name);
         let waits = Waits::new(block, &mut cx.shared.host());
-        let unknown_ids = Bucket::new(block.word(), Some(cx.config.lookup_budget));
+
         Self {
             name: name.clone(),
-            source: Source::new(name, cx.config.kme_of(name).api, unknown_ids, waits),
+            source: Source::new(name, &cx.config, block.word(), waits),
             draws: Draws::new(KeyBudget::new(block, cx.config.key_budget_of(name))),
 
             pool: Pool::default(),
@@ -111,7 +111,7 @@ impl Link {
         self.announced.truncate(announced);
         self.pool.truncate(limit - self.announced.len());
         self.draws.budget.set_rate(config.key_budget_of(&self.name));
-        self.source.budget.set_rate(Some(config.lookup_budget));
+        self.source.reconfigure(config);
     }
 
     /// Drops all keys and streams, and what it knew of the KME. Lookups end with `error`.

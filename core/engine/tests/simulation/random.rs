@@ -9,7 +9,7 @@ use qkdkem_hybrid::expansion::Limits;
 use crate::kme::{Fault, Kme, Limit};
 use crate::settings::{Settings, rate};
 use crate::traffic::{paper, triple};
-use crate::world::World;
+use crate::world::{Site, World};
 use crate::{for_seeds, ms, secs};
 
 /// bob is a hub, and the first peer of both others.
@@ -38,20 +38,7 @@ fn nothing_breaks_and_service_returns() {
             }
         }
         world.run_for(last);
-        let timeouts = world.sites.iter().map(|site| site.settings.timeout);
-        let shortest = timeouts.min().unwrap();
-        for site in &mut world.sites {
-            (world.network).forget_older(&site.name, site.kme.lifetime, world.now);
-            (site.kme.fault, site.kme.lateness, site.kme.lifetime) = (None, ms(0), secs(600));
-            // To be too slow for a site's timeout is a fault too.
-            site.kme.latency = site.kme.latency.min(shortest / 20);
-            if world.is_traced {
-                println!(
-                    "{last:?} {} {:?} {:?} {:?}",
-                    site.name, site.settings, site.kme.latency, site.kme.limit
-                );
-            }
-        }
+        end_faults(world);
         world.expect_recovery(&[(ALICE, BOB), (CAROL, BOB), (BOB, ALICE)]);
     });
 }
@@ -65,6 +52,45 @@ fn hours_of_steady_traffic_fail_no_handshake_and_waste_few_keys() {
         assert!(world.sites[ends.0].tally.waited < results.succeeded / 100);
         assert!(world.sites[ends.1].kme.counts.drawn < results.succeeded + 100);
     });
+}
+
+/// Ends all faults, and whatever else no engine could make up for.
+fn end_faults(world: &mut World) {
+    for index in 0..world.sites.len() {
+        // A client may take a quarter of a second to open a spare stream.
+        let settings = &mut world.sites[index].settings;
+        if settings.keeps_streams && settings.timeout < secs(1) {
+            settings.timeout = secs(1);
+            world.restart(index);
+        }
+    }
+    let timeouts = world.sites.iter().map(|site| site.settings.timeout);
+    let shortest = timeouts.min().unwrap();
+    world.transit = world.transit.min(shortest / 20);
+    for Site {
+        name,
+        kme,
+        settings,
+        ..
+    } in &mut world.sites
+    {
+        world.network.forget_older(name, kme.lifetime, world.now);
+        (kme.fault, kme.lateness, kme.lifetime) = (None, ms(0), secs(600));
+        // A KME must be able to answer within the timeout.
+        kme.latency = kme.latency.min(shortest / 20);
+        if shortest < secs(2) {
+            kme.limit = Limit::None;
+        }
+        if world.is_traced {
+            println!("{name} {settings:?} {:?} {:?}", kme.latency, kme.limit);
+        }
+    }
+    while world.is_held_up() {
+        world.run_for(secs(1));
+    }
+    if world.is_traced {
+        println!("{:.3?} the faults have ended", world.elapsed());
+    }
 }
 
 fn build(world: &mut World) {

@@ -158,7 +158,7 @@ impl World {
                     digest,
                     suffix: done.suffix,
                 };
-                world.after(ms(1), |world| network(world, sent));
+                world.after(world.transit, |world| network(world, sent));
             }
             Err(error) => world.fail(site, error, began, &[]),
         };
@@ -173,7 +173,7 @@ impl World {
     /// Brings a hello to a server, and its reply back.
     pub(crate) fn deliver(&mut self, sent: Sent, server: usize) {
         self.answer(server, sent.clone().hello(), |world, result| {
-            world.after(ms(1), |world| match result {
+            world.after(world.transit, |world| match result {
                 Ok((_, reply)) => {
                     world.last_reply.clone_from(&reply.suffix);
                     world.reply(sent, &reply.suffix, reply.key.map(|it| it.bytes))

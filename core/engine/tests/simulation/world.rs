@@ -35,6 +35,10 @@ pub(crate) struct World {
     processes: Vec<Option<Process>>,
     events: BTreeMap<(Time, u64), Event>,
     steps: u64,
+    /// When the last call ends that a KME does not answer.
+    hung_until: Time,
+    /// How long a share takes from one end to the other.
+    pub(crate) transit: Duration,
     /// The longest that any site has had.
     pub(crate) longest_timeout: Duration,
     /// Whether calls and failures are printed, as they are when one seed is run alone.
@@ -81,6 +85,8 @@ impl World {
             processes: Vec::new(),
             events: BTreeMap::new(),
             steps: 0,
+            hung_until: START,
+            transit: ms(1),
             longest_timeout: Duration::ZERO,
             is_traced: std::env::var_os("SIMULATION_SEED").is_some(),
         }
@@ -293,7 +299,7 @@ impl World {
             }
             let settings = &self.sites[index].settings;
             longest = longest
-                .max(settings.max_held_age)
+                .max(settings.max_held_age.max(settings.max_key_age))
                 .max(settings.expansion.map_or(secs(0), |it| it.max_age));
         }
         // A pool may be drawn half way through that time, for a burst that never comes.
@@ -326,6 +332,13 @@ impl World {
             // An agent may be reading the stock.
             assert!(process.engine.backlog() <= 2 && !process.engine.has_streams());
         }
+    }
+
+    /// Whether a timeout of more than 4 s lets a call go on hanging, or a worker go on waiting.
+    pub(crate) fn is_held_up(&self) -> bool {
+        let blocks = |it: &Site| it.settings.blocking_workers.is_some() && it.busy_workers > 0;
+        let is_patient = self.longest_timeout > secs(4) && self.sites.iter().any(blocks);
+        is_patient || self.hung_until > self.now + secs(4)
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
@@ -518,6 +531,7 @@ impl World {
         call: Call,
         result: Result<Answer<u64>, Failure>,
     ) {
+        self.hung_until = self.hung_until.max(time.min(call.deadline));
         self.at(time.min(call.deadline + ms(1)), move |world| {
             let site = &mut world.sites[index];
             if world.is_traced {

@@ -8,17 +8,21 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::lookup::{Lookup, Named, Place, Purpose, RETRIES, Rank, Spare};
+use super::lookup::{Lookup, Named, Place, Purpose, RETRIES, Spare};
 use super::streams::{Role, Streams, key_id, locate};
 use crate::budget::Bucket;
 use crate::context::Context;
 use crate::device::Device;
+use crate::shared::Word;
 use crate::waits::Waits;
-use crate::{Error, KeyApi, KeyId, Name, Origin, Request, Time};
+use crate::{Config, Error, KeyApi, KeyId, Name, Origin, Rate, Request, Time};
 
 /// The largest pool from a kept stream. It is small, since the other end must read and discard each
 /// pooled key that is never used.
 const MAX_POOL_FROM_STREAM: usize = 8;
+
+/// The calls that may miss the spare stream of an honest client, which opens it late.
+const SPARE_TRIES: u32 = RETRIES.len() as u32 + 1;
 
 pub(crate) struct Source {
     peer: Name,
@@ -28,7 +32,7 @@ pub(crate) struct Source {
     lookups: Vec<Lookup>,
     last_batch: u64,
     /// The limit on calls for unknown IDs.
-    pub(super) budget: Bucket,
+    budget: Bucket,
     pub(crate) waits: Waits,
     /// How long keys have lately taken to reach this KME, if they were late.
     lateness: Duration,
@@ -37,14 +41,15 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub(super) fn new(peer: &Name, api: KeyApi, budget: Bucket, waits: Waits) -> Self {
+    pub(super) fn new(peer: &Name, config: &Config, budget: Word, waits: Waits) -> Self {
+        let api = config.kme_of(peer).api;
         Self {
             peer: peer.clone(),
             api,
             streams: Streams::new(api),
             lookups: Vec::new(),
             last_batch: 0,
-            budget,
+            budget: Bucket::new(budget, Some(lookup_rate(config, api))),
             waits,
             lateness: Duration::ZERO,
             unknown: VecDeque::new(),
@@ -56,6 +61,10 @@ impl Source {
         self.fail_all(cx, error);
         self.api = cx.config.kme_of(&self.peer).api;
         self.streams = Streams::new(self.api);
+    }
+
+    pub(super) fn reconfigure(&mut self, config: &Config) {
+        self.budget.set_rate(Some(lookup_rate(config, self.api)));
     }
 
     /// The most keys that can be drawn ahead of need.
@@ -117,7 +126,9 @@ impl Source {
     /// Queues a lookup. It fails if its handshake is not to wait for it.
     pub(crate) fn add(&mut self, mut lookup: Lookup) -> Result<(), Error> {
         let now = lookup.began;
-        if lookup.is_anonymous() && self.budget.available(now) == 0 {
+        let is_spare = matches!(lookup.purpose, Purpose::Spare(..));
+        let tries = if is_spare { SPARE_TRIES } else { 1 };
+        if lookup.is_anonymous() && self.budget.available(now) < tries as usize {
             return Err(Error::LookupBudget(self.peer.clone()));
         }
         if lookup.is_anonymous() && !self.waits.admit_lookup(now) {
@@ -128,7 +139,7 @@ impl Source {
             }
             return Err(Error::LookupsPaused(self.peer.clone()));
         }
-        if lookup.place().0 == Rank::Ahead && self.lateness >= RETRIES[0] {
+        if lookup.is_ahead() && self.lateness >= RETRIES[0] {
             lookup.due = now + self.lateness;
         }
         self.lookups.push(lookup);
@@ -156,7 +167,7 @@ impl Source {
         for lookup in self.lookups.extract_if(.., is_over) {
             lookup.end(cx, &self.peer, Err(Error::StreamGone(self.peer.clone())));
         }
-        let (now, latency) = (cx.now, device.pace.latency());
+        let (now, latency) = (cx.now, device.pace.latency().min(device.config.timeout / 2));
         let is_late = |it: &mut Lookup| it.began < now && it.deadline <= now + latency;
         self.fail_if(cx, &Error::Timeout(device.config.timeout), is_late);
     }
@@ -213,4 +224,14 @@ impl Source {
     pub(super) fn backlog(&self) -> usize {
         self.lookups.len() + self.streams.spares()
     }
+}
+
+/// The limit on unknown IDs. With less room than one spare stream needs, none could be used.
+fn lookup_rate(config: &Config, api: KeyApi) -> Rate {
+    let (rate, least) = (
+        config.lookup_budget,
+        api.stream_life().map_or(0, |_| SPARE_TRIES),
+    );
+    let burst = rate.burst.max(least);
+    Rate { burst, ..rate }
 }
