@@ -114,7 +114,7 @@ impl Sessions {
         let mut refusal = None;
         if session.needs_key() && !session.is_drawing {
             let need = match session.is_proven {
-                true => Need::Session,
+                true => Need::Planned,
                 false => Need::Handshake(handshake.standing),
             };
             match draw(peer, &mut session, need) {

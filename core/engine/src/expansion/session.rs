@@ -194,7 +194,7 @@ impl Session {
         let may_draw = (self.is_proven || is_trusted) && !self.is_drawing && self.next_draw <= now;
         // From a quarter of `max_age` on, the alert rules take a key for overdue.
         let need = match age > limits.max_age / 5 || current.uses >= limits.max_handshakes / 2 {
-            true => Need::Session,
+            true => Need::Planned,
             false => Need::EarlyRenewal,
         };
         (may_draw && self.ahead.len() < wanted).then_some(need)

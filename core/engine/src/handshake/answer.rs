@@ -12,7 +12,7 @@ use crate::context::{Context, Supplied};
 use crate::expansion::{Ask, Granting, Supply};
 use crate::ledger::Held;
 use crate::link::Named;
-use crate::peer::Need;
+
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{Error, Flow, Hello, Key, KeyId, Standing, admission};
@@ -63,7 +63,9 @@ pub(crate) fn answer(
             link.keys_lost_at_peer(step.peer.cx, age);
         }
         reply.reported = link.issued.age_of(&trailer.missing);
-        reply.expansion = step.expansion.receive(&step.peer, &trailer, &hello.digest);
+        if !step.handshake.terms.is_fresh {
+            reply.expansion = step.expansion.receive(&step.peer, &trailer, &hello.digest);
+        }
         if reply.expansion.is_none() && hello.group.layout == Layout::Trailer {
             offered = reply.look_ahead(&mut step, &trailer);
         }
@@ -149,7 +151,7 @@ impl Reply {
         // A pooled key saves the next handshake two KME calls if it is announced, and this
         // handshake only one. So a small pool is left for announcing.
         let announces = self.wanted > 0 && step.peer.is_pool_for_announcing();
-        let (id, need) = (step.handshake.id, Need::Handshake(step.handshake.standing));
+        let (id, need) = (step.handshake.id, step.need(step.handshake.standing));
         if let Some(key) = step
             .peer
             .draw(id, need, announces || self.reported.is_some())?

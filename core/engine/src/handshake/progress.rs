@@ -10,10 +10,10 @@ use crate::expansion::{Expansion, Input};
 use crate::ledger::Held;
 use crate::link::{Named, Purpose, Spare};
 use crate::lookahead::Offers;
-use crate::peer::Peer;
+use crate::peer::{Need, Peer};
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Error, KeyId, Name};
+use crate::{Error, KeyId, Name, Standing};
 
 /// The paper's suffix for "no key".
 pub(super) const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -34,6 +34,14 @@ impl<'a> Step<'a> {
             peer,
             expansion,
         })
+    }
+
+    /// No pool is filled for a service that insists on fresh keys. A stranger keeps its limits.
+    pub(super) fn need(&self, standing: Standing) -> Need {
+        match self.handshake.terms.is_fresh && standing.is_known() {
+            true => Need::Planned,
+            false => Need::Handshake(standing),
+        }
     }
 
     pub(super) fn collect(&mut self, named: Named, purpose: Purpose) -> Result<(), Error> {

@@ -6,7 +6,7 @@ use qkdkem_hybrid::{Layout, Trailer};
 use super::progress::{NO_ID, Progress, Reserved, Step, Stepped, paper_suffix, wait};
 use super::streams;
 use crate::context::{Context, Supplied};
-use crate::peer::Need;
+
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{Error, Flow, Standing, admission};
@@ -22,7 +22,7 @@ pub(crate) fn start(site: &mut Site, handshake: &mut Handshake, date: u64) -> St
             return name_key(step, None, date);
         }
         // Our own hello is no stranger's.
-        let (id, need) = (step.handshake.id, Need::Handshake(Standing::Proved));
+        let (id, need) = (step.handshake.id, step.need(Standing::Proved));
         let wants_fresh = step.peer.link.issued.is_in_doubt && has_trailer;
         return match step.peer.draw(id, need, wants_fresh).transpose() {
             Some(key) => name_key(step, Some(key.map(Supplied::Key)), date),
@@ -31,12 +31,13 @@ pub(crate) fn start(site: &mut Site, handshake: &mut Handshake, date: u64) -> St
     }
 
     let (mut reserved, terms) = (Reserved::default(), &handshake.terms);
-    if has_trailer && site.cx.config.looks_ahead() {
+    let may_hold_keys = has_trailer && !terms.is_fresh;
+    if may_hold_keys && site.cx.config.looks_ahead() {
         reserved.offers = site.offer(handshake.id, terms);
     }
     // Fail now if we could not collect the key, or the server would spend one for nothing.
     if let (true, Err(down)) = (reserved.offers.is_empty(), site.check_any_up(terms)) {
-        match has_trailer {
+        match may_hold_keys {
             true => site.expansion.client.excuse(down, terms, site.cx.now)?,
             false => return Err(down),
         }
@@ -51,7 +52,9 @@ pub(crate) fn start(site: &mut Site, handshake: &mut Handshake, date: u64) -> St
         offers: reserved.offers.encode(&handshake.digest),
         ..Trailer::default()
     };
-    (site.expansion.client).agree(&mut site.cx, &mut trailer, handshake);
+    if may_hold_keys {
+        (site.expansion.client).agree(&mut site.cx, &mut trailer, handshake);
+    }
     reserved.spare = streams::offer(site, handshake, &mut trailer)?;
     site.cx.reports.add_to(&mut trailer);
     let suffix = encode(&site.cx, handshake, trailer, date)?;

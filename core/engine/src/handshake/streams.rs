@@ -139,7 +139,8 @@ pub(super) fn offer(
         return Ok(None);
     }
     for name in &peers {
-        all.extend(site.peer(name)?.link.source.streams.positions(now));
+        let Peer { link, device, .. } = site.peer(name)?;
+        all.extend(link.source.streams.positions(device.config.timeout, now));
     }
     all.sort_by_key(|(last_used, _)| Reverse(*last_used));
     let has_one_server = site.cx.config.peers.len() == 1 || step.terms.only_peers.len() == 1;

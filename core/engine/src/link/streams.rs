@@ -145,11 +145,15 @@ impl Streams {
     }
 
     /// Where this end has got to in the streams that the peer draws from, and when it used each.
-    /// Those that might end before a reply has come are left out.
-    pub(crate) fn positions(&self, now: Time) -> impl Iterator<Item = (Time, Position)> {
+    /// Those that might end before a reply has come, within `timeout`, are left out.
+    pub(crate) fn positions(
+        &self,
+        timeout: Duration,
+        now: Time,
+    ) -> impl Iterator<Item = (Time, Position)> {
         self.cursors.iter().filter_map(move |(id, it)| {
             let (stream, index) = (id.into_bytes(), it.next);
-            let is_young = now - it.made < self.lifetime * 5 / 4;
+            let is_young = now - it.made + timeout.max(self.lifetime / 4) < self.lifetime * 3 / 2;
             let is_listed = is_young && matches!(it.role, Role::Collecting);
             is_listed.then_some((it.last_used, Position { stream, index }))
         })
@@ -302,7 +306,7 @@ impl Streams {
     pub(crate) fn expire(&mut self, max_age: Duration, now: Time) {
         self.cursors.retain(|_, it| {
             expire_old(&mut it.passed, max_age, now);
-            it.role.is_spare() || now - it.made < self.lifetime * 3 / 2
+            it.role.is_spare() || it.bound_for > it.next || now - it.made < self.lifetime * 3 / 2
         });
     }
 

@@ -40,9 +40,9 @@ pub(crate) struct Peer<'a> {
 pub(crate) enum Need {
     /// For one handshake, which counts as demand.
     Handshake(Standing),
-    /// For a proved session of expansion, which plans its own keys.
-    Session,
-    /// For such a session, which could go on with the key that it has.
+    /// For a proved session of expansion or a service with fresh keys, which need no pool.
+    Planned,
+    /// For a session that could go on with the key that it has.
     EarlyRenewal,
 }
 
@@ -140,7 +140,7 @@ impl Peer<'_> {
         ids: &[&str],
         offered: Offers,
     ) -> Option<Held> {
-        let until = self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME);
+        let until = self.deadline_ahead();
         let named = ids.iter().map(|id| Named::Spelled((*id).into()));
         let count = named
             .flat_map(|it| self.collect(it, Purpose::Ahead(store), until))
@@ -150,6 +150,11 @@ impl Peer<'_> {
             .link
             .collecting(self.device, cx.config.max_keys, cx.now);
         cx.lookahead.answered(store, offered, count, at)
+    }
+
+    /// The deadline of a lookup that no handshake waits for.
+    pub(crate) fn deadline_ahead(&self) -> Time {
+        self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME)
     }
 
     /// The announced key that a hello offers, if its proof is right.

@@ -75,7 +75,7 @@ fn end_faults(world: &mut World) {
     } in &mut world.sites
     {
         world.network.forget_older(name, kme.lifetime, world.now);
-        (kme.fault, kme.lateness, kme.lifetime) = (None, ms(0), secs(600));
+        (kme.fault, kme.lateness, kme.lifetime) = (None, ms(0), Duration::MAX);
         // A KME must be able to answer within the timeout.
         kme.latency = kme.latency.min(shortest / 20);
         if shortest < secs(2) {

@@ -334,11 +334,10 @@ impl World {
         }
     }
 
-    /// Whether a timeout of more than 4 s lets a call go on hanging, or a worker go on waiting.
+    /// Whether a timeout of more than 4 s lets a step go on waiting, or a call go on hanging.
     pub(crate) fn is_held_up(&self) -> bool {
-        let blocks = |it: &Site| it.settings.blocking_workers.is_some() && it.busy_workers > 0;
-        let is_patient = self.longest_timeout > secs(4) && self.sites.iter().any(blocks);
-        is_patient || self.hung_until > self.now + secs(4)
+        self.longest_timeout > secs(4)
+            && (self.is_waiting() || self.hung_until > self.now + secs(4))
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
