@@ -102,6 +102,11 @@ impl KmeConfig {
         self.api == old.api && self.identities.iter().any(|it| old.identities.contains(it))
     }
 
+    /// How long an end is given to collect a key that no handshake of its waits for.
+    pub(crate) fn time_ahead(&self) -> Duration {
+        self.timeout.min(Duration::from_secs(5))
+    }
+
     /// The age of a key that a handshake took at the last moment, and used at its deadline.
     pub(crate) fn longest_age(&self) -> Duration {
         self.max_key_age.max(self.max_held_age) + self.timeout

@@ -165,7 +165,7 @@ impl Client {
     ) -> Result<(), Error> {
         if !self.collecting.contains_key(name) {
             let (named, is_awaited) = (Named::Spelled(name.1.clone()), deadline.is_some());
-            let deadline = deadline.unwrap_or(peer.deadline_ahead());
+            let deadline = deadline.unwrap_or(peer.cx.now + peer.device.config.time_ahead());
             let sent = peer.collect(named, Purpose::Expanded { is_awaited }, deadline);
             sent.map_err(|error| self.could_not_get(name, session, error))?;
             self.collecting.insert(name.clone(), session);

@@ -110,7 +110,7 @@ impl Sessions {
             key.inspect(|key| session.is_drawing = key.is_none())
         };
         expire_old(&mut session.ahead, peer.device.config.max_held_age, now);
-        session.renew(ready, peer.device.config.timeout, now);
+        session.renew(ready, peer.device.config.time_ahead(), now);
         let mut refusal = None;
         if session.needs_key() && !session.is_drawing {
             let need = match session.is_proven {
@@ -177,7 +177,8 @@ impl Sessions {
             .claim
             .map(|it| it.0)
             .filter(|it| self.0.contains_key(it));
-        let is_open = |(_, it): &(_, &Session)| it.is_open_to((ask.name, limits), kme.timeout, now);
+        let is_open =
+            |it: &(_, &Session)| it.1.is_open_to((ask.name, limits), kme.time_ahead(), now);
         let id = proven.or_else(|| Some(*self.0.iter().find(is_open)?.0));
         if let Some((id, mut session)) = id.and_then(|id| self.0.remove_entry(&id)) {
             session.limits = limits;

@@ -12,6 +12,7 @@ use super::{Kme, MAX_CALLS, SECOND};
 use crate::breaker::Probe;
 use crate::context::Context;
 use crate::link::{Job, Link};
+
 use crate::{
     Cause, Delivery, Error, Failure, Health, Name, Record, Request, Standing, Terms, Time,
 };
@@ -200,13 +201,14 @@ impl Kme {
         if self.flights.len() >= MAX_CALLS {
             return;
         }
-        let mut peer = self.peer(cx, name);
-        peer.link.breaker.probe_sent(peer.cx.now);
+        let (now, peer) = (cx.now, self.peer(cx, name));
+        let (link, under_way) = (peer.link, peer.under_way);
+        link.breaker.probe_sent(now);
         let (request, job) = match probe {
             Probe::Status => (Request::Status, Job::Status),
-            Probe::Draw if peer.may_draw_as_probe() => (Request::Draw(1), Job::Draw(1)),
-            Probe::Draw => return,
-            Probe::Collect => {
+            Probe::Draw if under_way.ordered + under_way.overdue_calls > 0 => return,
+            Probe::Draw if link.draws.pay(1, now) == 1 => (Request::Draw(1), Job::Draw(1)),
+            _ => {
                 let unknown = Uuid::nil().to_string().into();
                 (Request::Collect(vec![unknown]), Job::Lookups(Vec::new()))
             }

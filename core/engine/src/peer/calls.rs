@@ -78,12 +78,6 @@ impl Peer<'_> {
         Some((request, job))
     }
 
-    /// Pays for one key for the pool, so that no handshake has to find out whether draws still fail.
-    pub(crate) fn may_draw_as_probe(&mut self) -> bool {
-        let is_drawing = self.under_way.ordered + self.under_way.overdue_calls > 0;
-        !is_drawing && self.link.draws.pay(1, self.cx.now) == 1
-    }
-
     pub(crate) fn call_ended(&mut self, request: &Request, job: Job, mut ended: Ended) {
         let (keeps_streams, link, now) = (self.keeps_streams(), &mut *self.link, self.cx.now);
         link.source.streams.call_ended(request, &mut ended, now);

@@ -18,8 +18,7 @@ use crate::{Error, HandshakeId, KeyApi, KeyId, Standing, Time};
 
 /// The bytes of a trailer that announcements may fill.
 const ANNOUNCEMENT_ROOM: usize = 6 << 10;
-/// The longest that an announced key is looked for.
-const MAX_AHEAD_TIME: Duration = Duration::from_secs(5);
+
 /// The most keys that are being drawn to be announced in the replies that wait for them.
 const MAX_WISHES: usize = 8;
 /// How often a wait is looked at again on a link that has hung lately.
@@ -140,7 +139,7 @@ impl Peer<'_> {
         ids: &[&str],
         offered: Offers,
     ) -> Option<Held> {
-        let until = self.deadline_ahead();
+        let until = self.cx.now + self.device.config.time_ahead();
         let named = ids.iter().map(|id| Named::Spelled((*id).into()));
         let count = named
             .flat_map(|it| self.collect(it, Purpose::Ahead(store), until))
@@ -150,11 +149,6 @@ impl Peer<'_> {
             .link
             .collecting(self.device, cx.config.max_keys, cx.now);
         cx.lookahead.answered(store, offered, count, at)
-    }
-
-    /// The deadline of a lookup that no handshake waits for.
-    pub(crate) fn deadline_ahead(&self) -> Time {
-        self.cx.now + self.device.config.timeout.min(MAX_AHEAD_TIME)
     }
 
     /// The announced key that a hello offers, if its proof is right.

@@ -3,18 +3,21 @@
 use std::time::Duration;
 
 use crate::kme::Kme;
-use crate::settings::rate;
+use crate::settings::{limits, rate};
 use crate::traffic::triple;
 use crate::world::World;
 use crate::{for_seeds, ms, secs};
 
 const DAY: Duration = secs(24 * 3600);
 
-/// Runs bursts for a day. After the first `warm_up` of them, none may wait. Returns the keys that
-/// each handshake cost.
-fn day(world: &mut World, size: usize, pause: u64, warm_up: usize) -> f64 {
-    let has_budget = world.rng.bool();
-    let ends = world.add_papers_link(|it| it.budget = has_budget.then_some(rate(4.0, 20)));
+/// Runs bursts for a day, with or without admission. Only the first `warm_up` of them may wait.
+/// Returns the keys that each handshake cost.
+fn day(world: &mut World, admits: bool, size: usize, pause: u64, warm_up: usize) -> f64 {
+    let budget = world.rng.bool().then_some(rate(4.0, 20));
+    let ends =
+        world.add_papers_link(|it| (it.budget, it.signs, it.admits) = (budget, admits, admits));
+    // An agent reads the stock when it starts.
+    world.run_for(secs(1));
     let count = (DAY.as_secs() / pause) as usize;
     assert_eq!(
         world.bursts(ends, size, secs(pause), warm_up).succeeded,
@@ -30,15 +33,74 @@ fn day(world: &mut World, size: usize, pause: u64, warm_up: usize) -> f64 {
 #[test]
 fn from_the_fifth_on_no_rare_handshake_waits() {
     for pause in [5, 20, 600] {
-        for_seeds(2, |world| assert!(day(world, 1, pause, 4) < 1.05));
+        for_seeds(2, |world| assert!(day(world, false, 1, pause, 4) < 1.05));
     }
 }
 
 #[test]
 fn from_the_fourth_on_no_small_burst_waits() {
     for pause in [20, 70, 600] {
-        for_seeds(4, |world| assert!(day(world, 6, pause, 3) < 1.1));
+        for_seeds(4, |world| assert!(day(world, false, 6, pause, 3) < 1.1));
     }
+}
+
+#[test]
+fn between_admitted_agents_only_the_first_handshake_or_burst_waits() {
+    for (size, pause, cost) in [(1, 5, 1.05), (1, 600, 1.05), (6, 25, 1.1), (6, 600, 1.1)] {
+        for_seeds(2, |world| assert!(day(world, true, size, pause, 1) < cost));
+    }
+}
+
+#[test]
+fn between_admitted_agents_only_the_first_burst_waits_for_an_expanded_key() {
+    for_seeds(10, |world| {
+        let ends = world.add_papers_link(|it| {
+            (it.signs, it.admits, it.expansion) = (true, true, Some(limits(secs(120))));
+        });
+        world.run_for(secs(1));
+        world.bursts(ends, 6, secs(70), 1);
+        let waited = world.waited();
+        assert_eq!(world.bursts(ends, 6, secs(70), 20).succeeded, 120);
+        assert_eq!(world.waited(), waited);
+        assert!(world.network.made <= 21 + 2, "{}", world.network.made);
+    });
+}
+
+#[test]
+fn a_signed_handshake_draws_one_key_unless_both_ends_are_agents() {
+    for (site, expansion) in [(0, None), (1, None), (0, Some(limits(secs(120))))] {
+        for_seeds(2, |world| {
+            let ends = world.add_papers_link(|it| {
+                (it.signs, it.admits, it.expansion) = (true, true, expansion);
+            });
+            world.sites[site].settings.is_agent = false;
+            world.restart(site);
+            world.run_for(secs(1));
+            assert_eq!(world.bursts(ends, 1, secs(600), 1).succeeded, 1);
+            assert_eq!(world.network.made, 1);
+        });
+    }
+}
+
+#[test]
+fn admitted_handshakes_that_are_too_rare_for_holding_keys_waste_only_the_first_two() {
+    for_seeds(2, |world| {
+        let ends = world.add_papers_link(|it| (it.signs, it.admits) = (true, true));
+        world.run_for(secs(1));
+        assert_eq!(world.bursts(ends, 1, secs(2 * 3600), 12).succeeded, 12);
+        assert!(world.network.made <= 12 + 2, "{}", world.network.made);
+    });
+}
+
+#[test]
+fn keys_to_announce_yield_to_a_first_burst_that_needs_the_whole_budget() {
+    for_seeds(20, |world| {
+        let budget = Some(rate(4.0, 20));
+        let ends =
+            world.add_papers_link(|it| (it.budget, it.signs, it.admits) = (budget, true, true));
+        world.run_for(secs(1));
+        assert_eq!(world.bursts(ends, 20, secs(10), 1).succeeded, 20);
+    });
 }
 
 #[test]

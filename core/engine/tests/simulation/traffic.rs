@@ -13,9 +13,13 @@ use crate::settings::limits;
 use crate::world::{StepResult, World};
 use crate::{ms, secs};
 
-const DATE: u64 = 1_800_000_000;
 /// A client hangs up if no worker has taken its connection by then.
 const PATIENCE: Duration = secs(3);
+
+/// In seconds since 1970.
+fn date(now: Time) -> u64 {
+    1_800_000_000 + now.0 / 1_000_000
+}
 
 pub(crate) fn triple() -> &'static Group {
     Group::named("qkd_x25519mlkem768").unwrap()
@@ -165,7 +169,7 @@ impl World {
         self.step(
             process,
             None,
-            |it, now| it.start(group, digest, &terms, DATE, now),
+            |it, now| it.start(group, digest, &terms, date(now), now),
             then,
         );
     }
@@ -224,7 +228,7 @@ impl World {
             world.step(
                 process,
                 None,
-                |it, now| it.answer(hello, &terms, DATE, now),
+                |it, now| it.answer(hello, &terms, date(now), now),
                 move |world, result| {
                     if let Ok((_, done)) = &result {
                         world.spend(done.key.as_ref().unwrap(), Side::Server, limits);
