@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::shared::{Block, Until, Word};
-use crate::{Cause, Error, Failure, Time};
+use crate::{Cause, Error, Failure, Result, Time};
 
 pub(crate) const FAILURES_TO_OPEN: u64 = 3;
 /// How long another worker's failures count. While that worker runs, each failed probe extends
@@ -72,7 +72,7 @@ impl Breaker {
     }
 
     /// Fails while the breaker is open.
-    pub(crate) fn check(&self, now: Time) -> Result<(), Error> {
+    pub(crate) fn check(&self, now: Time) -> Result<()> {
         match &self.state {
             _ if self.failures.get() < FAILURES_TO_OPEN => Ok(()),
             State::Failing { last, .. } => Err(Error::Down(Some(last.clone()))),

@@ -33,7 +33,7 @@ impl Bucket {
         self.tokens(self.full_at.get(), now)
     }
 
-    /// The tokens in the upper half of the bucket.
+    /// The tokens in the upper half of the bucket, which are for what no handshake waits for.
     pub(crate) fn spare(&self, now: Time) -> usize {
         let reserve = self.rate.map_or(0, |rate| rate.burst as usize / 2);
         self.available(now).saturating_sub(reserve)
@@ -75,7 +75,7 @@ impl Bucket {
 
 /// The limit on drawing keys for one peer, and who may use which part of it.
 pub(crate) struct KeyBudget {
-    keys: Bucket,
+    pub(crate) keys: Bucket,
     renewals: Bucket,
     proved_lately: Until,
 }
@@ -107,23 +107,10 @@ impl KeyBudget {
         self.keys.available(now).saturating_sub(reserve)
     }
 
-    /// What may be spent on keys that no handshake waits for.
-    pub(crate) fn spare(&self, now: Time) -> usize {
-        self.keys.spare(now)
-    }
-
     /// Says whether an early renewal may draw a key now. Such renewals may use what is spare, and
     /// otherwise half of the rate.
     pub(crate) fn take_renewal(&self, now: Time) -> bool {
-        self.spare(now) > 0 || self.renewals.take(1, now) == 1
-    }
-
-    pub(crate) fn take(&self, wanted: usize, now: Time) -> usize {
-        self.keys.take(wanted, now)
-    }
-
-    pub(crate) fn refund(&self, count: usize) {
-        self.keys.refund(count);
+        self.keys.spare(now) > 0 || self.renewals.take(1, now) == 1
     }
 }
 

@@ -49,13 +49,8 @@ impl Bursts {
         let counts = |burst: &&Burst| {
             (QUIET..lifetime / 2).contains(&(now - burst.end)) && burst.end - burst.start <= LONGEST
         };
-        match self
-            .latest
-            .iter()
-            .filter(counts)
-            .map(|burst| burst.size)
-            .max()
-        {
+        let sizes = self.latest.iter().filter(counts).map(|burst| burst.size);
+        match sizes.max() {
             Some(1) if self.latest.len() == 1 && !self.is_trusted => 0,
             size => size.unwrap_or(0),
         }

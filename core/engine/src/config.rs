@@ -7,7 +7,7 @@ use std::time::Duration;
 use aws_lc_rs::signature::Ed25519KeyPair;
 use qkdkem_hybrid::expansion::Limits;
 
-use crate::{Error, Flow, Name};
+use crate::{Error, Flow, Name, Result};
 
 /// The settings in force.
 #[derive(Debug)]
@@ -46,7 +46,7 @@ pub struct Config {
 
 impl Config {
     /// Finds a peer. `sae_id` may be a stranger's text.
-    pub(crate) fn peer(&self, sae_id: &str) -> Result<(&Name, &PeerConfig), Error> {
+    pub(crate) fn peer(&self, sae_id: &str) -> Result<(&Name, &PeerConfig)> {
         let found = self.peers.get_key_value(sae_id);
         found.ok_or_else(|| Error::UnknownPeer(sae_id.into()))
     }

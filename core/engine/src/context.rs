@@ -8,7 +8,9 @@ use qkdkem_hybrid::trailer::StoreName;
 
 use crate::ledger::{Held, Ledger, Stream};
 use crate::shared::{Block, Shared};
-use crate::{Call, Config, Error, HandshakeId, KeyId, Name, Record, Terms, Time, lookahead, loss};
+use crate::{
+    Call, Config, Error, HandshakeId, KeyId, Name, Record, Result, Terms, Time, lookahead, loss,
+};
 
 /// The most peers to which one hello offers a stream.
 const MAX_SPARES: usize = 8;
@@ -21,7 +23,7 @@ pub(crate) struct Context {
     pub(crate) lookahead: lookahead::Client,
     pub(crate) reports: loss::Reports,
     /// The waiters that are to be resumed, each with its result.
-    pub(crate) resolved: VecDeque<(Waiter, Result<Supplied, Error>)>,
+    pub(crate) resolved: VecDeque<(Waiter, Result<Supplied>)>,
     /// Calls for the driver to make.
     pub(crate) calls: VecDeque<Call>,
     pub(crate) shared: Shared,
@@ -62,7 +64,7 @@ pub(crate) enum Supplied {
 }
 
 impl Supplied {
-    pub(crate) fn into_key(self) -> Result<Held, Error> {
+    pub(crate) fn into_key(self) -> Result<Held> {
         match self {
             Self::Key(key) => Ok(key),
             _ => Err(Error::ReservationGone),
@@ -141,7 +143,7 @@ impl Context {
         self.ledger.record(record);
     }
 
-    pub(crate) fn resolve(&mut self, waiter: impl Into<Waiter>, result: Result<Supplied, Error>) {
+    pub(crate) fn resolve(&mut self, waiter: impl Into<Waiter>, result: Result<Supplied>) {
         self.resolved.push_back((waiter.into(), result));
     }
 }

@@ -7,13 +7,13 @@ use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
 use crate::context::{Supplied, Waiter};
-use crate::expansion::Input;
+
 use crate::handshake::{self, Progress, Reserved, Resume, Step, Stepped};
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{
-    Call, Config, Error, HandshakeId, Health, Hello, Jump, Key, Name, Outcome, PeerState, Record,
-    Shared, Standing, Terms, Time,
+    Call, Config, Error, Handle, HandshakeId, Health, Hello, Jump, Name, Outcome, PeerState,
+    Record, Result, Shared, Standing, Terms, Time,
 };
 
 const UPKEEP_PERIOD: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ pub enum Output {
     /// Call the KME.
     Call(Call),
     /// Give this step its result.
-    Done(HandshakeId, Result<Done, Error>),
+    Done(HandshakeId, Result<Done>),
     /// Count or log this.
     Record(Record),
 }
@@ -57,7 +57,7 @@ pub struct Done {
     /// The suffix of this end's share. A client's second step has none.
     pub suffix: Vec<u8>,
     /// The key, which a client's first step does not get.
-    pub key: Option<Box<dyn Key>>,
+    pub key: Option<Handle>,
     /// Whether a client's first step has reserved something. If so, its ID must be passed to
     /// [`finish`](Engine::finish) or [`abandon`](Engine::abandon).
     pub has_reservation: bool,
@@ -129,7 +129,7 @@ impl Engine {
     }
 
     /// A call has ended.
-    pub fn call_ended(&mut self, call: &Call, outcome: Outcome<Box<dyn Key>>, now: Time) {
+    pub fn call_ended(&mut self, call: &Call, outcome: Outcome<Handle>, now: Time) {
         self.set_time(now);
         if let Some(kme) = self.site.kmes.get_mut(&call.kme) {
             kme.call_ended(&mut self.site.cx, call, outcome);
@@ -313,34 +313,21 @@ impl Engine {
     /// Parks a step that must wait, or ends it.
     fn advance(&mut self, handshake: Handshake, progress: Stepped) {
         let (id, now, mut done) = (handshake.id, self.site.cx.now, Done::default());
-        let longest_age = |peer| self.site.cx.config.kme_of(peer).longest_age();
         let result = match progress {
             Ok(Progress::Waiting(rest)) => return self.park(handshake, rest),
             Ok(Progress::Started(suffix, reserved)) => {
                 (done.suffix, done.has_reservation) = (suffix, !reserved.is_empty());
-                let reservation = (id, (reserved, handshake.waited(now)));
-                (self.reservations).extend(done.has_reservation.then_some(reservation));
+                if done.has_reservation {
+                    (self.reservations).insert(id, (reserved, handshake.waited(now)));
+                }
                 return self.done.push_back(Output::Done(id, Ok(done)));
             }
-            // A hello may hold its key for any length of time, and the timer may be late.
-            Ok(Progress::Keyed(_, key)) if key.age(now) > longest_age(key.peer()) => {
-                key.expire();
-                Err(Error::ReservationGone)
+            Ok(Progress::Keyed(suffix, input)) => {
+                (done.suffix, done.key) = (suffix, Some(input.key));
+                Ok(input.source)
             }
-            Ok(Progress::Keyed(suffix, key)) => Ok((suffix, key.spend())),
-            Ok(Progress::Expanded(suffix, Input { key, source })) => Ok((suffix, (key, source))),
             Err(error) => Err(error),
         };
-        let result = result.map(|(suffix, (key, source))| {
-            (done.suffix, done.key) = (suffix, Some(key));
-            source
-        });
-        if let (Ok(_), Some(Ok(peer))) = (
-            &result,
-            handshake.peer.as_ref().map(|it| self.site.peer(it)),
-        ) {
-            peer.link.has_served = true;
-        }
         let done = result.as_ref().map(|_| done).map_err(Error::clone);
         (self.site.cx).record(Record::Exchange(handshake.into_exchange(result, now)));
         self.done.push_back(Output::Done(id, done));
@@ -384,11 +371,7 @@ impl Engine {
     }
 
     /// Runs the rest of a step that waits.
-    fn resume(
-        &mut self,
-        id: HandshakeId,
-        with: Result<Supplied, Error>,
-    ) -> Option<(Handshake, Stepped)> {
+    fn resume(&mut self, id: HandshakeId, with: Result<Supplied>) -> Option<(Handshake, Stepped)> {
         let (mut handshake, rest, _) = self.waiting.remove(&id)?;
         handshake.awaits = None;
         let progress = match Step::new(&mut self.site, &mut handshake) {

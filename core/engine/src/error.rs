@@ -4,6 +4,8 @@ use qkdkem_hybrid::trailer::TrailerError;
 
 use crate::{Failure, Flow, Jump, KeyId, Name};
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why a handshake gets no key. Each message says what happened and what to do about it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages describe the variants")]

@@ -11,7 +11,9 @@ use qkdkem_hybrid::expansion::{Agreement, CLAIM_MAC_LEN, Claim};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 
 use crate::replay::{Kind, ReplayFilter};
-use crate::{Error, Expanded, Failure, Fate, KeyId, KeyUse, KmeConfig, Name, Origin, Record, Time};
+use crate::{
+    Error, Expanded, Failure, Fate, KeyId, KeyUse, KmeConfig, Name, Origin, Record, Result, Time,
+};
 
 /// A handle to a key's bytes, which the engine never sees. Dropping it must wipe them.
 pub trait Key: Any + Send {
@@ -33,11 +35,14 @@ pub trait Key: Any + Send {
     ) -> [u8; CLAIM_MAC_LEN];
 
     /// [`derive`](qkdkem_hybrid::expansion::derive) of this key. It fails only for want of memory.
-    fn derive(&self, info: &[u8]) -> Result<Box<dyn Key>, Failure>;
+    fn derive(&self, info: &[u8]) -> Result<Handle, Failure>;
 
     /// A one-way hash, by which a repeated key is recognised.
     fn fingerprint(&self) -> [u8; 32];
 }
+
+/// How the engine holds a key.
+pub type Handle = Box<dyn Key>;
 
 pub(crate) struct Ledger {
     seen: ReplayFilter,
@@ -60,11 +65,11 @@ impl Ledger {
     pub(crate) fn enter(
         &self,
         peer: &Name,
-        (id, key): (KeyId, Box<dyn Key>),
+        (id, key): (KeyId, Handle),
         origin: Origin,
         kme: &KmeConfig,
         since: Time,
-    ) -> (KeyId, Result<Held, Error>) {
+    ) -> (KeyId, Result<Held>) {
         self.record(Record::KeyReceived(peer.clone(), origin));
         let entry = Entry {
             records: self.records.0.clone(),
@@ -74,10 +79,8 @@ impl Ledger {
             fate: Fate::Lost,
         };
         let (scoped, fingerprint) = (scoped(peer, &id), key.fingerprint());
-        let (is_drawn, with_id) = (
-            origin == Origin::Drawn,
-            [&fingerprint, &scoped[..]].concat(),
-        );
+        let with_id = [&fingerprint, &scoped[..]].concat();
+        let is_drawn = origin == Origin::Drawn;
         // Only an ID that the KME has honoured is remembered, so invented ones push nothing out.
         let id_is_new = is_drawn || self.seen.insert(Kind::CollectedId, &scoped);
         let is_own = kme.is_both_ends && !is_drawn && self.seen.contains(Kind::OwnDraw, &with_id);
@@ -125,9 +128,15 @@ fn scoped(peer: &str, id: &str) -> Vec<u8> {
     [peer, "\0", &id.to_ascii_lowercase()].concat().into_bytes()
 }
 
+/// One handshake's QKD input, and where it came from.
+pub(crate) struct Input {
+    pub(crate) key: Handle,
+    pub(crate) source: KeyUse,
+}
+
 /// A key that is waiting for a handshake. If it is dropped, it counts as lost.
 pub(crate) struct Held {
-    pub(crate) key: Box<dyn Key>,
+    pub(crate) key: Handle,
     pub(crate) since: Time,
     entry: Entry,
 }
@@ -146,9 +155,9 @@ impl Held {
     }
 
     /// Gives the key to a handshake.
-    pub(crate) fn spend(mut self) -> (Box<dyn Key>, KeyUse) {
-        let used = self.mark_used(None);
-        (self.key, used)
+    pub(crate) fn spend(mut self) -> Input {
+        let (source, key) = (self.mark_used(None), self.key);
+        Input { key, source }
     }
 
     /// Notes that the key has served a handshake.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use qkdkem_hybrid::{Group, Side};
 
-use crate::{Error, Failure, Flow, HandshakeId, KeyId, Name, Standing};
+use crate::{Error, Failure, Flow, HandshakeId, KeyId, Name, Result, Standing};
 
 /// Something that has happened.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ pub struct Exchange {
     /// The step that ended it.
     pub step: HandshakeId,
     /// The key that it got.
-    pub result: Result<KeyUse, Error>,
+    pub result: Result<KeyUse>,
 }
 
 /// The key of one handshake.

@@ -42,10 +42,8 @@ impl ReplayFilter {
     }
 
     pub(crate) fn new(words: Words, salt: [u8; 16]) -> Self {
-        Self {
-            words: Arc::new(words),
-            salt,
-        }
+        let words = Arc::new(words);
+        Self { words, salt }
     }
 
     pub(crate) fn contains(&self, kind: Kind, value: &[u8]) -> bool {
@@ -69,23 +67,20 @@ impl ReplayFilter {
     }
 
     fn locate(&self, kind: Kind, value: &[u8]) -> (Ring<'_>, u64) {
-        let mut context = digest::Context::new(&digest::SHA256);
-        [&self.salt[..], &[kind as u8], value]
-            .iter()
-            .for_each(|part| context.update(part));
-        let hash = context.finish();
+        let hash = digest::digest(
+            &digest::SHA256,
+            &[&self.salt, &[kind as u8][..], value].concat(),
+        );
         let word = |i: usize| u64::from_le_bytes(hash.as_ref().as_chunks().0[i]);
         let rings = self.words.len() / RING_WORDS;
         let words = &self.words[word(0) as usize % rings * RING_WORDS..][..RING_WORDS];
+        let ring = Ring {
+            insertions: &words[0],
+            dropped: &words[1],
+            entries: &words[2..],
+        };
         // Zero marks an empty place.
-        (
-            Ring {
-                insertions: &words[0],
-                dropped: &words[1],
-                entries: &words[2..],
-            },
-            word(1) | 1,
-        )
+        (ring, word(1) | 1)
     }
 }
 
@@ -97,10 +92,8 @@ struct Ring<'a> {
 
 impl Ring<'_> {
     fn count(&self, entry: u64) -> usize {
-        self.entries
-            .iter()
-            .filter(|word| word.load(SeqCst) == entry)
-            .count()
+        let entries = self.entries.iter();
+        entries.filter(|word| word.load(SeqCst) == entry).count()
     }
 
     fn insert(&self, entry: u64) -> bool {

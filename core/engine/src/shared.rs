@@ -18,7 +18,6 @@ pub struct Shared {
     kmes: usize,
     pub(crate) keys: ReplayFilter,
     pub(crate) hellos: ReplayFilter,
-
     pub(crate) salt: [u8; 16],
 }
 
@@ -32,12 +31,7 @@ impl Shared {
         salt: [u8; 16],
         allocate: impl Fn(usize) -> Result<Words, E>,
     ) -> Result<Self, E> {
-        let filter = || {
-            Ok(ReplayFilter::new(
-                allocate(ReplayFilter::len(window))?,
-                salt,
-            ))
-        };
+        let filter = || allocate(ReplayFilter::len(window)).map(|it| ReplayFilter::new(it, salt));
         Ok(Self {
             words: Arc::new(allocate((1 + kmes + peers) * BLOCK)?),
             kmes,

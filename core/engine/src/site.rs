@@ -11,7 +11,7 @@ use crate::kme::{Kme, any_ok};
 use crate::lookahead::Offers;
 use crate::peer::Peer;
 use crate::shared::Block;
-use crate::{Config, Error, HandshakeId, Name, Shared, Stock, Terms, Time};
+use crate::{Config, Error, HandshakeId, Name, Result, Shared, Stock, Terms, Time};
 
 /// A reading of the stock covers this many peers from the top of the settings, and up to as many
 /// of the peers that have been served, which take turns.
@@ -59,14 +59,14 @@ impl Site {
         }
     }
 
-    pub(crate) fn peer(&mut self, sae_id: &str) -> Result<Peer<'_>, Error> {
+    pub(crate) fn peer(&mut self, sae_id: &str) -> Result<Peer<'_>> {
         Ok(self.peer_with_expansion(sae_id)?.0)
     }
 
     pub(crate) fn peer_with_expansion(
         &mut self,
         sae_id: &str,
-    ) -> Result<(Peer<'_>, &mut Expansion), Error> {
+    ) -> Result<(Peer<'_>, &mut Expansion)> {
         let (name, config) = self.cx.config.peer(sae_id)?;
         let (name, kme) = (name.clone(), self.kmes.get_mut(&config.kme));
         let kme = kme.ok_or_else(|| Error::UnknownPeer(name.clone()))?;
@@ -88,7 +88,7 @@ impl Site {
     }
 
     /// Fails if no key that these terms allow could be collected now.
-    pub(crate) fn check_any_up(&self, terms: &Terms) -> Result<(), Error> {
+    pub(crate) fn check_any_up(&self, terms: &Terms) -> Result<()> {
         let in_use = self.cx.config.kmes.keys().map(|name| &self.kmes[name]);
         let in_use = in_use.filter(|kme| kme.peers(&self.cx).any(|it| terms.allow(it)));
         any_ok(in_use.map(|kme| kme.check(&self.cx, terms)))
@@ -153,9 +153,7 @@ impl Site {
         peers.sort_by_key(|(_, it)| it.position);
         peers.retain(|(_, it)| seen.insert(&it.kme) || it.position < WATCHED_PEERS);
         let links = self.kmes.values().flat_map(|kme| kme.links.values());
-        let mut served: Vec<_> = links
-            .filter_map(|it| it.has_served.then_some(&it.name))
-            .collect();
+        let mut served: Vec<_> = (links.filter(|it| it.has_served).map(|it| &it.name)).collect();
         served.sort_by_key(|name| (**name <= self.last_watched, *name));
         served.truncate(WATCHED_PEERS);
         self.last_watched = served.last().copied().cloned().unwrap_or_default();

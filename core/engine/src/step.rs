@@ -5,7 +5,9 @@ use std::time::Duration;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
 use crate::context::Waiter;
-use crate::{Config, Error, Exchange, Flow, HandshakeId, KeyUse, Name, Standing, Terms, Time};
+use crate::{
+    Config, Error, Exchange, Flow, HandshakeId, KeyUse, Name, Result, Standing, Terms, Time,
+};
 
 pub(crate) struct Handshake {
     pub(crate) id: HandshakeId,
@@ -30,7 +32,7 @@ pub(crate) struct Handshake {
 impl Handshake {
     /// Notes who the other end is, and fails unless this handshake may take its keys.
     /// `sae_id` may be a stranger's text.
-    pub(crate) fn set_peer(&mut self, config: &Config, sae_id: &str) -> Result<Name, Error> {
+    pub(crate) fn set_peer(&mut self, config: &Config, sae_id: &str) -> Result<Name> {
         self.timeout = config.kme_of(sae_id).timeout;
         let peer = self.peer.insert(config.peer(sae_id)?.0.clone()).clone();
         match self.terms.allow(&peer) {
@@ -47,7 +49,7 @@ impl Handshake {
         self.waited_before + (now - self.began)
     }
 
-    pub(crate) fn into_exchange(self, result: Result<KeyUse, Error>, now: Time) -> Exchange {
+    pub(crate) fn into_exchange(self, result: Result<KeyUse>, now: Time) -> Exchange {
         Exchange {
             waited: match &result {
                 Err(error) if error.is_over_budget() => self.waited_before,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Config, Error, Name};
+use crate::{Config, Error, Name, Result};
 
 /// The terms of a handshake. The default takes keys shared with any listed peer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Terms {
 
 impl Terms {
     /// Fails if none of the only-peers is listed. Retiring one must not cut off the others.
-    pub fn check(&self, is_listed: impl Fn(&str) -> bool) -> Result<(), Error> {
+    pub fn check(&self, is_listed: impl Fn(&str) -> bool) -> Result<()> {
         match self.only_peers.first() {
             Some(first) if !self.only_peers.iter().any(|it| is_listed(it)) => {
                 Err(Error::OnlyPeerUnlisted(first.clone()))

@@ -10,13 +10,13 @@ use std::time::Duration;
 use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, MAX_CLAIMS, Mark, SessionId, secret_info};
 use qkdkem_hybrid::trailer::{StoreName, Trailer};
 
-use super::service::{InService, Input, Service, derive};
+use super::service::{InService, Service, derive};
 use crate::context::{Context, Waiter};
-use crate::ledger::Held;
+use crate::ledger::{Held, Input};
 use crate::link::{Named, Purpose};
 use crate::peer::Peer;
 use crate::step::Handshake;
-use crate::{Cause, Config, Error, HandshakeId, Key, KeyId, Name, Terms, Time};
+use crate::{Cause, Config, Error, Handle, HandshakeId, KeyId, Name, Result, Terms, Time};
 
 /// How long a key that no session needs is kept for replies that are still on their way.
 const LINGER: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ pub(crate) struct Client {
 struct Session {
     peer: Name,
     id: SessionId,
-    secret: Box<dyn Key>,
+    secret: Handle,
     /// The keys that the server last named and announced.
     current: KeyId,
     next: Option<KeyId>,
@@ -85,11 +85,7 @@ impl Client {
     }
 
     /// Takes in the result of collecting a key for expansion.
-    pub(super) fn collected(
-        &mut self,
-        name: KeyName,
-        key: Result<Held, Error>,
-    ) -> Result<(), Error> {
+    pub(super) fn collected(&mut self, name: KeyName, key: Result<Held>) -> Result<()> {
         if let Some(session) = self.collecting.remove(&name) {
             let key = key.map_err(|error| self.could_not_get(&name, session, error))?;
             self.unused.insert(name, key);
@@ -103,7 +99,7 @@ impl Client {
         peer: &mut Peer<'_>,
         handshake: &mut Handshake,
         (reply, grant): (&Trailer<'_>, &Grant),
-    ) -> Result<Option<Input>, Error> {
+    ) -> Result<Option<Input>> {
         let (server, digest, now) = (peer.link.name.clone(), &handshake.digest, peer.cx.now);
         let ours = peer.cx.config.expansion_with(&server);
         let ours = ours.ok_or_else(|| Error::ExpansionRefused(server.clone()))?;
@@ -145,10 +141,8 @@ impl Client {
             return Err(Error::RepeatedId(server, name.1));
         }
         let input = serving.serve(key, grant, now);
-        if let Some(next) = next
-            .map(|id| (server, id))
-            .filter(|it| self.key(it).is_none())
-        {
+        let next = next.map(|id| (server, id));
+        if let Some(next) = next.filter(|it| self.key(it).is_none()) {
             // A failure can be ignored: the server announces the key until we say that we have it.
             let _ = self.collect_once(peer, &next, grant.session, None);
         }
@@ -162,7 +156,7 @@ impl Client {
         name: &KeyName,
         session: SessionId,
         deadline: Option<Time>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if !self.collecting.contains_key(name) {
             let (named, is_awaited) = (Named::Spelled(name.1.clone()), deadline.is_some());
             let deadline = deadline.unwrap_or(peer.cx.now + peer.device.config.time_ahead());
@@ -175,7 +169,7 @@ impl Client {
 
     /// Fails with `error`, the reason why the KME is down, unless some session still has a usable
     /// key.
-    pub(crate) fn excuse(&self, error: Error, terms: &Terms, now: Time) -> Result<(), Error> {
+    pub(crate) fn excuse(&self, error: Error, terms: &Terms, now: Time) -> Result<()> {
         let has_key = |it: &Session| {
             self.current(it).is_some_and(|key| key.may_serve(now)) || self.ready(it).is_some()
         };
@@ -253,7 +247,7 @@ impl Client {
         id: SessionId,
         step: HandshakeId,
         now: Time,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let known = self.position(&name.0, id);
         let known = known.and_then(|place| self.sessions.remove(place));
         let mut session = match (known, self.key(name)) {

@@ -16,12 +16,12 @@ use self::client::Client;
 
 use self::server::Sessions;
 pub(crate) use self::server::{Ask, Granting, Supply};
-pub(crate) use self::service::Input;
+
 pub use self::service::Service;
 use crate::context::{Context, Waiter};
 use crate::ledger::Held;
 use crate::peer::Peer;
-use crate::{Error, Name, Time};
+use crate::{Name, Result, Time};
 
 /// A host's sessions: as a client, and as a server for each peer.
 #[derive(Default)]
@@ -54,8 +54,8 @@ impl Expansion {
         &mut self,
         cx: &Context,
         waiter: &Waiter,
-        key: Result<Held, Error>,
-    ) -> Result<(), Error> {
+        key: Result<Held>,
+    ) -> Result<()> {
         match waiter {
             Waiter::Session(peer, id) => self.sessions_with(peer).supplied(cx, *id, key),
             Waiter::Expanded(peer, id) => self.client.collected((peer.clone(), id.clone()), key),

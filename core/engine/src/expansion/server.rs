@@ -16,7 +16,7 @@ use crate::context::{Context, Waiter};
 use crate::ledger::{Held, expire_old};
 use crate::peer::{Need, Peer};
 use crate::step::Handshake;
-use crate::{Cause, Error, Record, Time};
+use crate::{Cause, Error, Record, Result, Time};
 
 /// The most sessions with one peer: those for which a hello has made a valid claim, and the rest.
 const MAX_PROVEN: usize = 1024;
@@ -95,7 +95,7 @@ impl Sessions {
         peer: &mut Peer<'_>,
         handshake: &mut Handshake,
         (ask, supply): (Ask, Supply),
-    ) -> Result<Granting, Error> {
+    ) -> Result<Granting> {
         let Some((id, mut session)) = self.take_session(peer, ask) else {
             return Ok(Granting::Declined);
         };
@@ -150,8 +150,8 @@ impl Sessions {
         &mut self,
         cx: &Context,
         id: SessionId,
-        key: Result<Held, Error>,
-    ) -> Result<(), Error> {
+        key: Result<Held>,
+    ) -> Result<()> {
         let Some(mut session) = self.0.remove(&id) else {
             return Ok(());
         };
@@ -173,10 +173,7 @@ impl Sessions {
     fn take_session(&mut self, peer: &mut Peer<'_>, ask: Ask) -> Option<(SessionId, Session)> {
         let ours = peer.cx.config.expansion_with(&peer.link.name)?;
         let (limits, now, kme) = (ours.min(ask.limits), peer.cx.now, &peer.device.config);
-        let proven = ask
-            .claim
-            .map(|it| it.0)
-            .filter(|it| self.0.contains_key(it));
+        let proven = ask.claim.and_then(|(id, _)| self.0.get(&id).map(|_| id));
         let is_open =
             |it: &(_, &Session)| it.1.is_open_to((ask.name, limits), kme.time_ahead(), now);
         let id = proven.or_else(|| Some(*self.0.iter().find(is_open)?.0));

@@ -6,8 +6,8 @@ use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{Grant, Limits};
 
 use super::window::Window;
-use crate::ledger::Held;
-use crate::{Error, Expanded, Key, KeyUse, Time};
+use crate::ledger::{Held, Input};
+use crate::{Error, Expanded, Handle, Result, Time};
 
 /// A key that has begun to serve.
 pub(super) struct InService {
@@ -19,12 +19,6 @@ pub(super) struct InService {
     pub(super) uses: u32,
     /// At a client, the numbers of the grants that it has served.
     pub(super) grants: Window,
-}
-
-/// One handshake's QKD input, and where it came from.
-pub(crate) struct Input {
-    pub(crate) key: Box<dyn Key>,
-    pub(crate) source: KeyUse,
 }
 
 /// The gauges of the keys in service with one peer.
@@ -60,7 +54,7 @@ impl InService {
     }
 
     /// Counts a handshake that gets `key` as its input.
-    pub(super) fn serve(&mut self, key: Box<dyn Key>, grant: &Grant, now: Time) -> Input {
+    pub(super) fn serve(&mut self, key: Handle, grant: &Grant, now: Time) -> Input {
         (self.uses, self.last_use) = (self.uses + 1, now);
         let expanded = Expanded {
             is_first: self.uses == 1,
@@ -89,7 +83,7 @@ pub(super) fn derive(
     (client, server): (&str, &str),
     digest: &ShareDigest,
     grant: &Grant,
-) -> Result<Box<dyn Key>, Error> {
+) -> Result<Handle> {
     let info = grant.input_info(client, server, key.id(), digest);
     key.key.derive(&info).map_err(Error::Kme)
 }

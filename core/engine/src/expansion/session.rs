@@ -11,11 +11,11 @@ use qkdkem_hybrid::ShareDigest;
 use qkdkem_hybrid::expansion::{Agreement, Claim, Grant, Limits, Mark, SessionId, secret_info};
 use qkdkem_hybrid::trailer::StoreName;
 
-use super::service::{InService, Input, derive};
+use super::service::{InService, derive};
 use super::window::Window;
-use crate::ledger::Held;
+use crate::ledger::{Held, Input};
 use crate::peer::Need;
-use crate::{Error, Key, KeyId, KmeConfig, Time};
+use crate::{Error, Handle, KeyId, KmeConfig, Result, Time};
 
 /// A key is retired up to this long before its `max_age`, so that it is still valid when the reply
 /// arrives.
@@ -25,7 +25,7 @@ pub(super) struct Session {
     /// The name in the hello that began it. Hellos with that name share its first key, and no other.
     name: Option<StoreName>,
     pub(super) limits: Limits,
-    secret: Option<Box<dyn Key>>,
+    secret: Option<Handle>,
     pub(super) is_proven: bool,
     hellos: Window,
     pub(super) current: Option<InService>,
@@ -74,16 +74,11 @@ impl Session {
         self.secret.is_some()
     }
 
-    /// Whether a hello without a claim may use it. A client collects a key within `timeout`, so
+    /// Whether a hello without a claim may use it. A client collects a key `within` this time, so
     /// only the hellos that were under way by then can lack the claim.
-    pub(super) fn is_open_to(
-        &self,
-        hello: (StoreName, Limits),
-        timeout: Duration,
-        now: Time,
-    ) -> bool {
-        let is_new = |key: &InService| may_be_named(key, now) && key.age(now) <= timeout;
-        (self.name, self.limits) == (Some(hello.0), hello.1)
+    pub(super) fn is_open_to(&self, ask: (StoreName, Limits), within: Duration, now: Time) -> bool {
+        let is_new = |key: &InService| may_be_named(key, now) && key.age(now) <= within;
+        (self.name, self.limits) == (Some(ask.0), ask.1)
             && (!self.has_served() || self.current.as_ref().is_some_and(is_new))
     }
 
@@ -154,7 +149,7 @@ impl Session {
         ends: (&str, &str),
         (digest, nonce): (&ShareDigest, [u8; 16]),
         now: Time,
-    ) -> Result<Option<Served>, Error> {
+    ) -> Result<Option<Served>> {
         let Some(current) = self.current.as_mut().filter(|_| !self.is_in_doubt) else {
             return Ok(None);
         };

@@ -37,14 +37,12 @@ mod tests {
     #[test]
     fn accepts_each_number_once_and_none_that_is_too_old() {
         let mut window = Window::default();
-        let mut accept = |numbers: &[u64]| -> Vec<_> {
-            numbers
-                .iter()
-                .map(|it| u8::from(window.insert(*it)))
-                .collect()
-        };
-        assert_eq!(accept(&[2, 1, 2, 1]), [1, 1, 0, 0]);
-        assert_eq!(accept(&[4097, 2, 1, 4098, 3, 3]), [1, 0, 0, 1, 1, 0]);
-        assert_eq!(accept(&[u64::MAX, u64::MAX - 1, 5000]), [1, 1, 0]);
+        let mut accept = |number| u8::from(window.insert(number));
+        assert_eq!([2, 1, 2, 1].map(&mut accept), [1, 1, 0, 0]);
+        assert_eq!(
+            [4097, 2, 1, 4098, 3, 3].map(&mut accept),
+            [1, 0, 0, 1, 1, 0]
+        );
+        assert_eq!([u64::MAX, u64::MAX - 1, 5000].map(accept), [1, 1, 0]);
     }
 }

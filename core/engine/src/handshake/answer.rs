@@ -6,16 +6,16 @@ use qkdkem_hybrid::expansion::Mark;
 use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Layout, Trailer};
 
-use super::progress::{Progress, Step, Stepped, named_in_paper, paper_suffix, wait};
+use super::progress::{Step, Stepped, named_in_paper, paper_suffix, wait};
 use super::streams::Route;
 use crate::context::{Context, Supplied};
 use crate::expansion::{Ask, Granting, Supply};
-use crate::ledger::Held;
+use crate::ledger::{Held, Input};
 use crate::link::Named;
 
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Error, Flow, Hello, Key, KeyId, Standing, admission};
+use crate::{Error, Flow, Hello, Result, Standing, admission};
 
 /// What a hello has asked of the reply.
 #[derive(Default)]
@@ -39,10 +39,8 @@ pub(crate) fn answer(
     hello: Hello<'_>,
     date: u64,
 ) -> Stepped {
-    let (mut trailer, first_peer) = (
-        Trailer::default(),
-        handshake.terms.first_peer(&site.cx.config),
-    );
+    let first_peer = handshake.terms.first_peer(&site.cx.config);
+    let mut trailer = Trailer::default();
     let named = if hello.group.layout == Layout::Paper {
         trailer.sender = &first_peer;
         named_in_paper(hello.suffix)?
@@ -96,7 +94,7 @@ fn admit(
     handshake: &mut Handshake,
     (hello, trailer, flow): (Hello<'_>, &Trailer<'_>, Flow),
     date: u64,
-) -> Result<Option<[u8; 32]>, Error> {
+) -> Result<Option<[u8; 32]>> {
     let (config, us) = (&cx.config, &cx.config.sae_id);
     let peer = handshake.set_peer(config, trailer.sender)?;
     if !trailer.servers.is_empty() && !trailer.servers.contains(&Mark::of(us)) {
@@ -152,10 +150,8 @@ impl Reply {
         // handshake only one. So a small pool is left for announcing.
         let announces = self.wanted > 0 && step.peer.is_pool_for_announcing();
         let (id, need) = (step.handshake.id, step.need(step.handshake.standing));
-        if let Some(key) = step
-            .peer
-            .draw(id, need, announces || self.reported.is_some())?
-        {
+        let wants_fresh = announces || self.reported.is_some();
+        if let Some(key) = step.peer.draw(id, need, wants_fresh)? {
             return self.write(step, key);
         }
         if self.is_trusted && announces {
@@ -186,17 +182,16 @@ impl Reply {
             announced: served.announced.as_deref().into_iter().collect(),
             ..Trailer::default()
         };
-        let key = (&served.input.source.id, &*served.input.key);
-        let suffix = self.encode(step, key, trailer)?;
-        Ok(Progress::Expanded(suffix, served.input))
+        self.send(step, served.input, trailer)
     }
 
     /// Ends the step with a fresh key.
     fn write(self, mut step: Step<'_>, key: Held) -> Stepped {
-        let (handshake, peer) = (&*step.handshake, &mut step.peer);
-        if handshake.group.layout == Layout::Paper {
-            return Ok(Progress::Keyed(paper_suffix(key.id())?, key));
+        if step.handshake.group.layout == Layout::Paper {
+            let (suffix, input) = (paper_suffix(key.id())?, step.spend(key)?);
+            return step.keyed(suffix, input);
         }
+        let (handshake, peer) = (&*step.handshake, &mut step.peer);
         let (mut announced, mut missing) = (Vec::new(), Vec::new());
         // No pooled key is announced until the client confirms or withdraws its report.
         if let Some(age) = self.reported {
@@ -212,24 +207,20 @@ impl Reply {
             missing: missing.iter().map(|id| &**id).collect(),
             ..Trailer::default()
         };
-        let suffix = self.encode(step, (key.id(), &*key.key), trailer)?;
-        Ok(Progress::Keyed(suffix, key))
+        let input = step.spend(key)?;
+        self.send(step, input, trailer)
     }
 
-    fn encode(
-        &self,
-        mut step: Step<'_>,
-        (id, key): (&KeyId, &dyn Key),
-        others: Trailer<'_>,
-    ) -> Result<Vec<u8>, Error> {
+    fn send(self, mut step: Step<'_>, input: Input, others: Trailer<'_>) -> Stepped {
         let trailer = Trailer {
             streams: self.route.reply(&mut step),
             sender: &step.peer.cx.config.sae_id,
-            key_id: Some(id),
-            key_tag: Some(key.tag(&step.handshake.digest)),
+            key_id: Some(&input.source.id),
+            key_tag: Some(input.key.tag(&step.handshake.digest)),
             store: self.store,
             ..others
         };
-        trailer.encode().map_err(Error::Encoding)
+        let suffix = trailer.encode().map_err(Error::Encoding)?;
+        step.keyed(suffix, input)
     }
 }

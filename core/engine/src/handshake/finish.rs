@@ -1,16 +1,18 @@
 //! The TLS client's second step: the key for the server's reply.
 
+use std::mem::take;
+
 use qkdkem_hybrid::trailer::TrailerError;
 use qkdkem_hybrid::{Layout, Trailer};
 
-use super::progress::{NO_ID, Progress, Reserved, Step, Stepped, named_in_paper, wait};
+use super::progress::{NO_ID, Reserved, Step, Stepped, named_in_paper, wait};
 use crate::context::Supplied;
-use crate::ledger::Held;
-use crate::link::{Named, Purpose, key_id};
+use crate::ledger::{Held, Input};
+use crate::link::{Named, Purpose, Spare, key_id};
 use crate::lookahead::Offers;
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Error, Flow, Standing};
+use crate::{Error, Flow, Result, Standing};
 
 /// Takes from `reserved` what the reply uses. The caller releases the rest.
 pub(crate) fn finish(
@@ -32,10 +34,13 @@ pub(crate) fn finish(
             // Version 0.1.0 of the reference echoes zeros.
             _ if reply != hello && reply != NO_ID => return Err(Error::OtherKeyNamed),
             _ if reserved.spare.is_some() => named_in_paper(hello)?.ok_or(Error::NoKeyNamed)?,
-            _ => return step.own_key(ours)?.map_or_else(wait_for_key, keyed),
+            _ => match step.own_key(ours)? {
+                Some(key) => return use_key(step, Ok(key)),
+                None => return wait(Box::new(use_key)),
+            },
         };
         step.collect(named, purpose)?;
-        return wait_for_key();
+        return wait(Box::new(use_key));
     }
 
     let (sent, got) = (Trailer::decode(hello)?, Trailer::decode(reply)?);
@@ -58,111 +63,90 @@ pub(crate) fn finish(
     } else if got.grant.is_some() || offer.key().is_some_and(|key| **key.id() == *id) {
         Ok(Some(Supplied::Retry))
     } else {
-        let named = Named::Spelled(id.into());
-        step.collect(named, purpose).map(|()| None)
+        (step.collect(Named::Spelled(id.into()), purpose)).map(|()| None)
     };
     let check = Check {
-        hello: hello.to_vec(),
-        reply: reply.to_vec(),
-        reserved: Reserved {
-            offers: offer,
-            spare: reserved.spare.take(),
-            named: None,
-        },
+        shares: [hello.to_vec(), reply.to_vec()],
+        offer,
+        _spare: reserved.spare.take(),
     };
     match supplied.transpose() {
-        Some(supplied) => check.verify(step, supplied),
-        None => check.wait(),
+        Some(supplied) => check.resume(step, supplied),
+        None => wait(Box::new(|step, supplied| check.resume(step, supplied))),
     }
 }
 
-fn keyed(key: Supplied) -> Stepped {
-    Ok(Progress::Keyed(Vec::new(), key.into_key()?))
+/// The paper's groups have nothing to verify.
+fn use_key(step: Step<'_>, key: Result<Supplied>) -> Stepped {
+    let input = step.spend(key?.into_key()?)?;
+    step.keyed(Vec::new(), input)
 }
 
-fn wait_for_key() -> Stepped {
-    wait(Box::new(|_, key| keyed(key?)))
-}
-
-/// A reply in a triple hybrid. Anyone may have sent it, so nothing in it is acted on until the key
-/// has been found and the tag verified.
+/// A hello and its reply in a triple hybrid. Anyone may have sent the reply, so nothing in it is
+/// acted on until the key has been found and the tag verified.
 struct Check {
-    hello: Vec<u8>,
-    reply: Vec<u8>,
+    shares: [Vec<u8>; 2],
     /// The key that was offered to this server's store, and the spare stream that it may keep.
-    reserved: Reserved,
+    offer: Offers,
+    _spare: Option<Spare>,
 }
 
 impl Check {
-    fn wait(self) -> Stepped {
-        wait(Box::new(|step, supplied| self.verify(step, supplied)))
-    }
-
-    /// Ends the step with the key that is `supplied`, or else with one that is held.
-    fn verify(mut self, mut step: Step<'_>, supplied: Result<Supplied, Error>) -> Stepped {
-        let (sent, got) = (Trailer::decode(&self.hello)?, Trailer::decode(&self.reply)?);
-        let (mut offer, client) = (
-            std::mem::take(&mut self.reserved.offers),
-            &mut step.expansion.client,
-        );
-        let progress = match (supplied, got.grant) {
-            (Err(error), _) => Err(error),
-            (Ok(_), Some(grant)) => {
-                let input = client.accept(&mut step.peer, step.handshake, (&got, &grant));
-                input.map(|it| it.map(|input| Progress::Expanded(Vec::new(), input)))
-            }
-            (Ok(supplied), None) => {
-                let key = step.verify_fresh((&sent, &got), &mut offer, supplied.into_key().ok());
-                key.map(|key| Some(Progress::Keyed(Vec::new(), key)))
-            }
-        };
-        step.peer.cx.lookahead.give_back(offer);
-        if let Err(Error::KeyMismatch(_, id)) = &progress {
+    fn resume(mut self, mut step: Step<'_>, supplied: Result<Supplied>) -> Stepped {
+        let input = supplied.and_then(|it| self.verify(&mut step, it.into_key().ok()));
+        step.peer.cx.lookahead.give_back(take(&mut self.offer));
+        if let Err(Error::KeyMismatch(_, id)) = &input {
             step.peer.link.source.streams.distrust(id);
         }
-        let Some(progress) = progress? else {
-            return self.wait();
+        match input? {
+            Some(input) => step.keyed(Vec::new(), input),
+            None => wait(Box::new(|step, supplied| self.resume(step, supplied))),
+        }
+    }
+
+    /// The input from the key that was `fetched` or from one that is held. `None` if it must wait.
+    fn verify(&mut self, step: &mut Step<'_>, fetched: Option<Held>) -> Result<Option<Input>> {
+        let [hello, reply] = &self.shares;
+        let (sent, got) = (Trailer::decode(hello)?, Trailer::decode(reply)?);
+        let input = match &got.grant {
+            Some(grant) => {
+                (step.expansion.client).accept(&mut step.peer, step.handshake, (&got, grant))?
+            }
+            None => Some(verify_fresh(step, (&sent, &got), &mut self.offer, fetched)?),
         };
-        step.handshake.standing = Standing::Proved;
-        step.keep_spare(&got);
-        Ok(progress)
+        if input.is_some() {
+            step.handshake.standing = Standing::Proved;
+            step.keep_spare(&got);
+        }
+        Ok(input)
     }
 }
 
-impl Step<'_> {
-    fn verify_fresh(
-        &mut self,
-        (sent, got): (&Trailer<'_>, &Trailer<'_>),
-        offer: &mut Offers,
-        fetched: Option<Held>,
-    ) -> Result<Held, Error> {
-        let (name, digest) = (self.peer.link.name.clone(), self.handshake.digest);
-        let key = fetched.as_ref().or(offer.key());
-        let key = key.ok_or(Error::ReservationGone)?;
-        if Some(key.key.tag(&digest)) != got.key_tag {
-            return Err(Error::KeyMismatch(name, key.id().clone()));
-        }
-
-        let proof = || key.key.loss_proof(&digest);
-        self.peer
-            .cx
-            .reports
-            .answered(&(name, got.store), sent, proof);
-        let (link, mut offered) = (&mut *self.peer.link, None);
-        if self.handshake.flow == Some(Flow::Client) {
-            link.issued.is_in_doubt = false;
-            if let Some(age) = link.issued.age_of(&got.missing) {
-                link.keys_lost_at_peer(self.peer.cx, age);
-            }
-        } else if let Some(store) = got.store {
-            // Announced keys beyond those that we asked for are ignored, since each costs a lookup.
-            let ours = sent.offers.iter().find(|it| it.store == store);
-            let asked = ours.map_or(sent.want.into(), |offer| offer.want.into());
-            let announced = &got.announced[..got.announced.len().min(asked)];
-            offered = self
-                .peer
-                .collect_ahead(store, announced, std::mem::take(offer));
-        }
-        fetched.or(offered).ok_or(Error::ReservationGone)
+fn verify_fresh(
+    step: &mut Step<'_>,
+    (sent, got): (&Trailer<'_>, &Trailer<'_>),
+    offer: &mut Offers,
+    mut key: Option<Held>,
+) -> Result<Input> {
+    let (peer, digest) = (&mut step.peer, &step.handshake.digest);
+    let held = key.as_ref().or(offer.key()).ok_or(Error::ReservationGone)?;
+    if Some(held.key.tag(digest)) != got.key_tag {
+        return Err(Error::KeyMismatch(held.peer().clone(), held.id().clone()));
     }
+
+    let server = (held.peer().clone(), got.store);
+    (peer.cx.reports).answered(&server, sent, || held.key.loss_proof(digest));
+    if step.handshake.flow == Some(Flow::Client) {
+        peer.link.issued.is_in_doubt = false;
+        if let Some(age) = peer.link.issued.age_of(&got.missing) {
+            peer.link.keys_lost_at_peer(peer.cx, age);
+        }
+    } else if let Some(store) = got.store {
+        // Announced keys beyond those that we asked for are ignored, since each costs a lookup.
+        let ours = sent.offers.iter().find(|it| it.store == store);
+        let asked = ours.map_or(sent.want.into(), |offer| offer.want.into());
+        let announced = &got.announced[..got.announced.len().min(asked)];
+        key = key.or(peer.collect_ahead(store, announced, take(offer)));
+    }
+    step.spend(key.ok_or(Error::ReservationGone)?)
 }

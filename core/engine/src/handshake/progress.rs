@@ -6,14 +6,14 @@ use uuid::Uuid;
 use uuid::fmt::Hyphenated;
 
 use crate::context::Supplied;
-use crate::expansion::{Expansion, Input};
-use crate::ledger::Held;
+use crate::expansion::Expansion;
+use crate::ledger::{Held, Input};
 use crate::link::{Named, Purpose, Spare};
 use crate::lookahead::Offers;
 use crate::peer::{Need, Peer};
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Error, KeyId, Name, Standing};
+use crate::{Error, KeyId, Name, Result, Standing};
 
 /// The paper's suffix for "no key".
 pub(super) const NO_ID: [u8; PAPER_ID_LEN] = [0; PAPER_ID_LEN];
@@ -26,7 +26,7 @@ pub(crate) struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub(crate) fn new(site: &'a mut Site, handshake: &'a mut Handshake) -> Result<Self, Error> {
+    pub(crate) fn new(site: &'a mut Site, handshake: &'a mut Handshake) -> Result<Self> {
         let name = handshake.peer.as_deref().unwrap_or_default();
         let (peer, expansion) = site.peer_with_expansion(name)?;
         Ok(Self {
@@ -44,7 +44,22 @@ impl<'a> Step<'a> {
         }
     }
 
-    pub(super) fn collect(&mut self, named: Named, purpose: Purpose) -> Result<(), Error> {
+    /// Gives a fresh key to this handshake.
+    pub(super) fn spend(&self, key: Held) -> Result<Input> {
+        // A hello may hold its key for any length of time, and the timer may be late.
+        if key.age(self.peer.cx.now) > self.peer.device.config.longest_age() {
+            key.expire();
+            return Err(Error::ReservationGone);
+        }
+        Ok(key.spend())
+    }
+
+    pub(super) fn keyed(self, suffix: Vec<u8>, input: Input) -> Stepped {
+        self.peer.link.has_served = true;
+        Ok(Progress::Keyed(suffix, input))
+    }
+
+    pub(super) fn collect(&mut self, named: Named, purpose: Purpose) -> Result<()> {
         self.peer.collect(named, purpose, self.handshake.deadline())
     }
 }
@@ -55,14 +70,13 @@ pub(crate) enum Progress {
     /// A client's suffix, and what it has reserved.
     Started(Vec<u8>, Reserved),
     /// A key, and at a server its suffix.
-    Keyed(Vec<u8>, Held),
-    Expanded(Vec<u8>, Input),
+    Keyed(Vec<u8>, Input),
 }
 
-pub(crate) type Stepped = Result<Progress, Error>;
+pub(crate) type Stepped = Result<Progress>;
 
 /// What remains of a step, for when the KME has delivered or the wait has failed.
-pub(crate) type Resume = Box<dyn FnOnce(Step<'_>, Result<Supplied, Error>) -> Stepped + Send>;
+pub(crate) type Resume = Box<dyn FnOnce(Step<'_>, Result<Supplied>) -> Stepped + Send>;
 
 pub(super) fn wait(rest: Resume) -> Stepped {
     Ok(Progress::Waiting(rest))
@@ -105,12 +119,12 @@ impl Reserved {
 }
 
 /// The key that a suffix in the paper's layout names, unless it is all zero.
-pub(super) fn named_in_paper(suffix: &[u8]) -> Result<Option<Named>, Error> {
+pub(super) fn named_in_paper(suffix: &[u8]) -> Result<Option<Named>> {
     let uuid = Uuid::from_slice(suffix).or(Err(TrailerError::Truncated))?;
     Ok((!uuid.is_nil()).then_some(Named::Uuid(uuid)))
 }
 
-pub(super) fn paper_suffix(id: &KeyId) -> Result<Vec<u8>, Error> {
+pub(super) fn paper_suffix(id: &KeyId) -> Result<Vec<u8>> {
     match id.parse().map(Hyphenated::into_uuid) {
         Ok(uuid) if !uuid.is_nil() => Ok(uuid.as_bytes().to_vec()),
         _ => Err(Error::NotAUuid(id.clone())),

@@ -9,7 +9,7 @@ use crate::context::{Context, Supplied};
 
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Error, Flow, Standing, admission};
+use crate::{Error, Flow, Result, Standing, admission};
 
 pub(crate) fn start(site: &mut Site, handshake: &mut Handshake, date: u64) -> Stepped {
     let has_trailer = handshake.group.layout == Layout::Trailer;
@@ -62,7 +62,7 @@ pub(crate) fn start(site: &mut Site, handshake: &mut Handshake, date: u64) -> St
 }
 
 /// Ends the first step in the client flow, with what was `drawn` if a draw could be tried.
-fn name_key(mut step: Step<'_>, drawn: Option<Result<Supplied, Error>>, date: u64) -> Stepped {
+fn name_key(mut step: Step<'_>, drawn: Option<Result<Supplied>>, date: u64) -> Stepped {
     let reserved = step.reserve(drawn)?;
     let id = match &reserved.named {
         Some(Supplied::Key(key)) => Some(key.id()),
@@ -83,7 +83,7 @@ fn name_key(mut step: Step<'_>, drawn: Option<Result<Supplied, Error>>, date: u6
     Ok(Progress::Started(suffix, reserved))
 }
 
-fn encode(cx: &Context, step: &Handshake, hello: Trailer<'_>, date: u64) -> Result<Vec<u8>, Error> {
+fn encode(cx: &Context, step: &Handshake, hello: Trailer<'_>, date: u64) -> Result<Vec<u8>> {
     let sender = &cx.config.sae_id;
     let mut hello = Trailer { sender, ..hello };
     let suffix = match &cx.config.admission_key {

@@ -14,7 +14,7 @@ use crate::link::{Named, Purpose, Role, Spare, locate};
 use crate::peer::Peer;
 use crate::site::Site;
 use crate::step::Handshake;
-use crate::{Cause, Error, Flow, KeyApi, Record, Standing};
+use crate::{Cause, Error, Flow, KeyApi, Record, Result, Standing};
 
 /// A spare stream that may not be needed is opened once its hello has gone unanswered for this long.
 const SPARE_DELAY: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ pub(super) struct Route {
 
 impl Route {
     /// Fails if a KME with this API cannot serve the hello.
-    pub(super) fn check(api: KeyApi, hello: &Trailer<'_>, flow: Flow) -> Result<(), Error> {
+    pub(super) fn check(api: KeyApi, hello: &Trailer<'_>, flow: Flow) -> Result<()> {
         match (api, &hello.streams, flow) {
             (KeyApi::ById, ..) => Ok(()),
             (KeyApi::StreamEach, Some(_), _) => Err(Error::StreamsNotKept(hello.sender.into())),
@@ -63,11 +63,7 @@ impl Route {
     }
 
     /// Has the key collected that the hello names, or else the first of its spare stream.
-    pub(super) fn collect(
-        &mut self,
-        step: &mut Step<'_>,
-        named: Option<Named>,
-    ) -> Result<(), Error> {
+    pub(super) fn collect(&mut self, step: &mut Step<'_>, named: Option<Named>) -> Result<()> {
         let Handshake { id, standing, .. } = *step.handshake;
         if !self.has_spare {
             let named = named.ok_or(TrailerError::Missing("key ID"))?;
@@ -84,7 +80,7 @@ impl Route {
     }
 
     /// Has the first key of the hello's spare stream read.
-    pub(super) fn take_spare(&mut self, step: &mut Step<'_>) -> Result<(), Error> {
+    pub(super) fn take_spare(&mut self, step: &mut Step<'_>) -> Result<()> {
         let Handshake { id, standing, .. } = *step.handshake;
         (self.can_draw, self.reads_spare) = (false, true);
         if step.handshake.flow == Some(Flow::Server) {
@@ -133,7 +129,7 @@ pub(super) fn offer(
     site: &mut Site,
     step: &Handshake,
     hello: &mut Trailer<'_>,
-) -> Result<Option<Spare>, Error> {
+) -> Result<Option<Spare>> {
     let (peers, now, mut all) = (site.cx.with_streams(&step.terms), site.cx.now, Vec::new());
     if peers.is_empty() {
         return Ok(None);
@@ -170,12 +166,9 @@ impl Step<'_> {
 
     /// Whether a client can draw a key for its hello without a spare stream.
     pub(super) fn can_draw(&mut self) -> bool {
-        let (keeps, link, now) = (
-            self.peer.keeps_streams(),
-            &mut *self.peer.link,
-            self.peer.cx.now,
-        );
-        let (waiting, streams) = (link.draws.waiting(), &mut link.source.streams);
+        let (keeps, now) = (self.peer.keeps_streams(), self.peer.cx.now);
+        let waiting = self.peer.link.draws.waiting();
+        let streams = &mut self.peer.link.source.streams;
         let has_trailer = self.handshake.group.layout == Layout::Trailer;
         let ours = streams.drawing().filter(|_| has_trailer);
         !keeps || ours.is_some_and(|(_, next)| streams.use_for_draw(next, waiting, now))
@@ -183,10 +176,7 @@ impl Step<'_> {
 
     /// Reserves what a hello in the client flow names: what was `drawn`, and a spare stream if
     /// streams are kept. The spare serves where nothing could be drawn.
-    pub(super) fn reserve(
-        &mut self,
-        drawn: Option<Result<Supplied, Error>>,
-    ) -> Result<Reserved, Error> {
+    pub(super) fn reserve(&mut self, drawn: Option<Result<Supplied>>) -> Result<Reserved> {
         let (keeps, mut reserved) = (self.peer.keeps_streams(), Reserved::default());
         reserved.named = match drawn {
             Some(Err(it)) if keeps && (is_empty(&it) || matches!(it, Error::StreamGone(_))) => None,
@@ -205,7 +195,7 @@ impl Step<'_> {
 
     /// The client flow's key, whose ID the server has echoed. `None` if it must yet be read from
     /// the stream that the hello `named`.
-    pub(super) fn own_key(&mut self, named: Option<Supplied>) -> Result<Option<Supplied>, Error> {
+    pub(super) fn own_key(&mut self, named: Option<Supplied>) -> Result<Option<Supplied>> {
         let stream = match named.ok_or(Error::ReservationGone)? {
             Supplied::Stream(stream) => stream,
             key => return Ok(Some(key)),

@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::link::{Job, Link};
 
 use crate::{
-    Cause, Delivery, Error, Failure, Health, Name, Record, Request, Standing, Terms, Time,
+    Cause, Delivery, Failure, Health, Name, Record, Request, Result, Standing, Terms, Time,
 };
 
 /// The most links that are probed in one second.
@@ -201,8 +201,8 @@ impl Kme {
         if self.flights.len() >= MAX_CALLS {
             return;
         }
-        let (now, peer) = (cx.now, self.peer(cx, name));
-        let (link, under_way) = (peer.link, peer.under_way);
+        let (now, link) = (cx.now, self.peer(cx, name).link);
+        let under_way = link.draws.under_way;
         link.breaker.probe_sent(now);
         let (request, job) = match probe {
             Probe::Status => (Request::Status, Job::Status),
@@ -223,21 +223,21 @@ impl Kme {
     }
 
     /// Fails if no handshake on these terms can get a key from this KME now.
-    pub(crate) fn check(&self, cx: &Context, terms: &Terms) -> Result<(), Error> {
+    pub(crate) fn check(&self, cx: &Context, terms: &Terms) -> Result<()> {
         self.device.breaker.check(cx.now)?;
         let peers = self.peers(cx).filter(|it| terms.allow(it));
         any_ok(peers.map(|peer| self.check_link(peer, cx.now)))
     }
 
     /// Fails if no handshake with this peer can get a key now.
-    pub(crate) fn check_link(&self, peer: &Name, now: Time) -> Result<(), Error> {
+    pub(crate) fn check_link(&self, peer: &Name, now: Time) -> Result<()> {
         self.device.breaker.check(now)?;
         let link = self.links.get(peer);
         link.map_or(Ok(()), |it| it.breaker.check(now))
     }
 
     /// What the result of one of those checks means.
-    pub(crate) fn health(&self, check: Result<(), Error>) -> Health {
+    pub(crate) fn health(&self, check: Result<()>) -> Health {
         match check {
             Err(error) => Health::Down(error),
             Ok(()) if self.device.last_answer.is_some() => Health::Up,
@@ -247,7 +247,7 @@ impl Kme {
 }
 
 /// Succeeds if any of the checks does, or there is none. Otherwise gives the first failure.
-pub(crate) fn any_ok(mut checks: impl Iterator<Item = Result<(), Error>>) -> Result<(), Error> {
+pub(crate) fn any_ok(mut checks: impl Iterator<Item = Result<()>>) -> Result<()> {
     let first = checks.next().unwrap_or(Ok(()));
     first.or_else(|error| checks.find(Result::is_ok).unwrap_or(Err(error)))
 }

@@ -15,8 +15,8 @@ use crate::link::{Delivered, Ended, Job, Link, Place, Rank};
 use crate::peer::{Peer, Work};
 use crate::shared::Block;
 use crate::{
-    Answer, Call, Delivery, Error, Failure, Key, KeyApi, KmeConfig, Name, Outcome, Record, Request,
-    Time,
+    Answer, Call, Delivery, Error, Failure, Handle, KeyApi, KmeConfig, Name, Outcome, Record,
+    Request, Time,
 };
 
 /// The most calls under way, overdue ones included.
@@ -54,13 +54,10 @@ impl Kme {
     /// The link to a configured peer, which the scheduler will then look at.
     pub(crate) fn peer<'a>(&'a mut self, cx: &'a mut Context, name: &Name) -> Peer<'a> {
         self.busy.insert(name.clone());
-        let link = self.links.entry(name.clone());
-        Peer {
-            link: link.or_insert_with(|| Link::new(cx, name)),
-            under_way: under_way(&self.flights, name, cx.now),
-            device: &mut self.device,
-            cx,
-        }
+        let (link, device) = (self.links.entry(name.clone()), &mut self.device);
+        let link = link.or_insert_with(|| Link::new(cx, name));
+        link.draws.under_way = under_way(&self.flights, name, cx.now);
+        Peer { cx, device, link }
     }
 
     /// Sends what the KME can take now, the most urgent first.
@@ -111,11 +108,8 @@ impl Kme {
 
     /// Drops old keys, and has the scheduler look at the pools that may want new ones unasked.
     fn expire(&mut self, cx: &mut Context) {
-        let lifetime = self.device.config.max_held_age;
-        let in_use = self
-            .links
-            .values()
-            .filter(|it| !it.is_idle(lifetime, cx.now));
+        let is_idle = |it: &Link| it.is_idle(self.device.config.max_held_age, cx.now);
+        let in_use = self.links.values().filter(|it| !is_idle(it));
         let names: Vec<_> = match cx.config.min_keys {
             0 => in_use.map(|it| it.name.clone()).collect(),
             _ => self.peers(cx).cloned().collect(),
@@ -156,19 +150,11 @@ impl Kme {
         pace.call_sent(at);
     }
 
-    pub(crate) fn call_ended(
-        &mut self,
-        cx: &mut Context,
-        call: &Call,
-        outcome: Outcome<Box<dyn Key>>,
-    ) {
-        let Some(flight) = self
-            .flights
-            .extract_if(.., |it| it.call.id == call.id)
-            .next()
-        else {
+    pub(crate) fn call_ended(&mut self, cx: &mut Context, call: &Call, outcome: Outcome<Handle>) {
+        let Some(place) = self.flights.iter().position(|it| it.call.id == call.id) else {
             return;
         };
+        let flight = self.flights.remove(place);
         let result = self.enter_in_ledger(cx, &flight, outcome.result);
         if flight.is_void {
             return;
@@ -204,7 +190,7 @@ impl Kme {
         &self,
         cx: &Context,
         Flight { call, job, .. }: &Flight,
-        result: Result<Answer<Box<dyn Key>>, Failure>,
+        result: Result<Answer<Handle>, Failure>,
     ) -> Result<Delivered, Failure> {
         let stream = |id| {
             let (kme, peer) = (call.kme.clone(), call.peer.clone());

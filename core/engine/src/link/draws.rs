@@ -8,7 +8,7 @@ use super::work::{Delivered, Ended, UnderWay};
 use crate::budget::KeyBudget;
 use crate::context::{Context, Supplied, Waiter};
 use crate::ledger::Held;
-use crate::{Cause, Delivery, Error, Failure, Record, Standing, Time};
+use crate::{Cause, Delivery, Error, Failure, Record, Result, Standing, Time};
 
 /// How long an empty KME is left alone.
 const REST_WHEN_EMPTY: Duration = Duration::from_millis(200);
@@ -19,6 +19,8 @@ pub(crate) struct Draws {
     /// The anonymous ones come last.
     waiters: VecDeque<Queued>,
     pub(crate) budget: KeyBudget,
+    /// The link's calls, as they stood when it was last looked at.
+    pub(crate) under_way: UnderWay,
     /// When it last drew, so that links take turns.
     last_draw: Time,
     paused_until: Time,
@@ -38,6 +40,7 @@ impl Draws {
         Self {
             waiters: VecDeque::new(),
             budget,
+            under_way: UnderWay::default(),
             last_draw: Time::default(),
             paused_until: Time::default(),
             empty_until: None,
@@ -58,7 +61,7 @@ impl Draws {
     }
 
     /// Fails while the KME is left alone for being empty.
-    pub(crate) fn check_not_empty(&self, now: Time) -> Result<(), Error> {
+    pub(crate) fn check_not_empty(&self, now: Time) -> Result<()> {
         match &self.empty_until {
             Some((until, failure)) if now < *until => Err(Error::Kme(failure.clone())),
             _ => Ok(()),
@@ -74,9 +77,9 @@ impl Draws {
     /// Has `waiter` wait for a draw, if the budget has a key for it and for `owed` others.
     pub(crate) fn wait(
         &mut self,
-        (waiter, standing): (Waiter, Standing),
+        waiter: Waiter,
+        standing: Standing,
         owed: usize,
-        under_way: UnderWay,
         now: Time,
     ) -> bool {
         let place = match standing.is_known() {
@@ -84,7 +87,7 @@ impl Draws {
             false => self.waiters.len(),
         };
         let available = self.budget.available(standing, now);
-        if place + owed >= self.covered(under_way).saturating_add(available) {
+        if place + owed >= self.covered().saturating_add(available) {
             return false;
         }
         // A waiter that jumps the queue takes the next one's time, so that the queue stays sorted.
@@ -111,28 +114,22 @@ impl Draws {
     }
 
     /// How many keys to draw for the waiters, and for as many wishes as the budget allows.
-    pub(crate) fn to_order(&self, under_way: UnderWay, now: Time) -> usize {
-        let wanted = (self.waiters.len() + self.wishes()).saturating_sub(self.covered(under_way));
+    pub(crate) fn to_order(&self, now: Time) -> usize {
+        let wanted = (self.waiters.len() + self.wishes()).saturating_sub(self.covered());
         let wanted = wanted.min(self.budget.available(Standing::Signed, now));
-        wanted.max(self.unserved(under_way))
+        wanted.max(self.unserved())
     }
 
     /// For how many of those who have no draw under way the budget can pay.
-    pub(crate) fn affordable(&self, under_way: UnderWay, now: Time) -> usize {
-        let known = self.known().saturating_sub(self.covered(under_way));
+    pub(crate) fn affordable(&self, now: Time) -> usize {
+        let known = self.known().saturating_sub(self.covered());
         let open = self.budget.available(Standing::Anonymous, now);
         (open.saturating_add(known)).min(self.budget.available(Standing::Proved, now))
     }
 
     /// Fails the waiters for whom no draw is under way, except the first `keep` of them.
-    pub(crate) fn fail_unserved(
-        &mut self,
-        cx: &mut Context,
-        under_way: UnderWay,
-        keep: usize,
-        error: &Error,
-    ) {
-        let failing = self.unserved(under_way).saturating_sub(keep);
+    pub(crate) fn fail_unserved(&mut self, cx: &mut Context, keep: usize, error: &Error) {
+        let failing = self.unserved().saturating_sub(keep);
         for Queued { waiter, .. } in self.waiters.drain(self.waiters.len() - failing..) {
             cx.resolve(waiter, Err(error.clone()));
         }
@@ -146,8 +143,8 @@ impl Draws {
     }
 
     /// The place of the next draw in the KME's queue.
-    pub(crate) fn place(&self, under_way: UnderWay) -> Place {
-        let first = self.waiters.get(self.covered(under_way));
+    pub(crate) fn place(&self) -> Place {
+        let first = self.waiters.get(self.covered());
         let waiting = first.map(|it| (Rank::Waiting, it.since));
         waiting.unwrap_or((Rank::Ahead, self.last_draw))
     }
@@ -155,7 +152,7 @@ impl Draws {
     /// Takes up to `count` keys from the budget, and says how many.
     pub(crate) fn pay(&mut self, count: usize, now: Time) -> usize {
         self.last_draw = now;
-        self.budget.take(count, now)
+        self.budget.keys.take(count, now)
     }
 
     /// Ends a draw that was paid for `count` keys, of which one call can bring `most`. Returns the
@@ -163,9 +160,9 @@ impl Draws {
     pub(crate) fn call_ended(
         &mut self,
         cx: &mut Context,
-        (count, most): (usize, usize),
+        count: usize,
+        most: usize,
         ended: Ended,
-        under_way: UnderWay,
     ) -> Vec<Held> {
         let (mut keys, mut spent, mut error) = (Vec::new(), 0, None);
         match ended.result {
@@ -199,13 +196,13 @@ impl Draws {
         }
         // After a reload, the budget may not be the one that paid.
         if ended.has_same_settings {
-            self.budget.refund(count.saturating_sub(spent));
+            self.budget.keys.refund(count.saturating_sub(spent));
         }
         let Some(error) = error else { return keys };
         self.paused_until = cx.now + PAUSE;
         // Those who came after it was sent get a draw of their own.
         let earlier = self.waiters.partition_point(|it| it.since <= ended.sent);
-        let failing = earlier.min(count).min(self.unserved(under_way));
+        let failing = earlier.min(count).min(self.unserved());
         let failing = failing.saturating_sub(keys.len());
         if failing == 0 {
             cx.record(Record::BackgroundFailure("drawing ahead", error.clone()));
@@ -217,14 +214,14 @@ impl Draws {
     }
 
     /// Who gets the next key, unless the pool does. A wish yields if any waiter would go without.
-    pub(crate) fn next_waiter(&mut self, under_way: UnderWay, now: Time) -> Option<Waiter> {
-        let is_plenty = self.unserved(under_way) <= self.affordable(under_way, now);
+    pub(crate) fn next_waiter(&mut self, now: Time) -> Option<Waiter> {
+        let is_plenty = self.unserved() <= self.affordable(now);
         let goes_first = |it: &mut Queued| !(std::mem::take(&mut it.wishes) && is_plenty);
         Some(self.waiters.pop_front_if(goes_first)?.waiter)
     }
 
-    fn unserved(&self, under_way: UnderWay) -> usize {
-        self.waiters.len().saturating_sub(self.covered(under_way))
+    fn unserved(&self) -> usize {
+        self.waiters.len().saturating_sub(self.covered())
     }
 
     fn wishes(&self) -> usize {
@@ -237,9 +234,9 @@ impl Draws {
 
     /// How many waiters the draws under way can serve. An overdue draw counts only for those who
     /// were already waiting when it was sent.
-    fn covered(&self, under_way: UnderWay) -> usize {
-        let was_waiting = |it: &Queued| it.since <= under_way.last_overdue_draw;
+    fn covered(&self) -> usize {
+        let was_waiting = |it: &Queued| it.since <= self.under_way.last_overdue_draw;
         let earlier = self.waiters.partition_point(was_waiting);
-        under_way.ordered + under_way.overdue_keys.min(earlier)
+        self.under_way.ordered + self.under_way.overdue_keys.min(earlier)
     }
 }

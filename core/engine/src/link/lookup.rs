@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::context::{Context, Supplied, Waiter};
 use crate::device::Device;
 use crate::ledger::Held;
-use crate::{Error, HandshakeId, KeyId, Name, Origin, Record, Standing, Time};
+use crate::{HandshakeId, KeyId, Name, Origin, Record, Result, Standing, Time};
 
 /// When a missing key is asked for again, counted from the lookup's start.
 pub(super) const RETRIES: [Duration; 3] = [
@@ -183,7 +183,7 @@ impl Lookup {
     }
 
     /// Hands over the key, or why there is none.
-    pub(crate) fn end(&self, cx: &mut Context, peer: &Name, key: Result<Held, Error>) {
+    pub(crate) fn end(&self, cx: &mut Context, peer: &Name, key: Result<Held>) {
         if self.is_reported {
             cx.reports.lookup_ended(&self.id, false);
         }

@@ -190,9 +190,7 @@ impl Streams {
     pub(crate) fn price(&self, id: &str) -> Option<usize> {
         let (stream, index) = locate(id).filter(|at| self.has(*at, id))?;
         let cursor = self.cursors.get(&stream).filter(|it| !it.role.is_spare())?;
-        let price = index
-            .saturating_add(1)
-            .saturating_sub(cursor.bound_for.max(cursor.next));
+        let price = (index + 1).saturating_sub(cursor.bound_for.max(cursor.next));
         Some(price as usize).filter(|it| *it <= MAX_LEAD)
     }
 
@@ -315,10 +313,8 @@ impl Streams {
     }
 
     pub(super) fn spares(&self) -> usize {
-        self.cursors
-            .values()
-            .filter(|it| it.role.is_spare())
-            .count()
+        let roles = self.cursors.values().map(|it| &it.role);
+        roles.filter(|it| it.is_spare()).count()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

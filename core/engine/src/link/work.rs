@@ -2,7 +2,7 @@
 
 use super::lookup::Lookup;
 use crate::ledger::{Held, Stream, StreamName};
-use crate::{Error, Failure, KeyId, Origin, Standing, Stock, Time};
+use crate::{Failure, KeyId, Origin, Result, Standing, Stock, Time};
 
 /// What a call is for.
 pub(crate) enum Job {
@@ -70,6 +70,6 @@ pub(crate) struct Ended {
 /// An answer that has been entered in the ledger, which refuses repeated keys.
 pub(crate) enum Delivered {
     Stock(Stock),
-    Keys(Vec<(KeyId, Result<Held, Error>)>),
+    Keys(Vec<(KeyId, Result<Held>)>),
     Stream(Stream),
 }

@@ -22,10 +22,10 @@ impl Peer<'_> {
     /// The most urgent call that this link could make now. First it fails the waiters that cannot
     /// be served.
     pub(crate) fn next_work(&mut self) -> Option<(Place, Work)> {
-        let (now, under_way, limits) = (self.cx.now, self.under_way, self.device.batch);
+        let (now, under_way, limits) = (self.cx.now, self.link.draws.under_way, self.device.batch);
         self.link.source.expire(self.cx, self.device);
         if let Err(down) = self.check_up() {
-            self.link.draws.fail_unserved(self.cx, under_way, 0, &down);
+            self.link.draws.fail_unserved(self.cx, 0, &down);
             self.link.source.fail_all(self.cx, &down);
             self.link.gauge.is_wanted = false;
             return None;
@@ -44,7 +44,7 @@ impl Peer<'_> {
         let lookup = (link.source).next(limits.collect, under_way.merges_lookups, now);
         let status = link.gauge.next(draws_ahead, under_way.asks_status);
         let choices = [
-            draw.map(|_| (link.draws.place(under_way), Work::Draw(count))),
+            draw.map(|_| (link.draws.place(), Work::Draw(count))),
             lookup.map(|(place, index)| (place, Work::Lookup(index))),
             status.map(|place| (place, Work::Status)),
         ];
@@ -99,9 +99,8 @@ impl Peer<'_> {
     /// Gives new keys to those who have waited longest, and pools the rest.
     fn draw_ended(&mut self, count: usize, ended: Ended) {
         let (keeps_streams, link) = (self.keeps_streams(), &mut *self.link);
-        let (counts, under_way) = ((count, self.device.batch.draw), self.under_way);
-        for mut key in link.draws.call_ended(self.cx, counts, ended, under_way) {
-            let Some(waiter) = link.draws.next_waiter(under_way, self.cx.now) else {
+        for mut key in (link.draws).call_ended(self.cx, count, self.device.batch.draw, ended) {
+            let Some(waiter) = link.draws.next_waiter(self.cx.now) else {
                 link.pool.push(key);
                 continue;
             };
@@ -119,8 +118,8 @@ impl Peer<'_> {
     /// Keys fetched ahead are optional. They leave the lower halves of the budget and of the KME's
     /// store to waiting handshakes, so that one worker's pool cannot starve another's.
     fn shortfall(&mut self) -> (usize, bool) {
-        let (at, under_way) = (self.conditions(), self.under_way);
-        let needed = self.link.draws.to_order(under_way, at.now);
+        let (at, under_way) = (self.conditions(), self.link.draws.under_way);
+        let needed = self.link.draws.to_order(at.now);
         if self.in_outage() || self.link.source.pool_limit() == 0 {
             return (needed, false);
         }
@@ -149,7 +148,7 @@ impl Peer<'_> {
             let for_demand = Some(short_of(plan.target)).filter(|it| *it >= plan.batch);
             short_of(min_keys).min(surplus).max(for_demand.unwrap_or(0))
         });
-        let ahead = ahead.min(budget.spare(at.now));
+        let ahead = ahead.min(budget.keys.spare(at.now));
         (needed.max(reserve).max(ahead), true)
     }
 
@@ -161,11 +160,8 @@ impl Peer<'_> {
         let (keep, error) = match draws.check_not_empty(now) {
             Err(empty) => (0, empty),
             Ok(()) if !has_stream => (0, Error::StreamGone(name)),
-            Ok(()) => (
-                draws.affordable(self.under_way, now),
-                Error::KeyBudget(name),
-            ),
+            Ok(()) => (draws.affordable(now), Error::KeyBudget(name)),
         };
-        draws.fail_unserved(self.cx, self.under_way, keep, &error);
+        draws.fail_unserved(self.cx, keep, &error);
     }
 }

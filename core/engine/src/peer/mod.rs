@@ -12,9 +12,9 @@ use crate::context::{Context, Waiter};
 use crate::demand::Conditions;
 use crate::device::Device;
 use crate::ledger::Held;
-use crate::link::{Link, Named, Purpose, UnderWay};
+use crate::link::{Link, Named, Purpose};
 use crate::lookahead::Offers;
-use crate::{Error, HandshakeId, KeyApi, KeyId, Standing, Time};
+use crate::{Error, HandshakeId, KeyApi, KeyId, Result, Standing, Time};
 
 /// The bytes of a trailer that announcements may fill.
 const ANNOUNCEMENT_ROOM: usize = 6 << 10;
@@ -31,7 +31,6 @@ pub(crate) struct Peer<'a> {
     pub(crate) cx: &'a mut Context,
     pub(crate) device: &'a mut Device,
     pub(crate) link: &'a mut Link,
-    pub(crate) under_way: UnderWay,
 }
 
 /// Why a key is drawn.
@@ -53,7 +52,7 @@ impl Peer<'_> {
         waiter: impl Into<Waiter>,
         need: Need,
         wants_fresh: bool,
-    ) -> Result<Option<Held>, Error> {
+    ) -> Result<Option<Held>> {
         let at = self.expire_pool();
         let standing = match need {
             Need::Handshake(standing) => standing,
@@ -74,7 +73,7 @@ impl Peer<'_> {
         Ok(key.inspect(|key| self.link.issued.add(key.id(), key.age(at.now))))
     }
 
-    fn wait(&mut self, waiter: Waiter, need: Need, standing: Standing) -> Result<(), Error> {
+    fn wait(&mut self, waiter: Waiter, need: Need, standing: Standing) -> Result<()> {
         let now = self.cx.now;
         self.link.draws.check_not_empty(now)?;
         self.check_up()?;
@@ -82,7 +81,7 @@ impl Peer<'_> {
         let Link { draws, gauge, .. } = &mut *self.link;
         let yields = need == Need::EarlyRenewal
             && !(gauge.surplus(now).is_some() && draws.budget.take_renewal(now));
-        match !yields && draws.wait((waiter, standing), owed, self.under_way, now) {
+        match !yields && draws.wait(waiter, standing, owed, now) {
             true => Ok(()),
             false => Err(Error::KeyBudget(self.link.name.clone())),
         }
@@ -91,14 +90,14 @@ impl Peer<'_> {
     /// The pooled keys that a hello of this standing must leave. While the budget is short, they
     /// replace those that proved clients use, who would be anonymous again if they ran out.
     fn reserved_from(&self, standing: Standing) -> usize {
-        match standing.is_known() || self.link.draws.budget.spare(self.cx.now) > 0 {
+        match standing.is_known() || self.link.draws.budget.keys.spare(self.cx.now) > 0 {
             true => 0,
             false => self.link.announced.for_known().min(MAX_RESERVED),
         }
     }
 
     /// Charges the key budget for keys that are read from a stream without a draw.
-    pub(crate) fn pay(&mut self, count: usize, standing: Standing) -> Result<(), Error> {
+    pub(crate) fn pay(&mut self, count: usize, standing: Standing) -> Result<()> {
         self.check_up()?;
         let (draws, now) = (&mut self.link.draws, self.cx.now);
         match draws.budget.available(standing, now) >= count && draws.pay(count, now) == count {
@@ -108,12 +107,7 @@ impl Peer<'_> {
     }
 
     /// Has the key with this ID collected. An ID is honoured once.
-    pub(crate) fn collect(
-        &mut self,
-        named: Named,
-        purpose: Purpose,
-        until: Time,
-    ) -> Result<(), Error> {
+    pub(crate) fn collect(&mut self, named: Named, purpose: Purpose, until: Time) -> Result<()> {
         let (now, config, link) = (self.cx.now, &self.device.config, &mut *self.link);
         let lookup = (link.source).lookup((named, purpose), self.device, (now, until))?;
         if let Some(key) = link.source.streams.take_passed(&lookup.id) {
@@ -141,14 +135,10 @@ impl Peer<'_> {
     ) -> Option<Held> {
         let until = self.cx.now + self.device.config.time_ahead();
         let named = ids.iter().map(|id| Named::Spelled((*id).into()));
-        let count = named
-            .flat_map(|it| self.collect(it, Purpose::Ahead(store), until))
-            .count();
-        let (cx, store) = (&mut *self.cx, (self.link.name.clone(), store));
-        let at = self
-            .link
-            .collecting(self.device, cx.config.max_keys, cx.now);
-        cx.lookahead.answered(store, offered, count, at)
+        let sent = named.flat_map(|it| self.collect(it, Purpose::Ahead(store), until));
+        let (count, store) = (sent.count(), (self.link.name.clone(), store));
+        let at = (self.link).collecting(self.device, self.cx.config.max_keys, self.cx.now);
+        self.cx.lookahead.answered(store, offered, count, at)
     }
 
     /// The announced key that a hello offers, if its proof is right.
@@ -214,10 +204,10 @@ impl Peer<'_> {
     }
 
     /// Fails if a step that `began` then should wait no more. Otherwise says when that may change.
-    pub(crate) fn check_wait(&self, began: Time) -> Result<Option<Time>, Error> {
+    pub(crate) fn check_wait(&self, began: Time) -> Result<Option<Time>> {
         let (waits, now) = (&self.link.source.waits, self.cx.now);
         let is_late = now - began >= self.device.pace.overdue_after(self.device.config.timeout);
-        match waits.allow_wait(self.under_way.overdue_calls, is_late, now) {
+        match waits.allow_wait(self.link.draws.under_way.overdue_calls, is_late, now) {
             true => Ok(waits.has_hung_lately(now).then_some(now + REVIEW_PERIOD)),
             false => Err(Error::Stalled(self.link.name.clone())),
         }
@@ -242,7 +232,7 @@ impl Peer<'_> {
         at
     }
 
-    fn check_up(&self) -> Result<(), Error> {
+    fn check_up(&self) -> Result<()> {
         self.device.breaker.check(self.cx.now)?;
         self.link.breaker.check(self.cx.now)
     }

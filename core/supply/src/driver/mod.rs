@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{
-    self as engine, Call, Done, Engine, HandshakeId, Key, Outcome, Output, Record, Shared, Terms, Time,
+    self as engine, Call, Done, Engine, Handle, HandshakeId, Outcome, Output, Record, Shared, Terms, Time,
 };
 use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
@@ -310,10 +310,10 @@ impl Driver {
     }
 
     /// Moves an answer's keys into the vault.
-    fn lock_away(&self, answer: Answer<KeyBytes>) -> Result<Answer<Box<dyn Key>>, Failure> {
+    fn lock_away(&self, answer: Answer<KeyBytes>) -> Result<Answer<Handle>, Failure> {
         let put = |key| {
             match self.vault.put(key) {
-                Ok(slot) => Ok(Box::new(slot) as Box<dyn Key>),
+                Ok(slot) => Ok(Box::new(slot) as Handle),
                 Err(error) => Err(backend::local(Delivery::PerhapsServed, error)),
             }
         };
@@ -416,7 +416,7 @@ fn panicked(error: JoinError) -> Failure {
     backend::local(Delivery::PerhapsServed, error)
 }
 
-fn key_bytes(key: Option<Box<dyn Key>>) -> Result<KeyBytes, Error> {
+fn key_bytes(key: Option<Handle>) -> Result<KeyBytes, Error> {
     let missing = || Error::new(Reason::Internal, "the engine gave no key");
     let slot = key.and_then(|it| (it as Box<dyn Any>).downcast::<Slot>().ok());
     Ok(slot.ok_or_else(missing)?.read())

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use aws_lc_rs::digest;
 use etsi_client::KeyBytes;
 use memmap2::{Advice, MmapMut};
-use qkdkem_engine::Key;
+use qkdkem_engine::{Handle, Key};
 use qkdkem_hybrid::expansion::{self, Agreement, CLAIM_MAC_LEN, Claim};
 use qkdkem_hybrid::trailer::{LOSS_PROOF_LEN, OFFER_MAC_LEN, TAG_LEN};
 use qkdkem_hybrid::{QKD_KEY_LEN, ShareDigest};
@@ -101,7 +101,7 @@ impl Key for Slot {
         digest.claim_mac(self.read().expose(), claim, hello)
     }
 
-    fn derive(&self, info: &[u8]) -> Result<Box<dyn Key>, Failure> {
+    fn derive(&self, info: &[u8]) -> Result<Handle, Failure> {
         let derived = KeyBytes::copy_from(&*expansion::derive(self.read().expose(), info));
         let local = |error| backend::local(Delivery::NotSent, error);
         Ok(Box::new(self.vault.put(derived).map_err(local)?))

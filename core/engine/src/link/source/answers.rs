@@ -12,7 +12,7 @@ use crate::ledger::Held;
 use crate::link::lookup::{Lookup, Purpose};
 use crate::link::work::{Delivered, Ended};
 use crate::loss::push_bounded;
-use crate::{Cause, Delivery, Error, Failure, KeyApi, KeyId, Time};
+use crate::{Cause, Delivery, Error, Failure, KeyApi, KeyId, Result, Time};
 
 /// An unknown ID counts from this long after its hello at the latest, so that a long timeout does
 /// not prolong the refusals.
@@ -20,14 +20,12 @@ const LATEST_CHARGE: Duration = Duration::from_secs(2);
 /// How many unknown IDs a server tells the peer of.
 const MAX_UNKNOWN: usize = 4;
 
-type Batch = Vec<Lookup>;
-
 impl Source {
     pub(crate) fn call_ended(
         &mut self,
         cx: &mut Context,
         device: &mut Device,
-        batch: Batch,
+        batch: Vec<Lookup>,
         ended: Ended,
     ) {
         if let (Err(failure), false) = (&ended.result, ended.may_retry) {
@@ -53,7 +51,7 @@ impl Source {
         &mut self,
         cx: &mut Context,
         device: &mut Device,
-        (id, key): (KeyId, Result<Held, Error>),
+        (id, key): (KeyId, Result<Held>),
         sent: Time,
     ) {
         let wants_it = |it: &Lookup| it.id == id && it.purpose != Purpose::Opening;
@@ -77,7 +75,7 @@ impl Source {
         &mut self,
         cx: &mut Context,
         device: &Device,
-        mut batch: Batch,
+        mut batch: Vec<Lookup>,
         failure: &Failure,
     ) {
         let Some(first) = batch.first() else { return };

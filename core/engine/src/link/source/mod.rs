@@ -15,7 +15,7 @@ use crate::context::Context;
 use crate::device::Device;
 use crate::shared::Word;
 use crate::waits::Waits;
-use crate::{Config, Error, KeyApi, KeyId, Name, Origin, Rate, Request, Time};
+use crate::{Config, Error, KeyApi, KeyId, Name, Origin, Rate, Request, Result, Time};
 
 /// The largest pool from a kept stream. It is small, since the other end must read and discard each
 /// pooled key that is never used.
@@ -92,7 +92,7 @@ impl Source {
         (named, purpose): (Named, Purpose),
         device: &Device,
         (now, deadline): (Time, Time),
-    ) -> Result<Lookup, Error> {
+    ) -> Result<Lookup> {
         let (id, upper) = match named {
             Named::Spelled(id) => (id, None),
             Named::Uuid(uuid) => (key_id(uuid, 0), Some(format!("{uuid:X}").into())),
@@ -124,7 +124,7 @@ impl Source {
     }
 
     /// Queues a lookup. It fails if its handshake is not to wait for it.
-    pub(crate) fn add(&mut self, mut lookup: Lookup) -> Result<(), Error> {
+    pub(crate) fn add(&mut self, mut lookup: Lookup) -> Result<()> {
         let now = lookup.began;
         let is_spare = matches!(lookup.purpose, Purpose::Spare(..));
         let tries = if is_spare { SPARE_TRIES } else { 1 };
@@ -228,10 +228,7 @@ impl Source {
 
 /// The limit on unknown IDs. With less room than one spare stream needs, none could be used.
 fn lookup_rate(config: &Config, api: KeyApi) -> Rate {
-    let (rate, least) = (
-        config.lookup_budget,
-        api.stream_life().map_or(0, |_| SPARE_TRIES),
-    );
-    let burst = rate.burst.max(least);
-    Rate { burst, ..rate }
+    let mut rate = config.lookup_budget;
+    rate.burst = rate.burst.max(api.stream_life().map_or(0, |_| SPARE_TRIES));
+    rate
 }
