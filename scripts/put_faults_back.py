@@ -28,11 +28,11 @@ Edit = tuple[str, str, str]
 # Each fault, a part of the name of the test that must find it, and its edits.
 FAULTS: dict[str, tuple[str, list[Edit]]] = {
     "collects are neither merged nor capped": ("a_limited_kme_serves", [
-        ("link/lookups.rs", "device.batch.collect", "1"),
+        ("link/source/mod.rs", "limit - 1", "0"),
         ("device/pace.rs", "under_way < self.window", "true"),
     ]),
     "a 429 gets no back-off": ("a_limited_kme_serves", [
-        ("kme/health.rs", "link.refusals.are_brief(RATE_LIMIT_PATIENCE, is_for_keys, now)", "false"),
+        ("kme/health.rs", "are_brief(RATE_LIMIT_PATIENCE)", "false"),
     ]),
     "each handshake makes calls of its own": ("steady_demand_is_served", [
         ("device/pace.rs", "spare.min(self.overdue_after(timeout))", "Duration::ZERO"),
@@ -44,25 +44,25 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         ("kme/health.rs", "is_overload && !in_outage", "failure.cause == Cause::BadGateway || is_overload && !in_outage"),
     ]),
     "a server never learns of lost keys": ("learns_of_a_lost_pool", [
-        ("handshake/answer.rs", "peer.link.issued.age_of(&trailer.missing)", "None"),
+        ("handshake/answer.rs", "link.issued.age_of(&trailer.missing)", "None"),
     ]),
     "a client that draws never learns of lost keys": ("learns_of_a_lost_pool", [
-        ("handshake/start.rs", "peer.link.issued.is_in_doubt && has_trailer", "false"),
+        ("handshake/start.rs", "step.peer.link.issued.is_in_doubt && has_trailer", "false"),
     ]),
     "a new budget does not hold": ("a_new_budget_holds", [
         ("budget.rs", "self.keys.set_rate(rate)", "()"),
     ]),
     "the host waits for any number of unknown IDs": ("invented_ids_under_many_names", [
-        ("link/lookups.rs", "self.waits.admit_lookup(now)", "true"),
+        ("link/source/mod.rs", "self.waits.admit_lookup(now)", "true"),
     ]),
     "a false server spends the real one's budget": ("a_false_server_costs_the_real", [
         ("link/lookup.rs", "self.purpose.standing() == Some(Standing::Anonymous)", "true"),
     ]),
     "a false server costs the key that was offered": ("a_false_server_costs_the_real", [
-        ("handshake/finish.rs", "self.discard(site)", "()"),
+        ("handshake/finish.rs", "step.peer.cx.lookahead.give_back(take(&mut self.offer))", "()"),
     ]),
     "a client gives up on a late key after 300 ms": ("a_client_uses_its_timeout", [
-        ("link/lookup.rs", "goes_on.then_some(now + pause)", "None"),
+        ("link/lookup.rs", "goes_on.then_some(MAX_PAUSE.min(waited / 2))", "None"),
     ]),
     "more stores than offers all keep keys": ("many_workers_without_an_agent", [
         ("lookahead/client.rs", "may_ask && place < MAX_OFFERS", "true"),
@@ -72,21 +72,21 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         ("site.rs", "served.truncate(WATCHED_PEERS)", "served.truncate(1000)"),
     ]),
     "a status that failed is not asked for again": ("a_status_that_failed", [
-        ("link/gauge.rs", "pause.min(MAX_PAUSE)", "MAX_PAUSE * 1000"),
+        ("link/gauge.rs", "500 << doublings", "600_000_000"),
     ]),
     "the KME's wait for an invented stream counts as an outage": ("a_join_that_the_kme_holds", [
-        ("kme/health.rs", "job.may_be_one_sided()", "false"),
+        ("kme/health.rs", "(request, failure.cause)", "(request, Cause::Local)"),
     ]),
     "a handshake that the budget refuses waits first": ("that_the_budget_refuses", [
-        ("link/draws.rs", "self.covered(under_way).saturating_add(available)", "usize::MAX"),
-        ("peer/calls.rs", "link.draws.affordable(self.under_way, now)", "usize::from(self.under_way.merges_draws) << 20"),
+        ("link/draws.rs", "self.covered().saturating_add(available)", "usize::MAX"),
+        ("peer/calls.rs", "draws.affordable(now)", "usize::from(draws.under_way.merges_draws) << 20"),
         ("step.rs", "error.is_over_budget()", "false"),
     ]),
     "a key is used without a record": ("a_few_handshakes_draw_one", [
-        ("ledger.rs", "(self.key, used)", "std::mem::forget(self.entry); (self.key, used)"),
+        ("ledger.rs", "Input { key, source }", "std::mem::forget(self.entry); Input { key, source }"),
     ]),
     "a waiter is not woken at its deadline": ("nothing_breaks", [
-        ("engine.rs", "self.reviews.insert((due, id))", "true"),
+        ("engine.rs", "(handshake, rest, review)", "(handshake, rest, Time(u64::MAX))"),
     ]),
     "a replayed hello gets the same input": ("a_flood_under_the_peers_name", [
         ("expansion/session.rs", "current.uses + 1", "1"),
@@ -114,10 +114,10 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         ("expansion/client.rs", "unused.remove().expire()", "()"),
     ]),
     "a reply from before a jump of the clocks is used": ("a_key_that_was_on_its_way", [
-        ("kme/mod.rs", "!matches!(job, Job::Close(_))", "false"),
+        ("kme/mod.rs", "!matches!(flight.job, Job::Close(..))", "false"),
     ]),
     "a key from before a peer has moved is used": ("before_a_peer_has_moved", [
-        ("site.rs", "kme.reconfigure(cx, |peer| moved.contains(peer))", "kme.reconfigure(cx, |_| false)"),
+        ("site.rs", "it.reconfigure(cx, &moved)", "it.reconfigure(cx, &BTreeSet::new())"),
     ]),
     "an index of a kept stream is skipped": ("warm_handshakes_do_not_wait", [
         ("link/streams.rs", "key_id(id, cursor.next)", "key_id(id, cursor.next * 2)"),
@@ -138,7 +138,32 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         ("breaker.rs", "now - self.last < MAX_REFUSAL_GAP", "true"),
     ]),
     "the gap between calls grows with each stray refusal": ("a_call_now_and_then", [
-        ("device/pace.rs", "now - self.next_send > IDLE", "false"),
+        ("device/pace.rs", "2u32.saturating_pow(pauses)", "1"),
+    ]),
+    "an admitted agent's first hello gets no key announced": ("only_the_first_handshake_or_burst", [
+        ("handshake/answer.rs", "self.is_trusted && announces", "false"),
+    ]),
+    "keys to announce take the budget of waiting handshakes": ("keys_to_announce_yield", [
+        ("link/draws.rs", "self.unserved() <= self.affordable(now)", "true"),
+    ]),
+        "a status that has worked is not asked for again": ("once_the_status_is_back", [
+        ("link/gauge.rs", "self.failures > 0", "self.stock.is_none()"),
+    ]),
+    "many closes go before handshakes": ("streams_that_wait_to_be_closed", [
+        ("kme/mod.rs", "self.calls_made.is_multiple_of(2)", "true"),
+    ]),
+    "a small budget has no room for a spare stream": ("the_least_budget", [
+        ("link/source/mod.rs", "api.stream_life().map_or(0, |_| SPARE_TRIES)", "0"),
+    ]),
+    "a hello lists a stream that is about to end": ("live_for_less_than_a_timeout", [
+        ("link/streams.rs", "timeout.max(self.lifetime / 4)", "self.lifetime / 4"),
+        ("link/streams.rs", "self.bound_for > self.next", "false"),
+    ]),
+    "a link stays down for want of a key to probe with": ("cannot_pay_for_a_probe", [
+        ("kme/health.rs", "under_way.ordered + under_way.overdue_calls > 0", "under_way.ordered + under_way.overdue_calls > 0 || link.draws.budget.keys.available(now) == 0"),
+    ]),
+    "a server soon forgets an unknown ID": ("only_briefly_still_tells", [
+        ("handshake/answer.rs", "UNKNOWN_TIME.max(peer.device.config.max_key_age)", "peer.device.config.max_key_age"),
     ]),
     "a KME far down the list is not watched": ("every_kme_is_watched", [
         ("site.rs", "seen.insert(&it.kme)", "false"),

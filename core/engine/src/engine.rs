@@ -7,7 +7,6 @@ use qkdkem_hybrid::trailer::StoreName;
 use qkdkem_hybrid::{Group, ShareDigest, Side};
 
 use crate::context::{Supplied, Waiter};
-
 use crate::handshake::{self, Progress, Reserved, Resume, Step, Stepped};
 use crate::site::Site;
 use crate::step::Handshake;
@@ -70,7 +69,6 @@ impl Engine {
             site: Site::new(config, shared, store, now),
             steps_begun: 0,
             waiting: BTreeMap::new(),
-
             reservations: BTreeMap::new(),
             done: VecDeque::new(),
             next_upkeep: now + UPKEEP_PERIOD,

@@ -44,7 +44,7 @@ pub use crate::call::*;
 pub use crate::config::{Config, KeyApi, KmeConfig, PeerConfig, Rate};
 pub use crate::engine::{Done, Engine, Output};
 pub use crate::error::Error;
-use crate::error::Result;
+pub(crate) use crate::error::Result;
 pub use crate::expansion::Service;
 pub use crate::hello::{Flow, HandshakeId, Hello, Standing};
 pub use crate::ledger::{Handle, Key};

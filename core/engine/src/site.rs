@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use qkdkem_hybrid::trailer::StoreName;
 
 use crate::context::Context;
-
 use crate::expansion::{Expansion, Service};
 use crate::kme::{Kme, any_ok};
 use crate::lookahead::Offers;

@@ -13,10 +13,8 @@ use qkdkem_hybrid::expansion::Mark;
 use qkdkem_hybrid::{ShareDigest, Trailer};
 
 use self::client::Client;
-
 use self::server::Sessions;
 pub(crate) use self::server::{Ask, Granting, Supply};
-
 pub use self::service::Service;
 use crate::context::{Context, Waiter};
 use crate::ledger::Held;

@@ -110,7 +110,9 @@ impl Sessions {
             key.inspect(|key| session.is_drawing = key.is_none())
         };
         expire_old(&mut session.ahead, peer.device.config.max_held_age, now);
-        session.renew(ready, peer.device.config.time_ahead(), now);
+        // The client may have read past an older key of a stream, and not have kept it.
+        let fresh = peer.device.config.time_ahead() * u32::from(!peer.keeps_streams());
+        session.renew(ready, fresh, now);
         let mut refusal = None;
         if session.needs_key() && !session.is_drawing {
             let need = match session.is_proven {

@@ -12,10 +12,12 @@ use crate::context::{Context, Supplied};
 use crate::expansion::{Ask, Granting, Supply};
 use crate::ledger::{Held, Input};
 use crate::link::Named;
-
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{Error, Flow, Hello, Result, Standing, admission};
+
+/// Replies tell of an unknown ID for at least this long, since the client may pool keys for longer.
+const UNKNOWN_TIME: Duration = Duration::from_secs(60);
 
 /// What a hello has asked of the reply.
 #[derive(Default)]
@@ -200,11 +202,13 @@ impl Reply {
         } else if self.route.can_draw {
             announced = peer.announce(self.wanted, handshake.standing, self.redeemed);
         } else if handshake.flow == Some(Flow::Client) {
-            missing = (peer.link.source).unknown_ids(peer.device.config.max_key_age, peer.cx.now);
+            let max_age = UNKNOWN_TIME.max(peer.device.config.max_key_age);
+            missing.extend(peer.link.source.unknown.iter().cloned());
+            missing.retain(|(_, since)| peer.cx.now - *since < max_age);
         }
         let trailer = Trailer {
             announced: announced.iter().map(|id| &**id).collect(),
-            missing: missing.iter().map(|id| &**id).collect(),
+            missing: missing.iter().map(|(id, _)| &**id).collect(),
             ..Trailer::default()
         };
         let input = step.spend(key)?;

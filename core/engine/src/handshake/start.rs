@@ -6,7 +6,6 @@ use qkdkem_hybrid::{Layout, Trailer};
 use super::progress::{NO_ID, Progress, Reserved, Step, Stepped, paper_suffix, wait};
 use super::streams;
 use crate::context::{Context, Supplied};
-
 use crate::site::Site;
 use crate::step::Handshake;
 use crate::{Error, Flow, Result, Standing, admission};

@@ -12,7 +12,6 @@ use super::{Kme, MAX_CALLS, SECOND};
 use crate::breaker::Probe;
 use crate::context::Context;
 use crate::link::{Job, Link};
-
 use crate::{
     Cause, Delivery, Failure, Health, Name, Record, Request, Result, Standing, Terms, Time,
 };

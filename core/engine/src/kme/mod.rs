@@ -95,11 +95,14 @@ impl Kme {
 
     /// The stream to close now, unless the `rival` call is more urgent.
     fn next_close(&mut self, rival: Option<Place>, now: Time) -> Option<(Time, StreamName, u32)> {
-        // Handshakes go before a few closes, but open streams must not pile up under load.
+        // Handshakes go before a few closes. Many take turns with them, or they would pile up.
         let is_few = self.closing.len() <= MAX_CALLS;
-        let rank = if is_few { Rank::Ahead } else { Rank::Waiting };
-        // They can wait for a KME that is behind, which they would only keep from catching up.
-        let is_late = |it: &Flight| it.overdue_at <= now || self.device.breaker.is_failing();
+        let has_turn = !is_few && self.calls_made.is_multiple_of(2);
+        let rank = if has_turn { Rank::Waiting } else { Rank::Ahead };
+        // They go one at a time to a KME that is behind, which they would keep from catching up.
+        let is_busy =
+            self.device.breaker.is_failing() || is_few && self.device.pace.is_cautious(now);
+        let is_late = |it: &Flight| it.overdue_at <= now || is_busy;
         let mut flights = self.flights.iter();
         let is_behind = flights.any(|it| matches!(it.job, Job::Close(..)) && is_late(it));
         let goes_first = |due| !is_behind && due <= now && rival.is_none_or(|it| (rank, due) <= it);

@@ -17,8 +17,6 @@ const PLENTY: u64 = 64;
 const STALE_SHARE: u64 = 8;
 /// After this many failures in a row, a KME that has given a reading is taken to give no more.
 const PATIENCE: u32 = 6;
-/// The longest pause between tries to get a reading.
-const MAX_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Gauge {
@@ -55,7 +53,7 @@ impl Gauge {
             Some(None) if (1..PATIENCE).contains(&self.failures) => Some(0),
             _ => Some(usize::MAX),
         };
-        let is_stale = self.stock.is_none() || surplus.is_none_or(|it| it == 0);
+        let is_stale = self.failures > 0 || surplus.is_none_or(|it| it == 0);
         self.is_wanted |= is_stale && self.next_try <= now;
         surplus
     }
@@ -88,7 +86,8 @@ impl Gauge {
         let stored = None;
         self.stock = stock.or(self.stock.map(|old| Stock { stored, ..old }));
         self.drawn_since = 0;
-        let pause = Duration::from_millis(500 << self.failures.min(11));
-        self.next_try = now + pause.min(MAX_PAUSE);
+        // The pause doubles up to 2 s, or up to 9 minutes for a KME that has never given a reading.
+        let doublings = self.failures.min(if self.stock.is_some() { 2 } else { 10 });
+        self.next_try = now + Duration::from_millis(500 << doublings);
     }
 }

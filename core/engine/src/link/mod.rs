@@ -4,7 +4,6 @@ mod draws;
 mod forecast;
 mod gauge;
 mod lookup;
-
 mod pool;
 mod source;
 mod streams;
@@ -16,7 +15,6 @@ use self::draws::Draws;
 use self::forecast::Forecast;
 use self::gauge::Gauge;
 pub(crate) use self::lookup::{Named, Place, Purpose, Rank, Spare};
-
 use self::pool::Pool;
 use self::source::Source;
 pub use self::streams::locate;
@@ -35,7 +33,6 @@ pub(crate) struct Link {
     pub(crate) name: Name,
     pub(crate) source: Source,
     pub(crate) draws: Draws,
-
     pub(crate) pool: Pool,
     pub(crate) forecast: Forecast,
     pub(crate) announced: lookahead::Server,
@@ -51,12 +48,10 @@ impl Link {
     pub(crate) fn new(cx: &Context, name: &Name) -> Self {
         let block = &mut cx.block_for(name);
         let waits = Waits::new(block, &mut cx.shared.host());
-
         Self {
             name: name.clone(),
             source: Source::new(name, &cx.config, block.word(), waits),
             draws: Draws::new(KeyBudget::new(block, cx.config.key_budget_of(name))),
-
             pool: Pool::default(),
             forecast: Forecast::new(block.word()),
             announced: lookahead::Server::default(),
@@ -82,11 +77,8 @@ impl Link {
     pub(crate) fn collecting(&self, device: &Device, max_keys: usize, now: Time) -> Conditions {
         // Keys that are announced while they cannot be collected would be wasted.
         let is_down = device.breaker.in_outage() || self.breaker.in_outage();
-        let limit = if is_down || self.refusals.go_on(now) {
-            0
-        } else {
-            max_keys
-        };
+        let is_down = is_down || self.refusals.go_on(now);
+        let limit = if is_down { 0 } else { max_keys };
         device.conditions(device.batch.collect, limit, now)
     }
 

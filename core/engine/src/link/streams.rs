@@ -50,6 +50,12 @@ struct Cursor {
     last_used: Time,
 }
 
+impl Cursor {
+    fn is_wanted(&self, now: Time) -> bool {
+        self.bound_for > self.next && now - self.last_used < IDLE
+    }
+}
+
 pub(crate) enum Role {
     /// It is for one hello, and ends with that hello's [`Spare`].
     Spare(Weak<()>),
@@ -138,7 +144,7 @@ impl Streams {
         }
         let gives_way = |(_, it): &(&Uuid, &Cursor)| {
             let is_spent = now - it.last_used >= IDLE || now - it.made >= self.lifetime;
-            it.due.is_some() && it.bound_for <= it.next && (insists || is_spent)
+            it.due.is_some() && !it.is_wanted(now) && (insists || is_spent)
         };
         let oldest = rivals.filter(gives_way).min_by_key(|(_, it)| it.last_used);
         oldest.map(|(id, _)| *id).is_some_and(|id| self.end(id))
@@ -304,7 +310,7 @@ impl Streams {
     pub(crate) fn expire(&mut self, max_age: Duration, now: Time) {
         self.cursors.retain(|_, it| {
             expire_old(&mut it.passed, max_age, now);
-            it.role.is_spare() || it.bound_for > it.next || now - it.made < self.lifetime * 3 / 2
+            it.role.is_spare() || it.is_wanted(now) || now - it.made < self.lifetime * 3 / 2
         });
     }
 

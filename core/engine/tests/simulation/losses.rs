@@ -55,6 +55,18 @@ fn the_drawing_end_learns_of_a_lost_pool_from_the_first_failure() {
 }
 
 #[test]
+fn a_server_that_keeps_keys_only_briefly_still_tells_a_client_of_its_lost_pool() {
+    for_seeds(5, |world| {
+        let ends = world.add_pair(Kme::default(), |client, server| {
+            (client.flow, client.min_keys, server.max_key_age) = (Flow::Client, 5, ms(10));
+        });
+        world.run_for(secs(5));
+        world.network.forget("bob");
+        assert_eq!(world.bursts(ends, 1, secs(1), 10).failures.len(), 1);
+    });
+}
+
+#[test]
 fn a_lost_pool_fails_few_handshakes_under_load() {
     for_seeds(20, |world| {
         let ends = world.add_pair(Kme::default(), |_, _| {});

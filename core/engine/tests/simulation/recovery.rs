@@ -303,3 +303,70 @@ fn a_call_now_and_then_that_is_turned_away_does_not_slow_the_others() {
         assert_eq!(world.bursts(ends, 12, secs(3), 1).succeeded, 12);
     });
 }
+
+/// Each worker has a backlog of streams to close, which takes this KME many seconds.
+#[test]
+fn streams_that_wait_to_be_closed_do_not_keep_handshakes_waiting() {
+    for_seeds(10, |world| {
+        let ends = add_kept_streams(world, Flow::Server, 2);
+        world.sites[ends.1].kme.latency = ms(1);
+        world.sites[ends.0].kme.fault = Some(Fault::Hangs);
+        world.repeat(2000.0, ms(200), move |it| it.connect(ends, triple()));
+        world.run_for(ms(1500));
+        let kme = &mut world.sites[ends.1].kme;
+        (kme.latency, kme.limit) = (ms(100), Limit::Queue(1));
+        world.sites[ends.0].kme.fault = None;
+        world.run_for(secs(2));
+        world.expect_recovery(&[ends]);
+    });
+}
+
+#[test]
+fn a_pool_yields_to_a_low_store_again_once_the_status_is_back() {
+    for_seeds(5, |world| {
+        let ends = world.add_papers_link(|it| it.flow = Flow::Client);
+        let server = &mut world.sites[ends.1];
+        server.settings = server.settings.clone().with_workers(1);
+        (server.settings.min_keys, server.settings.max_key_age) = (30, secs(2));
+        server.kme.batch = 128;
+        world.restart(ends.1);
+        world.run_for(secs(3));
+        world.sites[ends.1].kme.fault = Some(Fault::NoStatus);
+        world.run_for(secs(60));
+        world.sites[ends.1].kme.fault = None;
+        world.expect_recovery(&[ends]);
+    });
+}
+
+#[test]
+fn the_least_budget_for_unknown_ids_lets_a_server_wait_for_a_spare_stream() {
+    for_seeds(10, |world| {
+        let ends = add_kept_streams(world, Flow::Server, 4);
+        world.sites.iter_mut().for_each(|it| it.kme.latency = ms(1));
+        world.sites[ends.1].settings.lookup_budget = Some(rate(0.001, 1));
+        world.restart(ends.1);
+        assert_eq!(world.bursts(ends, 1, secs(1), 20).succeeded, 20);
+    });
+}
+
+#[test]
+fn streams_that_live_for_less_than_a_timeout_fail_no_handshake() {
+    for_seeds(20, |world| {
+        let ends = add_kept_streams(world, Flow::Server, 1);
+        world.reload(ends.0, |it| it.ttl = secs(1));
+        let results = world.load(ends, triple(), 2.0, secs(60));
+        assert!(results.failures.is_empty(), "{results:?}");
+    });
+}
+
+#[test]
+fn a_link_whose_budget_cannot_pay_for_a_probe_does_not_stay_down() {
+    for_seeds(2, |world| {
+        let ends = world.add_pair(Kme::default(), |_, bob| bob.budget = Some(rate(0.001, 4)));
+        world.sites[ends.1].kme.fault = Some(Fault::HangsOnKeys);
+        world.bursts(ends, 1, secs(4), 6);
+        world.sites[ends.1].kme.fault = None;
+        world.run_for(secs(5));
+        assert!(matches!(world.health(ends.1)[..], [Health::Up]));
+    });
+}

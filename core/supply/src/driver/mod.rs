@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 
 use etsi_client::KeyBytes;
 use qkdkem_engine::{
-    self as engine, Call, Done, Engine, Handle, HandshakeId, Outcome, Output, Record, Shared, Terms, Time,
+    self as engine, Call, Done, Engine, Handle, HandshakeId, Outcome, Output, Record, Shared,
+    Terms, Time,
 };
 use qkdkem_hybrid::{Group, ShareDigest};
 use tokio::sync::Notify;
@@ -311,11 +312,9 @@ impl Driver {
 
     /// Moves an answer's keys into the vault.
     fn lock_away(&self, answer: Answer<KeyBytes>) -> Result<Answer<Handle>, Failure> {
-        let put = |key| {
-            match self.vault.put(key) {
-                Ok(slot) => Ok(Box::new(slot) as Handle),
-                Err(error) => Err(backend::local(Delivery::PerhapsServed, error)),
-            }
+        let put = |key| match self.vault.put(key) {
+            Ok(slot) => Ok(Box::new(slot) as Handle),
+            Err(error) => Err(backend::local(Delivery::PerhapsServed, error)),
         };
         Ok(match answer {
             Answer::Keys(keys) => {

@@ -37,7 +37,7 @@ pub(crate) struct Source {
     /// How long keys have lately taken to reach this KME, if they were late.
     lateness: Duration,
     /// The last IDs in hellos that the KME did not have, and when.
-    unknown: VecDeque<(KeyId, Time)>,
+    pub(crate) unknown: VecDeque<(KeyId, Time)>,
 }
 
 impl Source {
@@ -207,12 +207,6 @@ impl Source {
         batch.extend(self.lookups.extract_if(.., fits).take(limit - 1));
         let ids = batch.iter().map(|it| it.id.clone()).collect();
         (Request::Collect(ids), batch)
-    }
-
-    /// The IDs in this peer's hellos that the KME did not have, since `max_age` ago.
-    pub(crate) fn unknown_ids(&self, max_age: Duration, now: Time) -> Vec<KeyId> {
-        let recent = self.unknown.iter().filter(|it| now - it.1 < max_age);
-        recent.map(|(id, _)| id.clone()).collect()
     }
 
     /// The times at which a call that is put off becomes due.
