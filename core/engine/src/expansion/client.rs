@@ -13,7 +13,7 @@ use qkdkem_hybrid::trailer::{StoreName, Trailer};
 use super::service::{InService, Service, derive};
 use crate::context::{Context, Waiter};
 use crate::ledger::{Held, Input};
-use crate::link::{Named, Purpose};
+use crate::link::{Named, Purpose, locate};
 use crate::peer::Peer;
 use crate::step::Handshake;
 use crate::{Cause, Config, Error, Handle, HandshakeId, KeyId, Name, Result, Terms, Time};
@@ -285,12 +285,14 @@ impl Client {
             error => matches!(error, Error::Down(_) | Error::Timeout(_)),
         };
         let is_known = self.position(&name.0, session).is_some();
-        match is_outage {
-            true if is_known => return Error::ExpansionEnded(error.into()),
-            true => {}
-            false => self.report(name, session),
+        // A key of a stream is gone for good, since the stream has ended.
+        if !is_outage || locate(&name.1).is_some_and(|(_, index)| index > 0) {
+            self.report(name, session);
         }
-        error
+        match is_outage && is_known {
+            true => Error::ExpansionEnded(error.into()),
+            false => error,
+        }
     }
 
     /// Makes the server stop using a key: by marking it as failed in the session's claims, or, if

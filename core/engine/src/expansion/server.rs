@@ -121,8 +121,10 @@ impl Sessions {
             };
             match draw(peer, &mut session, need) {
                 Ok(key) => key.into_iter().for_each(|it| session.begin(it, now)),
-                Err(error) => (session.is_in_doubt, refusal) = (false, Some(error)),
+                Err(error) => refusal = Some(error),
             }
+            // A doubted key serves on only if no other can be had, not even from a spare stream.
+            session.is_in_doubt &= refusal.is_none() || !supply.can_draw;
         }
 
         let ends = (&*name, &*peer.cx.config.sae_id);

@@ -26,6 +26,8 @@ const MAX_CALLS: usize = 64;
 const MAX_PROBE_TIME: Duration = Duration::from_secs(10);
 /// After this many tries to close a stream, a second apart, it is left to its time to live.
 const CLOSE_TRIES: u32 = 5;
+/// More streams than this that are to be closed are a backlog.
+const FEW_CLOSES: usize = 4;
 const SECOND: Duration = Duration::from_secs(1);
 
 pub(crate) struct Kme {
@@ -36,6 +38,7 @@ pub(crate) struct Kme {
     flights: Vec<Flight>,
     /// The streams that are to be closed: when, and for the so-manieth time.
     closing: VecDeque<(Time, StreamName, u32)>,
+    next_close: Time,
     calls_made: u64,
 }
 
@@ -47,6 +50,7 @@ impl Kme {
             busy: BTreeSet::new(),
             flights: Vec::new(),
             closing: VecDeque::new(),
+            next_close: Time::default(),
             calls_made: 0,
         }
     }
@@ -68,7 +72,7 @@ impl Kme {
             if !has_room || !self.device.pace.allows(self.timely_calls(now), now) {
                 return;
             }
-            if let Some((_, stream, tries)) = self.next_close(next.as_ref().map(|it| it.0), now) {
+            if let Some((_, stream, tries)) = self.take_close(next.as_ref().map(|it| it.0), now) {
                 let (peer, request) = (stream.peer.clone(), Request::Close(stream.id.clone()));
                 self.send(cx, peer, request, Job::Close(stream, tries));
                 continue;
@@ -94,18 +98,19 @@ impl Kme {
     }
 
     /// The stream to close now, unless the `rival` call is more urgent.
-    fn next_close(&mut self, rival: Option<Place>, now: Time) -> Option<(Time, StreamName, u32)> {
-        // Handshakes go before a few closes. Many take turns with them, or they would pile up.
-        let is_few = self.closing.len() <= MAX_CALLS;
-        let has_turn = !is_few && self.calls_made.is_multiple_of(2);
+    fn take_close(&mut self, rival: Option<Place>, now: Time) -> Option<(Time, StreamName, u32)> {
+        // Handshakes go before closes, but many take turns with them, or they would pile up.
+        let has_turn = self.closing.len() > MAX_CALLS && self.calls_made.is_multiple_of(2);
         let rank = if has_turn { Rank::Waiting } else { Rank::Ahead };
-        // They go one at a time to a KME that is behind, which they would keep from catching up.
-        let is_busy =
-            self.device.breaker.is_failing() || is_few && self.device.pace.is_cautious(now);
-        let is_late = |it: &Flight| it.overdue_at <= now || is_busy;
-        let mut flights = self.flights.iter();
-        let is_behind = flights.any(|it| matches!(it.job, Job::Close(..)) && is_late(it));
-        let goes_first = |due| !is_behind && due <= now && rival.is_none_or(|it| (rank, due) <= it);
+        // A backlog goes one by one, with pauses, so that other workers' calls get through too.
+        let is_closing = self
+            .flights
+            .iter()
+            .any(|it| matches!(it.job, Job::Close(..)));
+        let is_paced = self.closing.len() > FEW_CLOSES && !self.links.is_empty();
+        let waits =
+            is_paced && (is_closing || now < self.next_close) && !(has_turn && rival.is_some());
+        let goes_first = |due| !waits && due <= now && rival.is_none_or(|it| (rank, due) <= it);
         self.closing.pop_front_if(|it| goes_first(it.0))
     }
 
@@ -174,6 +179,9 @@ impl Kme {
             sent: flight.sent.at,
             has_same_settings: !flight.has_old_settings,
         };
+        if let Job::Close(..) = flight.job {
+            self.next_close = cx.now + self.device.pace.pause_after(flight.sent, cx.now);
+        }
         match (flight.job, &ended.result) {
             (Job::Close(stream, tries @ ..CLOSE_TRIES), Err(_)) => {
                 self.close(cx.now + SECOND, stream, tries + 1)
@@ -286,7 +294,7 @@ impl Kme {
         let times = self.flights.iter().flat_map(Flight::times);
         let times = times.chain(links.flat_map(|it| it.source.due_times()));
         let times = times.chain(self.closing.front().map(|it| it.0));
-        let times = times.chain([self.device.pace.next_send()]);
+        let times = times.chain([self.device.pace.next_send(), self.next_close]);
         times.filter(|time| *time > now).min()
     }
 

@@ -123,7 +123,7 @@ impl Peer<'_> {
         if self.in_outage() || self.link.source.pool_limit() == 0 {
             return (needed, false);
         }
-        let reserved = match self.link.forecast.is_in_demand(at.now) {
+        let reserved = match self.link.forecast.is_in_demand(at.now) && at.max_age >= SHORT_LIFE {
             true => self.reserved_from(Standing::Anonymous).min(at.limit),
             false => 0,
         };
@@ -143,7 +143,8 @@ impl Peer<'_> {
         let coming = link.pool.ready() + under_way.ordered + under_way.overdue_keys;
         let short_of = |target: usize| (link.draws.waiting() + target).saturating_sub(coming);
         let budget = &link.draws.budget;
-        let reserve = short_of(reserved).min(budget.available(Standing::Proved, at.now));
+        let all_but_one = budget.available(Standing::Proved, at.now).saturating_sub(1);
+        let reserve = short_of(reserved).min(all_but_one);
         let ahead = link.gauge.surplus(at.now).map_or(0, |surplus| {
             let for_demand = Some(short_of(plan.target)).filter(|it| *it >= plan.batch);
             short_of(min_keys).min(surplus).max(for_demand.unwrap_or(0))

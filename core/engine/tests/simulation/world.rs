@@ -336,8 +336,7 @@ impl World {
 
     /// Whether a timeout of more than 4 s lets a step go on waiting, or a call go on hanging.
     pub(crate) fn is_held_up(&self) -> bool {
-        self.longest_timeout > secs(4)
-            && (self.is_waiting() || self.hung_until > self.now + secs(4))
+        self.longest_timeout > secs(4) && (self.is_waiting() || self.hung_until > self.now)
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
