@@ -123,22 +123,6 @@ impl Context {
         allowed.take(MAX_SPARES).cloned().collect()
     }
 
-    /// Forgets all that it has from servers. A new `store` also keeps two copies of this engine from
-    /// making the same nonces.
-    pub(crate) fn start_over(&mut self, store: StoreName) {
-        self.store = store;
-        self.lookahead = lookahead::Client::default();
-        self.reports = loss::Reports::default();
-    }
-
-    pub(crate) fn expire_held_keys(&mut self) {
-        let config = &self.config;
-        let limit = if config.lookahead { config.max_keys } else { 0 };
-        let max_age = |peer: &Name| config.kme_of(peer).max_held_age;
-        self.lookahead.expire(max_age, limit, self.now);
-        self.reports.expire(self.now);
-    }
-
     pub(crate) fn record(&self, record: Record) {
         self.ledger.record(record);
     }

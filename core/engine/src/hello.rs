@@ -38,10 +38,9 @@ impl Flow {
     }
 
     pub(crate) fn of(client_draws: bool) -> Self {
-        if client_draws {
-            Self::Client
-        } else {
-            Self::Server
+        match client_draws {
+            true => Self::Client,
+            false => Self::Server,
         }
     }
 }

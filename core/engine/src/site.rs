@@ -47,8 +47,7 @@ impl Site {
     pub(crate) fn new(config: Config, shared: Shared, store: StoreName, now: Time) -> Self {
         let mut kmes = BTreeMap::new();
         for (position, (name, kme)) in config.kmes.iter().enumerate() {
-            let kme = Kme::new(name, kme, &mut shared.kme(position));
-            kmes.insert(name.clone(), kme);
+            kmes.insert(name.clone(), Kme::new(name, kme, &mut shared.kme(position)));
         }
         Self {
             kmes,
@@ -131,18 +130,21 @@ impl Site {
         self.expansion.forget(&is_gone);
     }
 
-    /// Drops all keys, streams and sessions. `store` must be new and random.
+    /// Drops all keys, streams and sessions. A new `store` also keeps two copies of this engine
+    /// from making the same nonces.
     pub(crate) fn start_over(&mut self, store: StoreName, error: &Error) {
         for kme in self.kmes.values_mut() {
             kme.start_over(&mut self.cx, |_| Some(error.clone()));
         }
-        self.expansion = Expansion::default();
-        self.cx.start_over(store);
+        (self.expansion, self.cx.lookahead, self.cx.reports) = Default::default();
+        self.cx.store = store;
     }
 
     pub(crate) fn expire(&mut self) {
-        self.cx.expire_held_keys();
-        self.expansion.expire(&self.cx);
+        let Self { cx, expansion, .. } = self;
+        cx.lookahead.expire(&cx.config, cx.now);
+        cx.reports.expire(cx.now);
+        expansion.expire(cx);
     }
 
     /// Has the stock read at every KME, and for a bounded number of peers however many there are.
@@ -173,7 +175,7 @@ impl Site {
                 set_aside: link.announced.len(),
                 collected_ahead: cx.lookahead.held_for(name) + link.source.streams.held(),
                 expansion: self.expansion.measure(name, cx.now),
-                stock: link.gauge.stock(),
+                stock: link.gauge.stock.unwrap_or_default(),
                 is_up: kme.check_link(name, cx.now).is_ok(),
             })
         })

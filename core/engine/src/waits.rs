@@ -88,15 +88,16 @@ impl Waits {
     }
 
     pub(crate) fn call_answered(&self) {
-        self.calls.succeeded();
+        self.calls.credit.update(|it| MAX_CREDIT.min(it + 1));
     }
 
     pub(crate) fn call_hung(&self, timeout: Duration, now: Time) {
-        self.calls.failed(HANG, now + timeout * HANG_MEMORY);
+        self.calls.credit.update(|it| it.saturating_sub(HANG));
+        self.calls.failed_lately.set(now + timeout * HANG_MEMORY);
     }
 
     pub(crate) fn id_found(&self) {
-        self.ids.succeeded();
+        self.ids.credit.update(|it| MAX_CREDIT.min(it + 1));
     }
 
     pub(crate) fn id_unknown(&self, now: Time) {
@@ -104,17 +105,7 @@ impl Waits {
             true => self.suspects.charge(1, now),
             false => self.newcomers.charge(1, now),
         }
-        self.ids.failed(1, now + UNKNOWN_ID_MEMORY);
-    }
-}
-
-impl History {
-    fn succeeded(&self) {
-        self.credit.update(|credit| MAX_CREDIT.min(credit + 1));
-    }
-
-    fn failed(&self, cost: u64, remembered_until: Time) {
-        self.credit.update(|credit| credit.saturating_sub(cost));
-        self.failed_lately.set(remembered_until);
+        self.ids.credit.update(|it| it.saturating_sub(1));
+        self.ids.failed_lately.set(now + UNKNOWN_ID_MEMORY);
     }
 }

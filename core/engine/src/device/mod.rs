@@ -26,21 +26,20 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn new(name: Name, config: KmeConfig, block: &mut Block) -> Self {
-        let mut device = Self {
+        // The back end sends fewer if it must, and then reports the real limits.
+        let most = if config.api == KeyApi::ById { 128 } else { 1 };
+        let (draw, collect) = (most, most);
+        Self {
             name,
             config,
             breaker: Breaker::new(block),
             pace: Pace::new(),
-            batch: BatchLimits::SINGLE,
+            batch: BatchLimits { draw, collect },
             upper_case_ids: None,
             gives_status: false,
             last_answer: None,
             last_silent: Name::default(),
-        };
-        // The back end sends fewer if it must, and then reports the real limits.
-        let (draw, collect) = (128, 128);
-        device.set_batch(BatchLimits { draw, collect });
-        device
+        }
     }
 
     /// What a stock of up to `limit` keys from this KME depends on.
@@ -53,13 +52,6 @@ impl Device {
             max_held_age: self.config.max_held_age,
             limit,
             is_thrifty: false,
-        }
-    }
-
-    /// A stream gives one key at a time, whatever the back end says.
-    pub(crate) fn set_batch(&mut self, limits: BatchLimits) {
-        if self.config.api == KeyApi::ById {
-            self.batch = limits;
         }
     }
 }

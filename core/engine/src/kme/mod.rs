@@ -167,8 +167,9 @@ impl Kme {
         if flight.is_void {
             return;
         }
-        if !flight.has_old_settings {
-            self.device.set_batch(outcome.batch);
+        // A stream gives one key at a time, whatever the back end says.
+        if !flight.has_old_settings && self.device.config.api == KeyApi::ById {
+            self.device.batch = outcome.batch;
         }
         if outcome.restarted {
             self.links.values_mut().for_each(|link| link.pool.clear());

@@ -23,7 +23,8 @@ pub(crate) struct Draws {
     pub(crate) under_way: UnderWay,
     /// When it last drew, so that links take turns.
     last_draw: Time,
-    paused_until: Time,
+    /// Until this time nothing is drawn ahead.
+    pub(crate) paused_until: Time,
     empty_until: Option<(Time, Failure)>,
 }
 
@@ -49,11 +50,6 @@ impl Draws {
 
     pub(crate) fn waiting(&self) -> usize {
         self.waiters.len()
-    }
-
-    /// Whether nothing is to be drawn ahead just now.
-    pub(crate) fn is_paused(&self, now: Time) -> bool {
-        now < self.paused_until
     }
 
     pub(crate) fn has_drawn_lately(&self, now: Time) -> bool {

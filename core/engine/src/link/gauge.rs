@@ -20,7 +20,7 @@ const PATIENCE: u32 = 6;
 
 #[derive(Default)]
 pub(crate) struct Gauge {
-    stock: Option<Stock>,
+    pub(crate) stock: Option<Stock>,
     drawn_since: u64,
     pub(crate) is_wanted: bool,
     next_try: Time,
@@ -28,10 +28,6 @@ pub(crate) struct Gauge {
 }
 
 impl Gauge {
-    pub(crate) fn stock(&self) -> Stock {
-        self.stock.unwrap_or_default()
-    }
-
     /// The most keys to draw ahead of need.
     pub(crate) fn limit(&self) -> usize {
         match self.stock.map(|stock| stock.capacity) {

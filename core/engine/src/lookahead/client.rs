@@ -11,7 +11,7 @@ use qkdkem_hybrid::trailer::{MAX_ANNOUNCED, MAX_OFFERS, Offer, StoreName};
 use crate::bursts::Bursts;
 use crate::demand::{Conditions, Demand};
 use crate::ledger::{Held, expire_old};
-use crate::{HandshakeId, Name, Terms, Time};
+use crate::{Config, HandshakeId, Name, Terms, Time};
 
 /// After this long without a reply, the keys that a hello asked for are no longer expected.
 const ASK_LIFETIME: Duration = Duration::from_secs(1);
@@ -144,10 +144,12 @@ impl Client {
         }
     }
 
-    /// Drops the keys that are too old, and those beyond `limit` for one store.
-    pub(crate) fn expire(&mut self, max_age: impl Fn(&Name) -> Duration, limit: usize, now: Time) {
+    /// Drops the keys that are too old, and those beyond the limit for one store.
+    pub(crate) fn expire(&mut self, config: &Config, now: Time) {
+        let limit = if config.lookahead { config.max_keys } else { 0 };
         for stock in &mut self.stocks {
-            expire_old(&mut stock.held, max_age(&stock.store.0), now);
+            let max_age = config.kme_of(&stock.store.0).max_held_age;
+            expire_old(&mut stock.held, max_age, now);
             stock.held.truncate(limit);
         }
     }

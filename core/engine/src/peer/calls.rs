@@ -137,7 +137,7 @@ impl Peer<'_> {
             true => 0,
             false => self.cx.config.min_keys.min(link.source.pool_limit()),
         };
-        if link.draws.is_paused(at.now) || plan.target + min_keys + reserved == 0 {
+        if at.now < link.draws.paused_until || plan.target + min_keys + reserved == 0 {
             return (needed, false);
         }
         let coming = link.pool.ready() + under_way.ordered + under_way.overdue_keys;
