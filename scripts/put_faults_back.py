@@ -166,6 +166,9 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
     "a server soon forgets an unknown ID": ("only_briefly_still_tells", [
         ("handshake/answer.rs", "UNKNOWN_TIME.max(peer.device.config.max_key_age)", "peer.device.config.max_key_age"),
     ]),
+        "a worker that has not seen the outage never probes": ("does_not_stay_down_when", [
+        ("kme/health.rs", "link.breaker.check(cx.now).is_err()", "false"),
+    ]),
     "a KME far down the list is not watched": ("every_kme_is_watched", [
         ("site.rs", "seen.insert(&it.kme)", "false"),
         ("kme/health.rs", "self.device.last_answer.is_none()", "false"),

@@ -29,7 +29,7 @@ use std::{env, thread};
 use crate::world::World;
 
 /// A scenario stops after this many of its seeds have failed.
-const MAX_FAILED: usize = 100;
+const MAX_FAILED: usize = 10;
 
 /// Runs a scenario with `count` seeds, each in a new world. Scaled up, it uses all cores.
 #[track_caller]

@@ -140,3 +140,22 @@ fn a_panic_in_the_back_end_is_reported_at_once_and_leaves_nothing_behind() {
         world.expect_service(ends, paper(), secs(0));
     });
 }
+
+#[test]
+fn a_worker_does_not_stay_down_when_the_one_that_saw_the_outage_has_ended() {
+    for_seeds(2, |world| {
+        let hub = Settings::new(&["alice", "carol"]).with_workers(2);
+        let bob = world.add_site("bob", hub, Kme::default());
+        let alice = world.add_site("alice", Settings::new(&["bob"]), Kme::default());
+        let workers = world.sites[bob].processes.clone();
+        world.sites[bob].kme.fault = Some(Fault::HangsFor("alice".into()));
+        for (worker, count) in [(workers[0], 1), (workers[1], 3)] {
+            world.sites[bob].processes = vec![worker];
+            world.bursts((alice, bob), 1, secs(3), count);
+        }
+        world.sites[bob].processes.clone_from(&workers);
+        world.kill(bob, workers[1]);
+        world.sites[bob].kme.fault = None;
+        world.expect_recovery(&[(alice, bob)]);
+    });
+}

@@ -23,7 +23,6 @@ const ALICE: usize = 1;
 const CAROL: usize = 2;
 /// In milliseconds.
 const DAY: f64 = 86_400e3;
-const LEAST_TTL: f64 = 1.0;
 
 #[test]
 fn nothing_breaks_and_service_returns() {
@@ -107,7 +106,7 @@ fn build(world: &mut World) {
         (settings.signs, settings.admits) = (has_admission, has_admission);
         vary(world, &mut settings);
         let rng = &mut world.rng;
-        settings.ttl = secs(pick(rng, &[20.0, 3600.0], 6, (LEAST_TTL, u32::MAX.into())) as u64);
+        settings.ttl = secs(pick(rng, &[20.0, 3600.0], 6, (1.0, u32::MAX.into())) as u64);
         settings.expansion = (expands && rng.u8(..8) > 0).then(|| any_limits(rng));
         if rng.u8(..3) == 0 {
             settings = settings.with_workers(rng.usize(1..5));

@@ -194,6 +194,12 @@ impl World {
         }
     }
 
+    /// Ends one of a site's workers at once.
+    pub(crate) fn kill(&mut self, site: usize, id: usize) {
+        self.sites[site].processes.retain(|it| *it != id);
+        self.processes[id] = None;
+    }
+
     /// Changes an agent's settings.
     pub(crate) fn reload(&mut self, index: usize, edit: impl FnOnce(&mut Settings)) {
         let site = &mut self.sites[index];
