@@ -72,7 +72,7 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         ("site.rs", "served.truncate(WATCHED_PEERS)", "served.truncate(1000)"),
     ]),
     "a status that failed is not asked for again": ("a_status_that_failed", [
-        ("link/gauge.rs", "500 << doublings", "600_000_000"),
+        ("link/gauge.rs", "500 << self.failures.min(most_doublings)", "600_000_000"),
     ]),
     "the KME's wait for an invented stream counts as an outage": ("a_join_that_the_kme_holds", [
         ("kme/health.rs", "(request, failure.cause)", "(request, Cause::Local)"),
@@ -151,14 +151,14 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
     ]),
     "many closes go before handshakes": ("streams_that_wait_to_be_closed", [
         ("kme/mod.rs", "self.calls_made.is_multiple_of(2)", "true"),
-        ("kme/mod.rs", "self.closing.len() > FEW_CLOSES", "false"),
+        ("kme/mod.rs", "self.device.pace.is_cautious(now)", "false"),
     ]),
     "a small budget has no room for a spare stream": ("the_least_budget", [
         ("link/source/mod.rs", "api.stream_life().map_or(0, |_| SPARE_TRIES)", "0"),
     ]),
     "a hello lists a stream that is about to end": ("live_for_less_than_a_timeout", [
         ("link/streams.rs", "timeout.max(self.lifetime / 4)", "self.lifetime / 4"),
-        ("link/streams.rs", "self.bound_for > self.next", "false"),
+        ("link/streams.rs", "!self.wanted.is_empty()", "false"),
     ]),
     "a link stays down for want of a key to probe with": ("cannot_pay_for_a_probe", [
         ("kme/health.rs", "under_way.ordered + under_way.overdue_calls > 0", "under_way.ordered + under_way.overdue_calls > 0 || link.draws.budget.keys.available(now) == 0"),

@@ -90,14 +90,6 @@ pub struct BatchLimits {
     pub collect: usize,
 }
 
-impl BatchLimits {
-    /// One key a call.
-    pub const SINGLE: Self = Self {
-        draw: 1,
-        collect: 1,
-    };
-}
-
 /// A call that gave no result.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{error}")]

@@ -371,10 +371,17 @@ impl Engine {
     /// Runs the rest of a step that waits.
     fn resume(&mut self, id: HandshakeId, with: Result<Supplied>) -> Option<(Handshake, Stepped)> {
         let (mut handshake, rest, _) = self.waiting.remove(&id)?;
-        handshake.awaits = None;
+        let mut waiter = id.into();
+        // A session stops waiting for its key with the last of its steps.
+        if let awaits @ Some(Waiter::Session(..)) = handshake.awaits.take()
+            && self.waiting.values().all(|it| it.0.awaits != awaits)
+        {
+            waiter = awaits.unwrap_or(waiter);
+            (self.site.cx).resolve(waiter.clone(), Err(Error::Timeout(handshake.timeout)));
+        }
         let progress = match Step::new(&mut self.site, &mut handshake) {
             Ok(step) => {
-                step.peer.link.draws.stop_waiting(&id.into());
+                step.peer.link.draws.stop_waiting(&waiter);
                 rest(step, with)
             }
             Err(unlisted) => with.and(Err(unlisted)),

@@ -84,11 +84,6 @@ impl Pace {
         spare.min(self.overdue_after(timeout))
     }
 
-    /// How long to pause after a call that can wait, so that such calls take little of the KME's time.
-    pub(crate) fn pause_after(&self, sent: Sent, now: Time) -> Duration {
-        (now - sent.at) * 2 + IDLE / 2 * u32::from(self.is_cautious(now))
-    }
-
     pub(crate) fn call_sent(&mut self, now: Time) {
         // A gap that held nothing back came from other workers' calls, or from trouble that is over.
         let pauses = (now - self.next_send).div_duration_f64(IDLE) as u32;

@@ -48,13 +48,8 @@ impl Expansion {
     }
 
     /// Takes in the key that a session has waited for. The result is for the steps that wait too.
-    pub(crate) fn supplied(
-        &mut self,
-        cx: &Context,
-        waiter: &Waiter,
-        key: Result<Held>,
-    ) -> Result<()> {
-        match waiter {
+    pub(crate) fn supplied(&mut self, cx: &Context, to: &Waiter, key: Result<Held>) -> Result<()> {
+        match to {
             Waiter::Session(peer, id) => self.sessions_with(peer).supplied(cx, *id, key),
             Waiter::Expanded(peer, id) => self.client.collected((peer.clone(), id.clone()), key),
             Waiter::Handshake(_) => Ok(()),

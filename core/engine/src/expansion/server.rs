@@ -168,7 +168,7 @@ impl Sessions {
                 rest(cx, &mut session, error);
             }
         }
-        session.is_drawing = false;
+        (session.is_drawing, session.drawn) = (false, cx.now);
         self.put_back(id, session);
         result
     }
@@ -227,7 +227,7 @@ impl Sessions {
         if of_kind.clone().count() <= limit {
             return true;
         }
-        let idle = of_kind.filter(|(_, it)| it.has_served() && !it.is_drawing);
+        let idle = of_kind.filter(|(_, it)| !it.is_drawing);
         let oldest = idle.min_by_key(|(_, it)| it.last_hello).map(|(id, _)| *id);
         oldest.is_some_and(|id| self.0.remove(&id).is_some())
     }

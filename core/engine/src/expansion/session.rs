@@ -1,7 +1,7 @@
 //! What a server keeps for one client: a key in service, and the next ones.
 //!
 //! A session's first key also gives it a secret, by which later hellos prove that it is theirs.
-//! Until one has, the session may be a stranger's, and nothing more is spent on it.
+//! Until one has, the session may be a stranger's, and only a signed hello has more spent on it.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -34,7 +34,9 @@ pub(super) struct Session {
     pub(super) is_in_doubt: bool,
     /// The keys that are to follow. The first is announced.
     pub(super) ahead: VecDeque<Held>,
+    /// Whether a draw is under way, and when the last has ended.
     pub(super) is_drawing: bool,
+    pub(super) drawn: Time,
     /// When it may draw ahead.
     pub(super) next_draw: Time,
     pub(super) last_hello: Time,
@@ -63,6 +65,7 @@ impl Session {
             is_in_doubt: false,
             ahead: VecDeque::new(),
             is_drawing: false,
+            drawn: now,
             next_draw: now,
             last_hello: now,
             pause: Duration::ZERO,
@@ -118,7 +121,7 @@ impl Session {
         let is_needed = self.needs_key();
         let is_due = is_needed || self.current.as_ref().is_some_and(is_old);
         let is_held = |key: &mut Held| is_due && ready == Some(Mark::of(key.id()));
-        let is_new = |key: &mut Held| is_needed && key.age(now) <= fresh;
+        let is_new = |key: &mut Held| is_needed && (key.age(now) <= fresh || self.drawn == now);
         let held = self.ahead.pop_front_if(is_held);
         if let Some(key) = held.or_else(|| self.ahead.pop_back_if(is_new)) {
             self.begin(key, now);

@@ -56,8 +56,8 @@ pub(crate) fn answer(
 
     let (mut step, mut reply, mut offered) = (Step::new(site, handshake)?, Reply::default(), None);
     reply.route = Route::new(&mut step.peer, &trailer, flow);
-    reply.is_trusted = trailer.want && step.handshake.signer.is_some() && step.peer.cx.is_agent;
     if flow == Flow::Server {
+        reply.is_trusted = trailer.want && step.handshake.signer.is_some() && step.peer.cx.is_agent;
         let link = &mut *step.peer.link;
         if let Some(age) = link.issued.confirmed_by(&trailer.loss_proofs) {
             link.keys_lost_at_peer(step.peer.cx, age);
@@ -121,11 +121,17 @@ fn admit(
 
 impl Reply {
     fn wait(self) -> Stepped {
+        let has_wished = self.is_trusted && self.route.can_draw;
         wait(Box::new(|step, supplied| {
             match (supplied, self.expansion) {
                 (Ok(Supplied::Retry), Some(ask)) => self.expand(step, ask),
                 (Ok(supplied), _) => self.write(step, supplied.into_key()?),
                 (Err(error), _) if self.route.can_replace(&error) => self.take_spare(step),
+                // The key that was drawn to be announced must not cost this handshake its own.
+                (Err(error @ (Error::Kme(_) | Error::Timeout(_))), None) if has_wished => {
+                    let key = step.peer.link.pool.pop().ok_or(error)?;
+                    self.write(step, key)
+                }
                 (Err(error), _) => Err(error),
             }
         }))

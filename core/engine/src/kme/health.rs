@@ -41,6 +41,8 @@ impl Kme {
             // A KME may hold the first end that opens a stream until the other comes.
             if job.is_for_keys() && !flight.may_be_held() {
                 link.source.waits.call_answered();
+            }
+            if !is_status && !flight.may_be_held() {
                 (device.pace).delivered(is_draw, flight.sent, device.config.timeout, now);
             }
             self.answered(cx, flight);

@@ -26,8 +26,7 @@ const MAX_CALLS: usize = 64;
 const MAX_PROBE_TIME: Duration = Duration::from_secs(10);
 /// After this many tries to close a stream, a second apart, it is left to its time to live.
 const CLOSE_TRIES: u32 = 5;
-/// More streams than this that are to be closed are a backlog.
-const FEW_CLOSES: usize = 4;
+
 const SECOND: Duration = Duration::from_secs(1);
 
 pub(crate) struct Kme {
@@ -75,6 +74,7 @@ impl Kme {
             if let Some((_, stream, tries)) = self.take_close(next.as_ref().map(|it| it.0), now) {
                 let (peer, request) = (stream.peer.clone(), Request::Close(stream.id.clone()));
                 self.send(cx, peer, request, Job::Close(stream, tries));
+                self.next_close = now + SECOND / 3;
                 continue;
             }
             let Some((_, name, work)) = next else { return };
@@ -102,14 +102,13 @@ impl Kme {
         // Handshakes go before closes, but many take turns with them, or they would pile up.
         let has_turn = self.closing.len() > MAX_CALLS && self.calls_made.is_multiple_of(2);
         let rank = if has_turn { Rank::Waiting } else { Rank::Ahead };
-        // A backlog goes one by one, with pauses, so that other workers' calls get through too.
-        let is_closing = self
-            .flights
-            .iter()
-            .any(|it| matches!(it.job, Job::Close(..)));
-        let is_paced = self.closing.len() > FEW_CLOSES && !self.links.is_empty();
-        let waits =
-            is_paced && (is_closing || now < self.next_close) && !(has_turn && rival.is_some());
+        // A KME that is behind gets none, and a busy one gets them one by one, with pauses.
+        let is_paced = self.device.pace.is_cautious(now) && !(has_turn && rival.is_some());
+        let mut closes = (self.flights.iter()).filter(|it| matches!(it.job, Job::Close(..)));
+        let waits = !self.links.is_empty()
+            && (self.device.breaker.is_failing()
+                || is_paced && now < self.next_close
+                || closes.any(|it| is_paced || it.overdue_at <= now));
         let goes_first = |due| !waits && due <= now && rival.is_none_or(|it| (rank, due) <= it);
         self.closing.pop_front_if(|it| goes_first(it.0))
     }
@@ -163,7 +162,9 @@ impl Kme {
             return;
         };
         let flight = self.flights.remove(place);
-        let result = self.enter_in_ledger(cx, &flight, outcome.result);
+        let failure = outcome.result.as_ref().err();
+        let may_retry = !flight.is_void && self.learn_from(cx, &flight, failure);
+        let result = self.enter_in_ledger(cx, &flight, may_retry, outcome.result);
         if flight.is_void {
             return;
         }
@@ -175,14 +176,12 @@ impl Kme {
             self.links.values_mut().for_each(|link| link.pool.clear());
         }
         let ended = Ended {
-            may_retry: self.learn_from(cx, &flight, result.as_ref().err()),
+            may_retry,
             result,
             sent: flight.sent.at,
             has_same_settings: !flight.has_old_settings,
         };
-        if let Job::Close(..) = flight.job {
-            self.next_close = cx.now + self.device.pace.pause_after(flight.sent, cx.now);
-        }
+
         match (flight.job, &ended.result) {
             (Job::Close(stream, tries @ ..CLOSE_TRIES), Err(_)) => {
                 self.close(cx.now + SECOND, stream, tries + 1)
@@ -202,6 +201,7 @@ impl Kme {
         &self,
         cx: &Context,
         Flight { call, job, .. }: &Flight,
+        may_retry: bool,
         result: Result<Answer<Handle>, Failure>,
     ) -> Result<Delivered, Failure> {
         let stream = |id| {
@@ -212,7 +212,7 @@ impl Kme {
         let answer = result.inspect_err(|failure| match &call.request {
             _ if failure.delivery != Delivery::PerhapsServed || count == 0 => {}
             // The stream may be open although the reply was lost. Dropping it has it closed.
-            Request::Join(id) => drop(stream(id.clone())),
+            Request::Join(id) => drop((!may_retry).then(|| stream(id.clone()))),
             _ => cx.record(Record::Unconfirmed(call.peer.clone(), count)),
         })?;
         let enter = |key| cx.ledger.enter(&call.peer, key, origin, kme, cx.now);

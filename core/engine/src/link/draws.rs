@@ -131,13 +131,6 @@ impl Draws {
         }
     }
 
-    /// Fails the sessions that have waited for longer than any of their handshakes.
-    pub(crate) fn fail_older(&mut self, cx: &mut Context, timeout: Duration) {
-        while let Some(it) = self.waiters.pop_front_if(|it| cx.now - it.since > timeout) {
-            cx.resolve(it.waiter, Err(Error::Timeout(timeout)));
-        }
-    }
-
     /// The place of the next draw in the KME's queue.
     pub(crate) fn place(&self) -> Place {
         let first = self.waiters.get(self.covered());

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::lookup::{Place, Rank};
-use crate::{Stock, Time};
+use super::work::{Delivered, Ended};
+use crate::{Delivery, Stock, Time};
 
 /// Others use the KME too, so we hold at most its store's capacity divided by this.
 const SHARE: u64 = 5;
@@ -71,19 +72,25 @@ impl Gauge {
         self.drawn_since += count as u64;
     }
 
-    /// The KME turned the call away, which says nothing about the store.
-    pub(crate) fn turned_away(&mut self, now: Time) {
-        (self.is_wanted, self.next_try) = (true, now);
-    }
-
-    pub(crate) fn call_ended(&mut self, stock: Option<Stock>, now: Time) {
-        self.failures = stock.map_or(self.failures + 1, |_| 0);
-        // An old reading must not hold keys back once the KME gives no new one.
-        let stored = None;
-        self.stock = stock.or(self.stock.map(|old| Stock { stored, ..old }));
+    pub(crate) fn call_ended(&mut self, ended: &Ended, now: Time) {
+        let mut most_doublings = 2;
+        match &ended.result {
+            Ok(Delivered::Stock(stock)) => (self.stock, self.failures) = (Some(*stock), 0),
+            // The KME turned the call away, which says nothing about the store.
+            _ if ended.may_retry => return (self.is_wanted, self.next_try) = (true, now),
+            result => {
+                // An old reading must not hold keys back once the KME gives no new one.
+                self.stock.iter_mut().for_each(|it| it.stored = None);
+                self.failures += 1;
+                // A KME that has refused from the first probably has no status at all.
+                if self.stock.is_none()
+                    && matches!(result, Err(it) if it.delivery == Delivery::Answered)
+                {
+                    most_doublings = 10;
+                }
+            }
+        }
         self.drawn_since = 0;
-        // The pause doubles up to 2 s, or up to 9 minutes for a KME that has never given a reading.
-        let doublings = self.failures.min(if self.stock.is_some() { 2 } else { 10 });
-        self.next_try = now + Duration::from_millis(500 << doublings);
+        self.next_try = now + Duration::from_millis(500 << self.failures.min(most_doublings));
     }
 }

@@ -5,7 +5,7 @@
 //! may keep it. An end then has one to draw from, and a few that the peer draws from.
 //! `docs/protocol.md` has the messages.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -39,9 +39,9 @@ struct Cursor {
     role: Role,
     /// `None` until the KME has opened it.
     stream: Option<Stream>,
-    /// The index that is read next, and the one after the last that is wanted.
+    /// The index that is read next, and those that a lookup has asked for.
     next: u32,
-    bound_for: u32,
+    wanted: BTreeSet<u32>,
     /// Keys that were read on the way to a later one.
     passed: VecDeque<Held>,
     /// When the next call may be made. `None` while one is under way.
@@ -51,8 +51,12 @@ struct Cursor {
 }
 
 impl Cursor {
+    fn is_spare(&self) -> bool {
+        matches!(self.role, Role::Spare(_))
+    }
+
     fn is_wanted(&self, now: Time) -> bool {
-        self.bound_for > self.next && now - self.last_used < IDLE
+        !self.wanted.is_empty() && now - self.last_used < IDLE
     }
 }
 
@@ -75,9 +79,7 @@ impl Role {
         matches!(self, Self::Drawing { .. })
     }
 
-    fn is_spare(&self) -> bool {
-        matches!(self, Self::Spare(_))
-    }
+    
 }
 
 /// A key's ID: `STREAM` for index 0, and `STREAM/INDEX` for all others.
@@ -107,7 +109,7 @@ impl Streams {
             role,
             stream,
             next: 0,
-            bound_for: 0,
+            wanted: BTreeSet::new(),
             passed: VecDeque::new(),
             due: Some(now),
             made: now,
@@ -118,8 +120,8 @@ impl Streams {
 
     pub(super) fn keep(&mut self, id: Uuid, role: Role, now: Time) {
         match self.cursors.get_mut(&id) {
-            Some(cursor) => (cursor.role, cursor.last_used) = (role, now),
-            None => _ = self.add(id, role, None, now),
+            Some(it) if it.is_spare() => (it.role, it.last_used) = (role, now),
+            _ => _ = self.add(id, role, None, now),
         }
     }
 
@@ -137,7 +139,7 @@ impl Streams {
     /// Ends a stream if that is what it takes to have room for one more in this role, and says
     /// whether there is room. One that is in use gives way only if the caller `insists`.
     pub(crate) fn make_room(&mut self, role: &Role, insists: bool, now: Time) -> bool {
-        let is_rival = |it: &Cursor| !it.role.is_spare() && it.role.draws() == role.draws();
+        let is_rival = |it: &Cursor| !it.is_spare() && it.role.draws() == role.draws();
         let rivals = self.cursors.iter().filter(|(_, it)| is_rival(it));
         if rivals.clone().count() < if role.draws() { 1 } else { MAX_COLLECTING } {
             return true;
@@ -172,8 +174,7 @@ impl Streams {
     }
 
     pub(super) fn draws_ahead(&self) -> bool {
-        let mut cursors = self.cursors.values();
-        cursors.any(|it| matches!(it.role, Role::Drawing { is_shared: true }))
+        (self.cursors.values()).any(|it| matches!(it.role, Role::Drawing { is_shared: true }))
     }
 
     /// Says whether a key can be drawn from the stream after the `waiting` ones, and if so marks it
@@ -195,8 +196,9 @@ impl Streams {
     /// too many.
     pub(crate) fn price(&self, id: &str) -> Option<usize> {
         let (stream, index) = locate(id).filter(|at| self.has(*at, id))?;
-        let cursor = self.cursors.get(&stream).filter(|it| !it.role.is_spare())?;
-        let price = (index + 1).saturating_sub(cursor.bound_for.max(cursor.next));
+        let cursor = self.cursors.get(&stream).filter(|it| !it.is_spare())?;
+        let price =
+            (index + 1).saturating_sub(cursor.wanted.last().map_or(cursor.next, |it| it + 1));
         Some(price as usize).filter(|it| *it <= MAX_LEAD)
     }
 
@@ -207,16 +209,18 @@ impl Streams {
     }
 
     fn has(&self, at: (Uuid, u32), id: &str) -> bool {
-        let is_passed = |it: &Cursor| it.passed.iter().any(|key| **key.id() == *id);
         let is_ahead = self.reaches(at) && *key_id(at.0, at.1) == *id;
-        is_ahead || self.cursors.get(&at.0).is_some_and(is_passed)
+        self.cursors.get(&at.0).is_some_and(|it| {
+            is_ahead && !it.wanted.contains(&at.1) || it.passed.iter().any(|key| **key.id() == *id)
+        })
     }
 
     /// Notes that this key is wanted, if it can be had, and says whether it can.
     pub(super) fn want(&mut self, at: (Uuid, u32), id: &str, now: Time) -> bool {
         let has_it = self.has(at, id);
         if let Some(cursor) = self.cursors.get_mut(&at.0).filter(|_| has_it) {
-            (cursor.bound_for, cursor.last_used) = (cursor.bound_for.max(at.1 + 1), now);
+            cursor.wanted.extend((at.1 >= cursor.next).then_some(at.1));
+            cursor.last_used = now;
         }
         has_it
     }
@@ -284,17 +288,21 @@ impl Streams {
         };
         cursor.due = Some(now);
         let failure = match (&ended.result, request) {
-            (Ok(Delivered::Keys(_)), _) => return cursor.next += 1,
+            (Ok(Delivered::Keys(_)), _) => {
+                cursor.wanted.remove(&cursor.next);
+                return cursor.next += 1;
+            }
             (Err(failure), Request::Read(_)) if failure.delivery != Delivery::NotSent => failure,
             _ => return,
         };
         // An index that may have been read is never read again, except the first of a spare.
         let is_unread = failure.delivery != Delivery::PerhapsServed;
-        ended.may_retry &= is_unread || cursor.role.is_spare() && cursor.next == 0;
+        ended.may_retry &= is_unread || cursor.is_spare() && cursor.next == 0;
         // A KME also reports "empty" once the peer has closed the stream. Hellos then stop using
         // it, so it is kept only while it is in use.
         if !cursor.role.draws() || failure.cause == Cause::Empty && now - cursor.last_used < IDLE {
-            return;
+            // Several lookups would otherwise take turns to ask without a pause.
+            return cursor.due = Some(now + PAUSE * u32::from(cursor.wanted.len() > 1));
         }
         // The peer may still be opening its end.
         let is_early = failure.cause == Cause::NotFound && now - cursor.made < IDLE;
@@ -310,7 +318,7 @@ impl Streams {
     pub(crate) fn expire(&mut self, max_age: Duration, now: Time) {
         self.cursors.retain(|_, it| {
             expire_old(&mut it.passed, max_age, now);
-            it.role.is_spare() || it.is_wanted(now) || now - it.made < self.lifetime * 3 / 2
+            it.is_spare() || it.is_wanted(now) || now - it.made < self.lifetime * 3 / 2
         });
     }
 
@@ -319,8 +327,7 @@ impl Streams {
     }
 
     pub(super) fn spares(&self) -> usize {
-        let roles = self.cursors.values().map(|it| &it.role);
-        roles.filter(|it| it.is_spare()).count()
+        self.cursors.values().filter(|it| it.is_spare()).count()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

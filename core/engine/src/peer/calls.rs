@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Peer;
 use crate::breaker::FAILURES_TO_OPEN;
 use crate::context::Supplied;
-use crate::link::{Delivered, Ended, Job, Place, Rank};
+use crate::link::{Ended, Job, Place, Rank};
 use crate::{Error, KeyApi, Request, Standing};
 
 const SHORT_LIFE: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ impl Peer<'_> {
         self.link.source.expire(self.cx, self.device);
         if let Err(down) = self.check_up() {
             self.link.draws.fail_unserved(self.cx, 0, &down);
-            self.link.source.fail_all(self.cx, &down);
+            self.link.source.fail_if(self.cx, &down, |_| true);
             self.link.gauge.is_wanted = false;
             return None;
         }
@@ -82,9 +82,7 @@ impl Peer<'_> {
         let (keeps_streams, link, now) = (self.keeps_streams(), &mut *self.link, self.cx.now);
         link.source.streams.call_ended(request, &mut ended, now);
         match (job, &ended.result) {
-            (Job::Status, Ok(Delivered::Stock(stock))) => link.gauge.call_ended(Some(*stock), now),
-            (Job::Status, _) if ended.may_retry => link.gauge.turned_away(now),
-            (Job::Status, _) => link.gauge.call_ended(None, now),
+            (Job::Status, _) => link.gauge.call_ended(&ended, now),
             (Job::Draw(count), _) => self.draw_ended(count, ended),
             (Job::Lookups(batch), result) => {
                 if let (Err(failure), false) = (result, keeps_streams) {
@@ -157,7 +155,7 @@ impl Peer<'_> {
     fn fail_unserved(&mut self) {
         let has_stream = !self.keeps_streams() || self.link.source.streams.drawing().is_some();
         let (name, draws, now) = (self.link.name.clone(), &mut self.link.draws, self.cx.now);
-        draws.fail_older(self.cx, self.device.config.timeout);
+
         let (keep, error) = match draws.check_not_empty(now) {
             Err(empty) => (0, empty),
             Ok(()) if !has_stream => (0, Error::StreamGone(name)),

@@ -108,21 +108,25 @@ impl Peer<'_> {
 
     /// Has the key with this ID collected. An ID is honoured once.
     pub(crate) fn collect(&mut self, named: Named, purpose: Purpose, until: Time) -> Result<()> {
-        let (now, config, link) = (self.cx.now, &self.device.config, &mut *self.link);
-        let lookup = (link.source).lookup((named, purpose), self.device, (now, until))?;
-        if let Some(key) = link.source.streams.take_passed(&lookup.id) {
-            lookup.end(self.cx, &link.name, Ok(key));
+        let (now, is_up, config) = (self.cx.now, self.check_up(), &self.device.config);
+        let (name, source) = (&self.link.name, &mut self.link.source);
+        let lookup = match source.lookup((named, purpose), self.device, (now, until)) {
+            // Its stream may still be waiting for a call that hangs.
+            Err(repeated @ Error::RepeatedId(..)) => return is_up.and(Err(repeated)),
+            lookup => lookup?,
+        };
+        if let Some(key) = source.streams.take_passed(&lookup.id) {
+            lookup.end(self.cx, name, Ok(key));
             return Ok(());
         }
-        if !config.allows_repeats && self.cx.ledger.was_collected(&link.name, &lookup.id) {
-            return Err(Error::RepeatedId(link.name.clone(), lookup.id));
+        if !config.allows_repeats && self.cx.ledger.was_collected(name, &lookup.id) {
+            return Err(Error::RepeatedId(name.clone(), lookup.id));
         }
-        self.check_up()?;
         // The end that reads such a stream first is the one that draws its key.
         if config.api == KeyApi::StreamEach && purpose.standing().is_some() {
             self.link.draws.check_not_empty(now)?;
         }
-        self.link.source.add(lookup)
+        is_up.and_then(|()| source.add(lookup))
     }
 
     /// Notes a store's verified reply, and has the keys that it announced collected. Returns the key

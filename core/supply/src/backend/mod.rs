@@ -31,7 +31,8 @@ pub trait Backend: Send + Sync {
 
     /// How many keys a call may name, as far as is known by now.
     fn batch_limits(&self) -> BatchLimits {
-        BatchLimits::SINGLE
+        let (draw, collect) = (1, 1);
+BatchLimits { draw, collect }
     }
 
     /// When the KME's own certificate expires, once it has shown one.

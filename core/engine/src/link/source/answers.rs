@@ -145,7 +145,7 @@ impl Source {
         }
     }
 
-    /// Fails a lookup. Its stream ends with it, and so do the others that are in that.
+    /// Fails a lookup. A stream that has failed or will not be opened ends, with all lookups in it.
     pub(super) fn give_up(&mut self, cx: &mut Context, lookup: &Lookup, error: &Error) {
         let is_missing = matches!(error, Error::Kme(it) if it.cause == Cause::NotFound);
         if lookup.purpose.standing().is_some() && is_missing {
@@ -160,7 +160,8 @@ impl Source {
             self.waits.id_unknown(since);
         }
         lookup.end(cx, &self.peer, Err(error.clone()));
-        if stream.is_some_and(|it| self.streams.end(it)) {
+        let ends = matches!(error, Error::Kme(_)) || lookup.purpose == Purpose::Opening;
+        if ends && stream.is_some_and(|it| self.streams.end(it)) {
             self.fail_if(cx, error, |it| it.at.map(|at| at.0) == stream);
         }
     }

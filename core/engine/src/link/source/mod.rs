@@ -58,7 +58,7 @@ impl Source {
 
     /// Drops all streams, and ends all lookups with `error`.
     pub(super) fn start_over(&mut self, cx: &mut Context, error: &Error) {
-        self.fail_all(cx, error);
+        self.fail_if(cx, error, |_| true);
         self.api = cx.config.kme_of(&self.peer).api;
         self.streams = Streams::new(self.api);
     }
@@ -168,16 +168,12 @@ impl Source {
             lookup.end(cx, &self.peer, Err(Error::StreamGone(self.peer.clone())));
         }
         let (now, latency) = (cx.now, device.pace.latency().min(device.config.timeout / 2));
-        let is_late = |it: &mut Lookup| it.began < now && it.deadline <= now + latency;
+        let is_late = |it: &Lookup| it.began < now && it.deadline <= now + latency;
         self.fail_if(cx, &Error::Timeout(device.config.timeout), is_late);
     }
 
-    pub(crate) fn fail_all(&mut self, cx: &mut Context, error: &Error) {
-        self.fail_if(cx, error, |_| true);
-    }
-
-    fn fail_if(&mut self, cx: &mut Context, error: &Error, fails: impl Fn(&mut Lookup) -> bool) {
-        let failed: Vec<_> = self.lookups.extract_if(.., fails).collect();
+    pub(crate) fn fail_if(&mut self, cx: &mut Context, error: &Error, f: impl Fn(&Lookup) -> bool) {
+        let failed: Vec<_> = self.lookups.extract_if(.., |it| f(it)).collect();
         failed.iter().for_each(|it| self.give_up(cx, it, error));
     }
 
