@@ -169,6 +169,15 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         "a worker that has not seen the outage never probes": ("does_not_stay_down_when", [
         ("kme/health.rs", "link.breaker.check(cx.now).is_err()", "false"),
     ]),
+        "a session passes over the key that has just come for it": ("costs_one_key_of_a_kept", [
+        ("expansion/session.rs", "self.drawn == now", "false"),
+    ]),
+    "a session draws for hellos that have gone": ("whose_hellos_have_timed_out", [
+        ("engine.rs", "self.waiting.values().all(|it| it.0.awaits != awaits)", "false"),
+    ]),
+    "a key to announce costs a handshake its own": ("whose_own_draw_has_failed", [
+        ("handshake/answer.rs", "self.is_trusted && self.route.can_draw", "false"),
+    ]),
     "a KME far down the list is not watched": ("every_kme_is_watched", [
         ("site.rs", "seen.insert(&it.kme)", "false"),
         ("kme/health.rs", "self.device.last_answer.is_none()", "false"),

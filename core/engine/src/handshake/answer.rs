@@ -122,7 +122,7 @@ fn admit(
 impl Reply {
     fn wait(self) -> Stepped {
         let has_wished = self.is_trusted && self.route.can_draw;
-        wait(Box::new(|step, supplied| {
+        wait(Box::new(move |step, supplied| {
             match (supplied, self.expansion) {
                 (Ok(Supplied::Retry), Some(ask)) => self.expand(step, ask),
                 (Ok(supplied), _) => self.write(step, supplied.into_key()?),

@@ -78,8 +78,6 @@ impl Role {
     pub(crate) fn draws(&self) -> bool {
         matches!(self, Self::Drawing { .. })
     }
-
-    
 }
 
 /// A key's ID: `STREAM` for index 0, and `STREAM/INDEX` for all others.

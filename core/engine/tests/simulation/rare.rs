@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::kme::Kme;
+use crate::kme::{Fault, Kme, Limit};
 use crate::settings::{limits, rate};
 use crate::traffic::triple;
 use crate::world::World;
@@ -100,6 +100,19 @@ fn keys_to_announce_yield_to_a_first_burst_that_needs_the_whole_budget() {
             world.add_papers_link(|it| (it.budget, it.signs, it.admits) = (budget, true, true));
         world.run_for(secs(1));
         assert_eq!(world.bursts(ends, 20, secs(10), 1).succeeded, 20);
+    });
+}
+
+#[test]
+fn a_key_to_announce_serves_the_handshake_whose_own_draw_has_failed() {
+    for_seeds(5, |world| {
+        let ends = world.add_papers_link(|it| (it.signs, it.admits) = (true, true));
+        world.sites[ends.1].kme.limit = Limit::Queue(1);
+        world.run_for(secs(1));
+        world.after(ms(160), move |it| {
+            it.sites[ends.1].kme.fault = Some(Fault::Empty)
+        });
+        assert_eq!(world.bursts(ends, 1, secs(3), 1).succeeded, 1);
     });
 }
 

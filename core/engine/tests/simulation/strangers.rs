@@ -2,8 +2,11 @@
 
 use qkdkem_engine::Flow;
 use qkdkem_engine::Standing::{Anonymous, Proved, Signed};
+use qkdkem_hybrid::Trailer;
+use qkdkem_hybrid::expansion::Agreement;
+use qkdkem_hybrid::trailer::Position;
 
-use crate::kme::{Fault, Kme};
+use crate::kme::{Fault, Kme, Limit};
 use crate::settings::{Settings, limits, rate};
 use crate::traffic::{paper, triple};
 use crate::world::World;
@@ -187,4 +190,51 @@ fn a_record_says_what_the_other_end_has_shown() {
     check(triple(), |it| it.lookahead = false, Proved, Anonymous);
     check(triple(), |it| it.flow = Flow::Client, Proved, Anonymous);
     check(paper(), |_| {}, Anonymous, Anonymous);
+}
+
+#[test]
+fn a_report_of_a_missing_key_costs_one_key_of_a_kept_stream() {
+    for_seeds(5, |world| {
+        world.network.takes_any_stream_id = true;
+        let ends = world.add_pair(Kme::default(), |a, b| {
+            for it in [a, b] {
+                (it.opens_streams, it.keeps_streams, it.min_keys) = (true, true, 4);
+                it.expansion = Some(limits(secs(120)));
+            }
+        });
+        world.bursts(ends, 1, secs(2), 3);
+        let (last, made) = (world.last_reply.clone(), world.network.made);
+        let stream = world.network.busiest_stream().unwrap().into_bytes();
+        let hello = Trailer {
+            sender: "alice",
+            missing: Trailer::decode(&last).unwrap().key_id.into_iter().collect(),
+            streams: Some(vec![Position { stream, index: 3 }]),
+            agreement: Some(Agreement {
+                name: [1; 8],
+                number: 1,
+                limits: limits(secs(120)),
+                exempt: Vec::new(),
+            }),
+            ..Trailer::default()
+        };
+        world.stranger_sends(ends.1, &hello, |_, reply| _ = reply.unwrap());
+        world.run_for(secs(3));
+        assert_eq!(world.network.made, made + 1);
+    });
+}
+
+#[test]
+fn new_sessions_whose_hellos_have_timed_out_draw_no_key() {
+    for_seeds(5, |world| {
+        let kme = Kme {
+            batch: 1,
+            limit: Limit::Queue(1),
+            ..Kme::default()
+        };
+        let (_, bob) = world.add_pair(kme, |_, it| it.expansion = Some(limits(secs(120))));
+        (0..200).for_each(|_| world.stranger_agrees(bob, "alice"));
+        world.run_for(secs(30));
+        // It serves 20 within their timeout, and at most 32 calls are under way by then.
+        assert!(world.network.made <= 20 + 32, "{}", world.network.made);
+    });
 }

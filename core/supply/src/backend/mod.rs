@@ -16,6 +16,11 @@ pub use self::etsi014::Etsi014;
 pub(crate) use self::roles::Roles;
 use crate::{Error, Reason};
 
+const ONE_KEY: BatchLimits = BatchLimits {
+    draw: 1,
+    collect: 1,
+};
+
 /// A call under way.
 pub type Calling<'a> = Pin<Box<dyn Future<Output = Result<Answer<KeyBytes>, Failure>> + Send + 'a>>;
 
@@ -31,8 +36,7 @@ pub trait Backend: Send + Sync {
 
     /// How many keys a call may name, as far as is known by now.
     fn batch_limits(&self) -> BatchLimits {
-        let (draw, collect) = (1, 1);
-BatchLimits { draw, collect }
+        ONE_KEY
     }
 
     /// When the KME's own certificate expires, once it has shown one.

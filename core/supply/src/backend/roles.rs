@@ -60,10 +60,7 @@ impl Backend for Roles {
     }
 
     fn batch_limits(&self) -> BatchLimits {
-        let of = |role: &Role| {
-            role.as_ref()
-                .map_or(BatchLimits::SINGLE, |it| it.batch_limits())
-        };
+        let of = |role: &Role| role.as_ref().map_or(super::ONE_KEY, |it| it.batch_limits());
         BatchLimits {
             draw: of(&self.master).draw,
             collect: of(&self.slave).collect,
