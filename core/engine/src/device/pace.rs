@@ -27,7 +27,7 @@ pub(crate) struct Pace {
     gap: Duration,
     /// The pause after a refusal. It doubles until a call is answered.
     back_off: Duration,
-    next_send: Time,
+    pub(crate) next_send: Time,
     /// When overload was last seen. A refusal of a call sent before then is not counted again.
     overloaded: Option<Time>,
     widened: Time,
@@ -56,10 +56,6 @@ impl Pace {
 
     pub(crate) fn allows(&self, under_way: usize, now: Time) -> bool {
         under_way < self.window && self.next_send <= now
-    }
-
-    pub(crate) fn next_send(&self) -> Time {
-        self.next_send
     }
 
     /// How long it takes from wanting a call until its answer.

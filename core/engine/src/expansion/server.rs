@@ -37,7 +37,6 @@ pub(crate) struct Ask {
 }
 
 /// How keys may be drawn for a hello.
-#[derive(Clone, Copy)]
 pub(crate) struct Supply {
     /// Not if the client shares no kept stream with us.
     pub(crate) can_draw: bool,

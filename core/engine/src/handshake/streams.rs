@@ -43,11 +43,12 @@ impl Route {
 
     pub(super) fn new(peer: &mut Peer<'_>, hello: &Trailer<'_>, flow: Flow) -> Self {
         let has_spare = peer.keeps_streams() && hello.streams.is_some();
-        let (waiting, streams) = (peer.link.draws.waiting(), &mut peer.link.source.streams);
+        let held = (peer.link.pool.len(), peer.link.draws.waiting());
+        let streams = &mut peer.link.source.streams;
         let ours = streams.drawing().map(|(id, _)| id.into_bytes());
         let mut theirs = hello.streams.iter().flatten();
         let listed = theirs.find(|it| Some(it.stream) == ours);
-        let can_draw = |it: &Position| streams.use_for_draw(it.index, waiting, peer.cx.now);
+        let can_draw = |it: &Position| streams.use_for_draw(it.index, held, peer.cx.now);
         Self {
             has_spare,
             reads_spare: false,
@@ -71,7 +72,7 @@ impl Route {
         }
         // Anyone can guess a stream's next index, so reading it counts against the key budget.
         if let Some(Named::Spelled(key)) = named
-            && let Some(price) = step.peer.link.source.streams.price(&key)
+            && let Some(price) = step.peer.link.source.streams.price(&key, step.peer.cx.now)
             && step.peer.pay(price, standing).is_ok()
         {
             return step.collect(Named::Spelled(key), Purpose::Step(id));
@@ -167,11 +168,11 @@ impl Step<'_> {
     /// Whether a client can draw a key for its hello without a spare stream.
     pub(super) fn can_draw(&mut self) -> bool {
         let (keeps, now) = (self.peer.keeps_streams(), self.peer.cx.now);
-        let waiting = self.peer.link.draws.waiting();
+        let held = (self.peer.link.pool.len(), self.peer.link.draws.waiting());
         let streams = &mut self.peer.link.source.streams;
         let has_trailer = self.handshake.group.layout == Layout::Trailer;
         let ours = streams.drawing().filter(|_| has_trailer);
-        !keeps || ours.is_some_and(|(_, next)| streams.use_for_draw(next, waiting, now))
+        !keeps || ours.is_some_and(|(_, next)| streams.use_for_draw(next, held, now))
     }
 
     /// Reserves what a hello in the client flow names: what was `drawn`, and a spare stream if

@@ -103,12 +103,11 @@ impl Kme {
         let has_turn = self.closing.len() > MAX_CALLS && self.calls_made.is_multiple_of(2);
         let rank = if has_turn { Rank::Waiting } else { Rank::Ahead };
         // A KME that is behind gets none, and a busy one gets them one by one, with pauses.
-        let is_paced = self.device.pace.is_cautious(now) && !(has_turn && rival.is_some());
+        let is_busy = self.device.pace.is_cautious(now) && !(has_turn && rival.is_some());
+        let is_paced = (is_busy || self.device.breaker.is_failing()) && !self.links.is_empty();
         let mut closes = (self.flights.iter()).filter(|it| matches!(it.job, Job::Close(..)));
-        let waits = !self.links.is_empty()
-            && (self.device.breaker.is_failing()
-                || is_paced && now < self.next_close
-                || closes.any(|it| is_paced || it.overdue_at <= now));
+        let is_behind = closes.any(|it| is_paced || it.overdue_at <= now);
+        let waits = is_behind || is_paced && now < self.next_close;
         let goes_first = |due| !waits && due <= now && rival.is_none_or(|it| (rank, due) <= it);
         self.closing.pop_front_if(|it| goes_first(it.0))
     }
@@ -295,7 +294,7 @@ impl Kme {
         let times = self.flights.iter().flat_map(Flight::times);
         let times = times.chain(links.flat_map(|it| it.source.due_times()));
         let times = times.chain(self.closing.front().map(|it| it.0));
-        let times = times.chain([self.device.pace.next_send(), self.next_close]);
+        let times = times.chain([self.device.pace.next_send, self.next_close]);
         times.filter(|time| *time > now).min()
     }
 

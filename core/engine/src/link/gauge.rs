@@ -22,7 +22,7 @@ const PATIENCE: u32 = 6;
 #[derive(Default)]
 pub(crate) struct Gauge {
     pub(crate) stock: Option<Stock>,
-    drawn_since: u64,
+    pub(crate) drawn_since: u64,
     pub(crate) is_wanted: bool,
     next_try: Time,
     failures: u32,
@@ -66,10 +66,6 @@ impl Gauge {
 
     pub(crate) fn asked(&mut self, deadline: Time) {
         (self.is_wanted, self.next_try) = (false, deadline);
-    }
-
-    pub(crate) fn drawn(&mut self, count: usize) {
-        self.drawn_since += count as u64;
     }
 
     pub(crate) fn call_ended(&mut self, ended: &Ended, now: Time) {

@@ -51,6 +51,11 @@ struct Cursor {
 }
 
 impl Cursor {
+    /// The most keys that a step may have to read past. After a pause they are all wasted ones.
+    fn max_gap(&self, now: Time) -> usize {
+        MAX_LEAD / if now - self.last_used < IDLE { 1 } else { 3 }
+    }
+
     fn is_spare(&self) -> bool {
         matches!(self.role, Role::Spare(_))
     }
@@ -175,14 +180,15 @@ impl Streams {
         (self.cursors.values()).any(|it| matches!(it.role, Role::Drawing { is_shared: true }))
     }
 
-    /// Says whether a key can be drawn from the stream after the `waiting` ones, and if so marks it
-    /// as in use. The other end reads `theirs` next, and must not be left too far behind.
-    pub(crate) fn use_for_draw(&mut self, theirs: u32, waiting: usize, now: Time) -> bool {
+    /// Says whether a key can be drawn from the stream after those that are `pooled` or waited for, and
+    /// if so marks it as in use. The other end reads `theirs` next, and must not be left far behind.
+    pub(crate) fn use_for_draw(&mut self, theirs: u32, held: (usize, usize), now: Time) -> bool {
         let Some(cursor) = self.cursors.values_mut().find(|it| it.role.draws()) else {
             return false;
         };
-        let lead = cursor.next.checked_sub(theirs);
-        let is_close = lead.is_some_and(|lead| lead as usize + waiting < MAX_LEAD);
+        let (lead, (pooled, waiting)) = (cursor.next.checked_sub(theirs), held);
+        let most = MAX_LEAD.min(pooled + cursor.max_gap(now));
+        let is_close = lead.is_some_and(|lead| lead as usize + waiting < most);
         let may_draw = is_close && now - cursor.made < self.lifetime;
         if may_draw {
             (cursor.role, cursor.last_used) = (Role::Drawing { is_shared: true }, now);
@@ -192,12 +198,12 @@ impl Streams {
 
     /// How many more keys a server must read to reach this one. `None` if it cannot, or if they are
     /// too many.
-    pub(crate) fn price(&self, id: &str) -> Option<usize> {
+    pub(crate) fn price(&self, id: &str, now: Time) -> Option<usize> {
         let (stream, index) = locate(id).filter(|at| self.has(*at, id))?;
         let cursor = self.cursors.get(&stream).filter(|it| !it.is_spare())?;
         let price =
             (index + 1).saturating_sub(cursor.wanted.last().map_or(cursor.next, |it| it + 1));
-        Some(price as usize).filter(|it| *it <= MAX_LEAD)
+        Some(price as usize).filter(|it| *it <= cursor.max_gap(now))
     }
 
     /// Whether reading on would bring this key, and soon.

@@ -65,7 +65,7 @@ impl Peer<'_> {
             Work::Draw(count) => {
                 // Another worker may have emptied the budget just now.
                 let paid = link.draws.pay(count.min(limits.draw), now);
-                link.gauge.drawn(paid);
+                link.gauge.drawn_since += paid as u64;
                 let request = link.source.draw(paid, now).filter(|_| paid > 0)?;
                 (request, Job::Draw(paid))
             }
