@@ -151,7 +151,7 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
     ]),
     "many closes go before handshakes": ("streams_that_wait_to_be_closed", [
         ("kme/mod.rs", "self.calls_made.is_multiple_of(2)", "true"),
-        ("kme/mod.rs", "self.device.pace.is_cautious(now)", "false"),
+        ("kme/mod.rs", "self.device.pace.is_busy(now)", "false"),
     ]),
     "a small budget has no room for a spare stream": ("the_least_budget", [
         ("link/source/mod.rs", "api.stream_life().map_or(0, |_| SPARE_TRIES)", "0"),

@@ -171,6 +171,11 @@ impl Pace {
         self.overloaded.is_none_or(|time| sent.at > time)
     }
 
+    /// Whether calls that can wait should leave room. Its queue may have been long from the first.
+    pub(crate) fn is_busy(&self, now: Time) -> bool {
+        self.is_cautious(now) || self.latency > Duration::from_millis(250)
+    }
+
     /// Whether the KME has shown signs of overload lately.
     pub(crate) fn is_cautious(&self, now: Time) -> bool {
         self.overloaded.is_some_and(|time| now - time < CAUTION)

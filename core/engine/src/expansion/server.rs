@@ -14,9 +14,10 @@ use super::service::Service;
 use super::session::{Served, Session};
 use crate::context::{Context, Waiter};
 use crate::ledger::{Held, expire_old};
+use crate::link::locate;
 use crate::peer::{Need, Peer};
 use crate::step::Handshake;
-use crate::{Cause, Error, Record, Result, Time};
+use crate::{Cause, Error, KeyId, Record, Result, Time};
 
 /// The most sessions with one peer: those for which a hello has made a valid claim, and the rest.
 const MAX_PROVEN: usize = 1024;
@@ -111,6 +112,15 @@ impl Sessions {
         expire_old(&mut session.ahead, peer.device.config.max_held_age, now);
         // The client may have read past an older key of a stream, and not have kept it.
         let fresh = peer.device.config.time_ahead() * u32::from(!peer.keeps_streams());
+        // Nor can it collect a key from a stream that it no longer shares.
+        let shared = peer
+            .link
+            .source
+            .streams
+            .drawing()
+            .filter(|_| supply.can_draw);
+        let is_gone = |id: &KeyId| locate(id).map(|at| at.0) != shared.map(|at| at.0);
+        session.is_in_doubt |= peer.keeps_streams() && session.unconfirmed.iter().any(is_gone);
         session.renew(ready, fresh, now);
         let mut refusal = None;
         if session.needs_key() && !session.is_drawing {

@@ -32,6 +32,8 @@ pub(super) struct Session {
     /// Whether the client has said that it cannot use the current key. A forged reply can make it
     /// say so, so the key stays in service if no other can be had.
     pub(super) is_in_doubt: bool,
+    /// The current key's ID, unless a claim shows that the client holds it.
+    pub(super) unconfirmed: Option<KeyId>,
     /// The keys that are to follow. The first is announced.
     pub(super) ahead: VecDeque<Held>,
     /// Whether a draw is under way, and when the last has ended.
@@ -63,6 +65,7 @@ impl Session {
             hellos: Window::default(),
             current: None,
             is_in_doubt: false,
+            unconfirmed: None,
             ahead: VecDeque::new(),
             is_drawing: false,
             drawn: now,
@@ -122,8 +125,10 @@ impl Session {
         let is_due = is_needed || self.current.as_ref().is_some_and(is_old);
         let is_held = |key: &mut Held| is_due && ready == Some(Mark::of(key.id()));
         let is_new = |key: &mut Held| is_needed && (key.age(now) <= fresh || self.drawn == now);
-        let held = self.ahead.pop_front_if(is_held);
-        if let Some(key) = held.or_else(|| self.ahead.pop_back_if(is_new)) {
+        if let Some(key) = self.ahead.pop_front_if(is_held) {
+            self.begin(key, now);
+            self.unconfirmed = None;
+        } else if let Some(key) = self.ahead.pop_back_if(is_new) {
             self.begin(key, now);
         }
     }
@@ -142,6 +147,7 @@ impl Session {
 
     pub(super) fn begin(&mut self, key: Held, now: Time) {
         self.name.take_if(|_| self.secret.is_some());
+        self.unconfirmed = self.has_served().then(|| key.id().clone());
         (self.current, self.is_in_doubt) = (Some(InService::new(key, self.limits, now)), false);
     }
 

@@ -74,7 +74,7 @@ impl Kme {
             if let Some((_, stream, tries)) = self.take_close(next.as_ref().map(|it| it.0), now) {
                 let (peer, request) = (stream.peer.clone(), Request::Close(stream.id.clone()));
                 self.send(cx, peer, request, Job::Close(stream, tries));
-                self.next_close = now + SECOND / 3;
+                self.next_close = now + (self.device.pace.latency() * 3).clamp(SECOND / 3, SECOND);
                 continue;
             }
             let Some((_, name, work)) = next else { return };
@@ -103,7 +103,7 @@ impl Kme {
         let has_turn = self.closing.len() > MAX_CALLS && self.calls_made.is_multiple_of(2);
         let rank = if has_turn { Rank::Waiting } else { Rank::Ahead };
         // A KME that is behind gets none, and a busy one gets them one by one, with pauses.
-        let is_busy = self.device.pace.is_cautious(now) && !(has_turn && rival.is_some());
+        let is_busy = self.device.pace.is_busy(now) && !(has_turn && rival.is_some());
         let is_paced = (is_busy || self.device.breaker.is_failing()) && !self.links.is_empty();
         let mut closes = (self.flights.iter()).filter(|it| matches!(it.job, Job::Close(..)));
         let is_behind = closes.any(|it| is_paced || it.overdue_at <= now);

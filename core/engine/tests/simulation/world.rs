@@ -314,7 +314,19 @@ impl World {
         let is_busy = |it: &Process| !it.waiting.is_empty() || it.engine.backlog() > 2;
         let timeout = self.longest_timeout;
         let idle_by = self.now + timeout * 3;
-        while self.now < idle_by && self.processes.iter().flatten().any(is_busy) {
+        // A backlog of streams to close may take longer, but must keep shrinking.
+        let backlog = |it: &Self| -> usize {
+            it.processes
+                .iter()
+                .flatten()
+                .map(|it| it.engine.backlog())
+                .sum()
+        };
+        let mut before = usize::MAX;
+        while self.processes.iter().flatten().any(is_busy)
+            && (self.now < idle_by || backlog(self) < before)
+        {
+            before = backlog(self);
             self.run_for(secs(20));
         }
         let end = end + timeout;
