@@ -115,10 +115,8 @@ impl KeyBudget {
 }
 
 fn for_renewals(rate: Rate) -> Rate {
-    Rate {
-        per_second: rate.per_second / 2.0,
-        burst: rate.burst.div_ceil(4),
-    }
+    let (per_second, burst) = (rate.per_second / 2.0, rate.burst.div_ceil(4));
+    Rate { per_second, burst }
 }
 
 #[cfg(test)]

@@ -200,7 +200,7 @@ impl Engine {
         self.set_time(now);
         self.is_shut_down = true;
         self.end_handshakes(&Error::ShutDown);
-        self.site.forget(|_| true);
+        (self.site.expansion, self.site.cx.lookahead) = Default::default();
         self.site.kmes.values_mut().for_each(|kme| kme.shut_down());
         self.settle();
     }

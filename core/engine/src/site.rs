@@ -58,13 +58,10 @@ impl Site {
     }
 
     pub(crate) fn peer(&mut self, sae_id: &str) -> Result<Peer<'_>> {
-        Ok(self.peer_with_expansion(sae_id)?.0)
+        Ok(self.peer_parts(sae_id)?.0)
     }
 
-    pub(crate) fn peer_with_expansion(
-        &mut self,
-        sae_id: &str,
-    ) -> Result<(Peer<'_>, &mut Expansion)> {
+    pub(crate) fn peer_parts(&mut self, sae_id: &str) -> Result<(Peer<'_>, &mut Expansion)> {
         let (name, config) = self.cx.config.peer(sae_id)?;
         let (name, kme) = (name.clone(), self.kmes.get_mut(&config.kme));
         let kme = kme.ok_or_else(|| Error::UnknownPeer(name.clone()))?;
@@ -119,15 +116,10 @@ impl Site {
             kmes.entry(name.clone()).or_insert_with(new);
         }
         kmes.values_mut().for_each(|it| it.reconfigure(cx, &moved));
-        self.forget(|peer| moved.contains(peer));
+        cx.lookahead.forget(|peer| moved.contains(peer));
+        self.expansion.forget(|peer| moved.contains(peer));
         self.expire();
         moved
-    }
-
-    /// Drops the keys that servers have named, and the sessions, of these peers.
-    pub(crate) fn forget(&mut self, is_gone: impl Fn(&Name) -> bool) {
-        self.cx.lookahead.forget(&is_gone);
-        self.expansion.forget(&is_gone);
     }
 
     /// Drops all keys, streams and sessions. A new `store` also keeps two copies of this engine

@@ -43,8 +43,8 @@ impl Expansion {
         let (config, name) = (&peer.cx.config, &peer.link.name);
         let agreement = config.expansion_with(name).and(hello.agreement.as_ref())?;
         let is_exempt = agreement.exempt.contains(&Mark::of(&config.sae_id));
-        let sessions = self.sessions_with(name);
-        (!is_exempt).then(|| sessions.receive(agreement, &hello.claims, digest, peer.cx.now))
+        let sessions = (!is_exempt).then(|| self.sessions_with(name))?;
+        sessions.receive(hello, digest, peer.cx.now)
     }
 
     /// Takes in the key that a session has waited for. The result is for the steps that wait too.

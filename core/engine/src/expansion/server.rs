@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use qkdkem_hybrid::ShareDigest;
-use qkdkem_hybrid::expansion::{Agreement, Claim, Limits, Mark, SessionId};
+use qkdkem_hybrid::expansion::{Limits, Mark, SessionId};
 use qkdkem_hybrid::trailer::StoreName;
+use qkdkem_hybrid::{ShareDigest, Trailer};
 
 use super::service::Service;
 use super::session::{Served, Session};
@@ -65,28 +65,23 @@ fn rest(cx: &Context, session: &mut Session, error: Error) {
 
 impl Sessions {
     /// Takes in a hello's consent, and the first of its claims that is right.
-    pub(super) fn receive(
-        &mut self,
-        agreement: &Agreement,
-        claims: &[Claim],
-        digest: &ShareDigest,
-        now: Time,
-    ) -> Ask {
+    pub(super) fn receive(&mut self, hello: &Trailer, id: &ShareDigest, now: Time) -> Option<Ask> {
+        let agreement = hello.agreement.as_ref()?;
         let mut was_proven = true;
-        let claim = claims.iter().find(|claim| {
+        let claim = hello.claims.iter().find(|claim| {
             self.0.get_mut(&claim.session).is_some_and(|session| {
                 was_proven = session.is_proven;
-                session.honour(claim, agreement, digest, now)
+                session.honour(claim, agreement, id, now)
             })
         });
         if claim.is_some() && !was_proven {
             self.trim(true, MAX_PROVEN);
         }
-        Ask {
+        Some(Ask {
             name: agreement.name,
             limits: agreement.limits,
             claim: claim.map(|it| (it.session, it.ready)),
-        }
+        })
     }
 
     /// Gives a handshake its input.

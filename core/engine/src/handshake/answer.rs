@@ -122,18 +122,16 @@ fn admit(
 impl Reply {
     fn wait(self) -> Stepped {
         let has_wished = self.is_trusted && self.route.can_draw;
-        wait(Box::new(move |step, supplied| {
-            match (supplied, self.expansion) {
-                (Ok(Supplied::Retry), Some(ask)) => self.expand(step, ask),
-                (Ok(supplied), _) => self.write(step, supplied.into_key()?),
-                (Err(error), _) if self.route.can_replace(&error) => self.take_spare(step),
-                // The key that was drawn to be announced must not cost this handshake its own.
-                (Err(error @ (Error::Kme(_) | Error::Timeout(_))), None) if has_wished => {
-                    let key = step.peer.link.pool.pop().ok_or(error)?;
-                    self.write(step, key)
-                }
-                (Err(error), _) => Err(error),
+        wait(Box::new(move |step, got| match (got, self.expansion) {
+            (Ok(Supplied::Retry), Some(ask)) => self.expand(step, ask),
+            (Ok(supplied), _) => self.write(step, supplied.into_key()?),
+            (Err(error), _) if self.route.can_replace(&error) => self.take_spare(step),
+            // The key that was drawn to be announced must not cost this handshake its own.
+            (Err(error @ (Error::Kme(_) | Error::Timeout(_))), None) if has_wished => {
+                let key = step.peer.link.pool.pop().ok_or(error)?;
+                self.write(step, key)
             }
+            (Err(error), _) => Err(error),
         }))
     }
 

@@ -28,7 +28,7 @@ pub(crate) struct Step<'a> {
 impl<'a> Step<'a> {
     pub(crate) fn new(site: &'a mut Site, handshake: &'a mut Handshake) -> Result<Self> {
         let name = handshake.peer.as_deref().unwrap_or_default();
-        let (peer, expansion) = site.peer_with_expansion(name)?;
+        let (peer, expansion) = site.peer_parts(name)?;
         Ok(Self {
             handshake,
             peer,
