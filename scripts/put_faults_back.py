@@ -150,7 +150,7 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
         ("link/gauge.rs", "self.failures > 0", "self.stock.is_none()"),
     ]),
     "many closes go before handshakes": ("streams_that_wait_to_be_closed", [
-        ("kme/mod.rs", "self.calls_made.is_multiple_of(2)", "true"),
+        ("kme/mod.rs", "self.closing.len() > MAX_CALLS && self.has_opened", "self.closing.len() > MAX_CALLS"),
         ("kme/mod.rs", "self.device.pace.is_busy(now)", "false"),
     ]),
     "a small budget has no room for a spare stream": ("the_least_budget", [

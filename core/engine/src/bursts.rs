@@ -32,12 +32,10 @@ impl Bursts {
     /// Notes a handshake, which needed `keys` of the kind that is counted here.
     pub(crate) fn record(&mut self, keys: usize, is_trusted: bool, now: Time) {
         self.is_trusted |= is_trusted;
+        let (start, end, size) = (now, now, keys);
         match self.latest.back_mut().filter(|last| now - last.end < QUIET) {
             Some(last) => (last.end, last.size) = (now, last.size + keys),
-            None => {
-                let (start, end, size) = (now, now, keys);
-                push_bounded(&mut self.latest, Burst { start, end, size }, REMEMBERED);
-            }
+            None => push_bounded(&mut self.latest, Burst { start, end, size }, REMEMBERED),
         }
     }
 

@@ -60,10 +60,8 @@ impl Issued {
 
     /// The age of the first of these keys that is one of ours.
     pub(crate) fn age_of(&self, missing: &[&str]) -> Option<Duration> {
-        missing.iter().find_map(|id| {
-            let found = self.keys.iter().rfind(|(ours, _)| **ours == **id);
-            found.map(|(_, age)| *age)
-        })
+        let find = |id: &&str| self.keys.iter().rfind(|(ours, _)| **ours == **id);
+        missing.iter().find_map(find).map(|(_, age)| *age)
     }
 
     pub(crate) fn expect(&mut self, proof: Proof, age: Duration) {

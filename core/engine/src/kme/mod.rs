@@ -38,6 +38,8 @@ pub(crate) struct Kme {
     /// The streams that are to be closed: when, and for the so-manieth time.
     closing: VecDeque<(Time, StreamName, u32)>,
     next_close: Time,
+    /// Whether a stream has been opened since one was last closed.
+    has_opened: bool,
     calls_made: u64,
 }
 
@@ -50,6 +52,7 @@ impl Kme {
             flights: Vec::new(),
             closing: VecDeque::new(),
             next_close: Time::default(),
+            has_opened: false,
             calls_made: 0,
         }
     }
@@ -74,6 +77,7 @@ impl Kme {
             if let Some((_, stream, tries)) = self.take_close(next.as_ref().map(|it| it.0), now) {
                 let (peer, request) = (stream.peer.clone(), Request::Close(stream.id.clone()));
                 self.send(cx, peer, request, Job::Close(stream, tries));
+                self.has_opened = false;
                 self.next_close = now + (self.device.pace.latency() * 3).clamp(SECOND / 3, SECOND);
                 continue;
             }
@@ -99,8 +103,8 @@ impl Kme {
 
     /// The stream to close now, unless the `rival` call is more urgent.
     fn take_close(&mut self, rival: Option<Place>, now: Time) -> Option<(Time, StreamName, u32)> {
-        // Handshakes go before closes, but many take turns with them, or they would pile up.
-        let has_turn = self.closing.len() > MAX_CALLS && self.calls_made.is_multiple_of(2);
+        // Handshakes go before closes, but beyond a limit one stream is closed for each that is opened.
+        let has_turn = self.closing.len() > MAX_CALLS && self.has_opened;
         let rank = if has_turn { Rank::Waiting } else { Rank::Ahead };
         // A KME that is behind gets none, and a busy one gets them one by one, with pauses.
         let is_busy = self.device.pace.is_busy(now) && !(has_turn && rival.is_some());
@@ -136,6 +140,7 @@ impl Kme {
         // It times out just before its handshake, so that the handshake reports the call's error.
         let margin = (timeout / 20).min(Duration::from_millis(25));
         self.calls_made += 1;
+        self.has_opened |= matches!(request, Request::Open | Request::Join(_));
         let call = Call {
             id: self.calls_made,
             kme: self.device.name.clone(),

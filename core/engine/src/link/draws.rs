@@ -172,9 +172,7 @@ impl Draws {
             }
             Ok(Delivered::Stock(_)) => {}
             Err(failure) => {
-                if failure.delivery == Delivery::PerhapsServed {
-                    spent = count;
-                }
+                spent = count * usize::from(failure.delivery == Delivery::PerhapsServed);
                 self.rest_if_empty(&failure, cx.now);
                 // A draw that was turned away has not had its turn.
                 if ended.may_retry {
