@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Debug;
 use std::io::{Seek, Write};
+use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -46,9 +49,14 @@ pub fn side_by_side<T: Debug + Send>(cases: impl IntoIterator<Item = T>, test: i
     });
 }
 
-/// A loopback port that was free a moment ago, for programs that cannot pick their own.
+/// A loopback port for a program that cannot pick its own. Tests run side by side, so each port is
+/// given out once, and is below those that the kernel gives to other sockets.
 pub fn free_port() -> u16 {
-    qkdkem_harness::free_port().unwrap()
+    static GIVEN: AtomicU32 = AtomicU32::new(0);
+    let next = || (std::process::id() % 12 * 1000 + GIVEN.fetch_add(1, Relaxed)) % 12_000 + 20_000;
+    let mut ports = std::iter::repeat_with(|| next() as u16);
+    let is_free = |port: &u16| TcpStream::connect(("127.0.0.1", *port)).is_err();
+    ports.find(is_free).unwrap()
 }
 
 /// Runs a command to its end.
