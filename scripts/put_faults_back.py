@@ -178,6 +178,9 @@ FAULTS: dict[str, tuple[str, list[Edit]]] = {
     "a key to announce costs a handshake its own": ("whose_own_draw_has_failed", [
         ("handshake/answer.rs", "self.is_trusted && self.route.can_draw", "false"),
     ]),
+        "a server names a key from a stream that is gone": ("that_a_lost_reply_left", [
+        ("expansion/server.rs", "session.unconfirmed.iter().any(is_gone)", "false"),
+    ]),
     "a KME far down the list is not watched": ("every_kme_is_watched", [
         ("site.rs", "seen.insert(&it.kme)", "false"),
         ("kme/health.rs", "self.device.last_answer.is_none()", "false"),

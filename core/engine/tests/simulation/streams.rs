@@ -146,3 +146,23 @@ fn an_end_without_the_setting_is_told() {
         assert_eq!(world.sites[ends.1].tally.told_of_kept_streams, 1);
     });
 }
+
+#[test]
+fn no_expanded_key_is_named_that_a_lost_reply_left_in_a_stream_which_has_ended() {
+    for_seeds(5, |world| {
+        let ends = add_pair(world, Flow::Server, |it| {
+            let mut limits = limits(secs(120));
+            limits.max_handshakes = 2;
+            (it.ttl, it.expansion) = (secs(20), Some(limits));
+        });
+        // The client then never has the next key ready.
+        world.reload(ends.0, |it| it.max_held_age = ms(1));
+        // The first opens a stream, and two more use up the first expanded key.
+        assert_eq!(world.bursts(ends, 1, secs(1), 3).succeeded, 3);
+        world.send_hello(ends.0, triple(), move |it, sent| {
+            it.lose_reply(sent, ends.1)
+        });
+        world.run_for(secs(20));
+        assert_eq!(world.bursts(ends, 1, secs(3), 1).succeeded, 1);
+    });
+}
