@@ -304,19 +304,24 @@ fn a_call_now_and_then_that_is_turned_away_does_not_slow_the_others() {
     });
 }
 
-/// Each worker has a backlog of streams to close, which takes this KME many seconds.
+/// The client has a backlog of streams to close, which takes this KME many seconds.
 #[test]
 fn streams_that_wait_to_be_closed_do_not_keep_handshakes_waiting() {
     for_seeds(10, |world| {
-        let ends = add_kept_streams(world, Flow::Server, 2);
-        world.sites[ends.1].kme.latency = ms(1);
-        world.sites[ends.0].kme.fault = Some(Fault::Hangs);
-        world.repeat(2000.0, ms(200), move |it| it.connect(ends, triple()));
-        world.run_for(ms(1500));
-        let kme = &mut world.sites[ends.1].kme;
-        (kme.latency, kme.limit) = (ms(100), Limit::Queue(1));
-        world.sites[ends.0].kme.fault = None;
-        world.run_for(secs(2));
+        let ends = world.add_pair(Kme::default(), |a, b| {
+            for it in [a, b] {
+                (it.flow, it.opens_streams, it.signs, it.admits) = (Flow::Client, true, true, true);
+            }
+        });
+        // Its hellos each hold a stream until they are all given up at once.
+        for _ in 0..300 {
+            world.send_hello(ends.0, triple(), |world, sent| {
+                world.after(secs(40) - world.elapsed(), |world| world.lose(sent))
+            });
+            world.run_for(ms(110));
+        }
+        world.sites[ends.0].kme.limit = Limit::Queue(1);
+        world.run_for(secs(40) - world.elapsed());
         world.expect_recovery(&[ends]);
     });
 }
@@ -324,17 +329,20 @@ fn streams_that_wait_to_be_closed_do_not_keep_handshakes_waiting() {
 #[test]
 fn a_pool_yields_to_a_low_store_again_once_the_status_is_back() {
     for_seeds(5, |world| {
-        let ends = world.add_papers_link(|it| it.flow = Flow::Client);
-        let server = &mut world.sites[ends.1];
-        server.settings = server.settings.clone().with_workers(1);
-        (server.settings.min_keys, server.settings.max_key_age) = (30, secs(2));
-        server.kme.batch = 128;
-        world.restart(ends.1);
+        (world.network.capacity, world.network.keys_per_second) = (100.0, 4.0);
+        let mut hub = Settings::new(&["alice", "carol"]).with_workers(1);
+        (hub.min_keys, hub.max_key_age) = (30, secs(2));
+        let bob = world.add_site("bob", hub, Kme::default());
+        let mut client = Settings::new(&["bob"]);
+        (client.flow, client.max_keys) = (Flow::Client, 0);
+        let carol = world.add_site("carol", client, Kme::default());
         world.run_for(secs(3));
-        world.sites[ends.1].kme.fault = Some(Fault::NoStatus);
+        world.sites[bob].kme.fault = Some(Fault::NoStatus);
         world.run_for(secs(60));
-        world.sites[ends.1].kme.fault = None;
-        world.expect_recovery(&[ends]);
+        world.sites[bob].kme.fault = None;
+        world.run_for(secs(5));
+        let results = world.load((carol, bob), triple(), 2.0, secs(60));
+        assert!(results.failures.is_empty(), "{results:?}");
     });
 }
 
@@ -353,8 +361,10 @@ fn the_least_budget_for_unknown_ids_lets_a_server_wait_for_a_spare_stream() {
 fn streams_that_live_for_less_than_a_timeout_fail_no_handshake() {
     for_seeds(20, |world| {
         let ends = add_kept_streams(world, Flow::Server, 1);
-        world.reload(ends.0, |it| it.ttl = secs(1));
-        let results = world.load(ends, triple(), 2.0, secs(60));
+        world.reload(ends.0, |it| it.ttl = secs(2));
+        world.reload(ends.1, |it| it.max_keys = 0);
+        world.sites[ends.1].kme.latency = ms(250);
+        let results = world.load(ends, triple(), 3.0, secs(600));
         assert!(results.failures.is_empty(), "{results:?}");
     });
 }
