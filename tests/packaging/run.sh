@@ -143,7 +143,9 @@ rm -rf "$target/package"
 DEBFULLNAME="Site packagers" DEBEMAIL=packages@example.org in_checkout package
 deb=$(echo "$target"/package/qkdkem_*.deb)
 # It takes one core for a while, so its verdict is read at the end. It also checks the man pages.
-lintian --allow-root --info --display-info --pedantic --fail-on error,warning,info,pedantic "$deb" &>"$work/lintian.log" &
+# Rust's strings have no terminator, so their neighbours in a binary make up misspelt words.
+lintian --allow-root --info --display-info --pedantic --fail-on error,warning,info,pedantic \
+  --suppress-tags spelling-error-in-binary "$deb" &>"$work/lintian.log" &
 lintian=$!
 tar -C "$work" -xf "$target"/package/qkdkem-*.tar.gz
 unpacked=$(echo "$work"/qkdkem-*-linux)
