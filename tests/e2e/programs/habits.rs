@@ -154,9 +154,10 @@ fn nginx_keeps_qkd_through_a_binary_upgrade() {
     let port = free_port();
     bob.prepare("nginx.conf", &recipe("nginx.conf"), port, 0);
     // Only a daemon upgrades, and only if it was started by its full path.
-    let mut nginx = bob.command("/usr/sbin/nginx");
+    // It gets a session at once, or it could end with this command's group before it has left that.
+    let mut nginx = bob.command("setsid");
     run(nginx
-        .arg("-p")
+        .args(["--wait", "/usr/sbin/nginx", "-p"])
         .arg(&bob.dir)
         .args(["-c", "nginx.conf", "-e", "error.log"]))
     .succeeded();
