@@ -108,14 +108,12 @@ impl Sessions {
         // The client may have read past an older key of a stream, and not have kept it.
         let fresh = peer.device.config.time_ahead() * u32::from(!peer.keeps_streams());
         // Nor can it collect a key from a stream that it no longer shares.
-        let shared = peer
-            .link
-            .source
-            .streams
-            .drawing()
-            .filter(|_| supply.can_draw);
-        let is_gone = |id: &KeyId| locate(id).map(|at| at.0) != shared.map(|at| at.0);
-        session.is_in_doubt |= peer.keeps_streams() && session.unconfirmed.iter().any(is_gone);
+        let drawing = peer.link.source.streams.drawing();
+        let shared = drawing.filter(|_| supply.can_draw).map(|at| at.0);
+        let is_gone = |id: &KeyId| locate(id).map(|at| at.0) != shared;
+        // Doubt must not come back just after a draw has failed, or its steps would draw for ever.
+        let may_doubt = peer.keeps_streams() && (session.next_draw <= now || !supply.can_draw);
+        session.is_in_doubt |= may_doubt && session.unconfirmed.iter().any(is_gone);
         session.renew(ready, fresh, now);
         let mut refusal = None;
         if session.needs_key() && !session.is_drawing {
@@ -153,7 +151,7 @@ impl Sessions {
         granting
     }
 
-    /// A session's draw has ended. It fails only if no key is in service.
+    /// A session's draw has ended. It fails if no key is in service, or a spare stream must take over.
     pub(super) fn supplied(
         &mut self,
         cx: &Context,
@@ -166,6 +164,7 @@ impl Sessions {
         let mut result = Ok(());
         match key {
             Ok(key) => session.ahead.push_back(key),
+            Err(error @ Error::StreamGone(_)) => result = Err(error),
             Err(error) if session.current.is_none() => result = Err(session.explain(error)),
             Err(error) => {
                 session.is_in_doubt = false;

@@ -21,15 +21,18 @@ mod streams;
 mod traffic;
 mod world;
 
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, process, thread};
 
 use crate::world::World;
 
 /// A scenario stops after this many of its seeds have failed.
 const MAX_FAILED: usize = 10;
+/// The longest scenarios take seconds.
+const HUNG: Duration = secs(300);
 
 /// Runs a scenario with `count` seeds, each in a new world. Scaled up, it uses all cores.
 #[track_caller]
@@ -41,7 +44,7 @@ fn for_seeds(count: u64, scenario: impl Fn(&mut World) + Sync) {
     let next = || seeds.lock().unwrap().next();
     let work = || {
         while let Some(seed) = next().filter(|_| failed.lock().unwrap().len() < MAX_FAILED) {
-            let mut world = World::new(seed);
+            let (_watched, mut world) = (watch(seed), World::new(seed));
             let run = AssertUnwindSafe(|| {
                 scenario(&mut world);
                 world.wind_down();
@@ -57,6 +60,20 @@ fn for_seeds(count: u64, scenario: impl Fn(&mut World) + Sync) {
     thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     let failed = failed.into_inner().unwrap();
     assert!(failed.is_empty(), "{}", failed.join("\n"));
+}
+
+/// Ends the run if this seed has not dropped the result in time. Nothing else can stop an engine that
+/// loops while its clock stands still.
+fn watch(seed: u64) -> mpsc::Sender<()> {
+    let (watched, ended) = mpsc::channel();
+    thread::spawn(move || {
+        if ended.recv_timeout(HUNG) == Err(mpsc::RecvTimeoutError::Timeout) {
+            // What `eprintln` prints is held back until a test ends.
+            let _ = writeln!(io::stderr(), "SIMULATION_SEED={seed} does not end");
+            process::exit(1);
+        }
+    });
+    watched
 }
 
 const fn ms(count: u64) -> Duration {

@@ -2,7 +2,7 @@
 
 use qkdkem_engine::{Error, Flow};
 
-use crate::kme::Kme;
+use crate::kme::{Fault, Kme};
 use crate::settings::{Settings, limits};
 use crate::traffic::{paper, triple};
 use crate::world::World;
@@ -164,5 +164,22 @@ fn no_expanded_key_is_named_that_a_lost_reply_left_in_a_stream_which_has_ended()
         });
         world.run_for(secs(20));
         assert_eq!(world.bursts(ends, 1, secs(3), 1).succeeded, 1);
+    });
+}
+
+#[test]
+fn a_failed_draw_to_replace_a_doubted_expanded_key_is_not_repeated_for_ever() {
+    for_seeds(20, |world| {
+        let ends = add_pair(world, Flow::Server, |it| {
+            let mut limits = limits(secs(120));
+            limits.max_handshakes = 8;
+            it.expansion = Some(limits);
+        });
+        // The client never has the next key ready, and the server has none to spare.
+        world.reload(ends.0, |it| it.max_held_age = ms(1));
+        world.reload(ends.1, |it| it.max_keys = 0);
+        world.flap(ends.1, Fault::Panics, secs(20));
+        world.load(ends, triple(), 40.0, secs(21));
+        world.expect_recovery(&[ends]);
     });
 }
