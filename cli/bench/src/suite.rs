@@ -33,7 +33,7 @@ pub(crate) enum Suite {
     Agent,
     /// status, /metrics, reload, peer add and audit, with 10 peers and with 10,000
     Peers,
-    /// A key for WireGuard, from the start of the command
+    /// A key for WireGuard, from the start of the command, beside a classical one from `openssl s_client`
     Wireguard,
     /// An IKE exchange between two strongSwan daemons; it needs root
     Ike,

@@ -7,9 +7,9 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 use qkdkem_harness::{Process, free_port};
 
-use crate::groups::TRIPLE;
+use crate::groups::{self, TRIPLE};
 use crate::link::Tuning;
-use crate::programs::{self, OneShot, Stack, qkdkem};
+use crate::programs::{self, Certificate, CertificateKind, OneShot, Server, Stack, qkdkem};
 use crate::results::Results;
 use crate::run::Run;
 use crate::schedule::{Arm, millis};
@@ -19,7 +19,8 @@ const PLUGIN: &str = "libstrongswan-qkdkem.so";
 const STRONGSWAN: &str = "/usr/lib/ipsec";
 
 /// From the start of the calling end until both have the same new key. That is a whole renewal but
-/// for the call to `wg`, so it needs no interface.
+/// for the call to `wg`, so it needs no interface. Without QKD, a script would agree on such a key
+/// with `openssl s_client`.
 pub(super) fn wireguard(run: &Run, results: &mut Results) -> Result<()> {
     let link = run.link(Duration::ZERO)?;
     let ends = link.ends(Tuning::DEPLOYED, &run.scratch)?;
@@ -41,7 +42,16 @@ pub(super) fn wireguard(run: &Run, results: &mut Results) -> Result<()> {
         })?;
         Ok(millis(started.elapsed()))
     };
-    let mut arms = [Arm::new("a first key", TRIPLE, renew).warm_up(run.pick(1, 0))];
+    let (plain, baseline) = (Stack::plain(), groups::baseline());
+    let certificate = Certificate::new(CertificateKind::Ecdsa, &run.scratch)?;
+    let server = Server::s_server(&plain, &[baseline], &certificate)?;
+    let mut classical = server.s_client(&plain, baseline);
+    let subjects: [(_, Box<dyn FnMut() -> Result<f64>>); 2] = [
+        (TRIPLE, Box::new(renew)),
+        (baseline, Box::new(|| classical.time())),
+    ];
+    let mut arms =
+        subjects.map(|(name, it)| Arm::new("a first key", name, it).warm_up(run.pick(1, 0)));
     // Each end takes a second to stop.
     run.schedule(run.pick(10, 1)).run(&mut arms, results)
 }
