@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use indexmap::IndexMap;
 use prometheus::TextEncoder;
 use prometheus::proto::{MetricFamily, MetricType};
 use serde::{Deserialize, Serialize};
@@ -64,8 +65,8 @@ pub struct KmeStatus {
 pub struct Sample {
     /// The metric's name.
     pub name: String,
-    /// Its labels.
-    pub labels: BTreeMap<String, String>,
+    /// Its labels. A hub has 200,000 samples, and a tree for each would triple their size.
+    pub labels: IndexMap<String, String>,
     /// Its value.
     pub value: f64,
 }
