@@ -4,6 +4,7 @@
 //! survives a fork.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::Arc;
 
 use etsi_client::tls::Credentials;
@@ -114,9 +115,12 @@ impl Config {
     }
 
     /// Makes the memory that the processes which use this configuration have in common.
-    pub(crate) fn share(&self) -> Result<engine::Shared, Error> {
+    pub(crate) fn share(
+        &self,
+        map: fn(usize) -> io::Result<Mapping>,
+    ) -> Result<engine::Shared, Error> {
         let allocate = |len| {
-            let mapping = Mapping::shared(len).map_err(|it| os_error("map memory", it))?;
+            let mapping = map(len).map_err(|it| os_error("map memory", it))?;
             Ok(Box::new(mapping) as engine::Words)
         };
         let peers = self.settings.peers.len();

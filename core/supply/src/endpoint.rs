@@ -20,6 +20,7 @@ use crate::key_pairs::KeyPairs;
 use crate::log::Log;
 use crate::process::exit::{self, ShutDown};
 use crate::process::fork::{PerProcess, Process};
+use crate::process::memory::Mapping;
 use crate::process::stack::{self, Depth, StepHost};
 use crate::settings::{Environment, LogSettings};
 use crate::sync::lock;
@@ -116,7 +117,7 @@ impl Setup {
             ))),
             None => {
                 let config = Config::load(settings, log.clone())?;
-                let shared = config.share()?;
+                let shared = config.share(Mapping::shared)?;
                 Ok(Source::Kme(config, shared))
             }
         });

@@ -27,6 +27,7 @@ use crate::config::Config;
 use crate::driver::{Driver, Reservation};
 use crate::error::os_error;
 use crate::log::Log;
+use crate::process::memory::Mapping;
 use crate::settings::AgentSettings;
 use crate::sync::lock;
 use crate::{Error, PlainHost, Reason, Settings};
@@ -61,7 +62,8 @@ impl Agent {
         let (listening, users) = admitted(&settings)?;
         let versions = credentials::versions(&settings);
         let config = load(settings)?;
-        let shared = config.share()?;
+        // An agent never forks, and lives to touch every page.
+        let shared = config.share(Mapping::resident)?;
         let driver = Driver::start_up(config, shared, Arc::new(PlainHost))?;
         let listener = listen(&listening.socket).map_err(|error| {
             let socket = listening.socket.display();

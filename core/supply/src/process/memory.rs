@@ -35,6 +35,11 @@ impl Mapping {
         Self::new(len, MapFlags::MAP_SHARED)
     }
 
+    /// Words whose pages are all there, so that no later access waits for one.
+    pub(crate) fn resident(len: usize) -> io::Result<Self> {
+        Self::new(len, MapFlags::MAP_PRIVATE | MapFlags::MAP_POPULATE)
+    }
+
     pub(super) fn wiped_on_fork(len: usize) -> io::Result<Self> {
         let mapping = Self::new(len, MapFlags::MAP_PRIVATE)?;
         // SAFETY: the range is this mapping, and zero is a valid word.
