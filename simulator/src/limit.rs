@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Limit {
-    /// Works on N calls at a time and queues the rest, even those whose caller then goes away.
+    /// Works on N calls at a time and queues the rest, which spend keys even if the caller has gone.
     Calls,
     /// 014: answers 429 if it has accepted N calls in the last second.
     CallsPerSecond,

@@ -1,4 +1,7 @@
 //! This checkout against the release, whose module and command `scripts/compat.sh` builds.
+//!
+//! After a release, name its commit in `released-commit`, add its new keys to the `*.toml` here, and
+//! update the number of metrics in `interface.rs`.
 
 mod handshakes;
 mod interface;

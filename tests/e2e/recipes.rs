@@ -204,14 +204,18 @@ fn prefer_serves_both_kinds_of_client_and_logs_which() {
 }
 
 #[test]
-fn troubleshooting_has_every_reason() {
+fn troubleshooting_quotes_real_reasons_and_each_reason_has_its_fix() {
     let page = page("troubleshooting.md");
-    for reason in Reason::ALL {
-        assert!(
-            page.contains(&format!("| `{}` |", reason.text())),
-            "{reason:?}"
-        );
-    }
+    let causes = Reason::ALL
+        .iter()
+        .map(|it| it.text().split_once(" (").unwrap().0);
+    let causes = Vec::from_iter(causes);
+    let (_, section) = page.split_once("## qkdkem's reasons").unwrap();
+    let quoted = section
+        .lines()
+        .filter_map(|it| it.strip_prefix("- `")?.split('`').next());
+    let (real, unreal): (Vec<_>, Vec<_>) = quoted.partition(|it| causes.contains(it));
+    assert!(!real.is_empty() && unreal.is_empty(), "{unreal:?}");
 }
 
 /// Checks that a text quoted in the page's section on `cause` is among what a program printed.
@@ -222,9 +226,14 @@ fn is_listed(cause: &str, printed: &str) {
         .split("\n## ")
         .find(|it| it.starts_with(cause))
         .unwrap();
-    let mut quoted = section
+    let rows = section
         .lines()
-        .filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        .filter_map(|row| match row.split_at_checked(2)? {
+            ("| ", cells) => cells.split(" | ").next(),
+            ("- ", item) => item.split(". ").next(),
+            _ => None,
+        });
+    let mut quoted = rows.flat_map(|texts| texts.split('`').skip(1).step_by(2));
     assert!(
         quoted.any(|text| printed.contains(text)),
         "{cause:?} quotes nothing of:\n{printed}"

@@ -1,6 +1,15 @@
 //! Handshakes through nginx with four workers, while everything around it fails in turn.
 //!
-//! `SOAK_HANDSHAKES` is how many must finish. `make soak` asks for 200,000.
+//! `SOAK_HANDSHAKES` is how many must finish. `make soak` asks for 200,000. The clients cover both
+//! flows, expansion and a paper's group. In each of ten rounds a simulated KME hangs, empties,
+//! restarts and sends rubbish. In the first and last three, the agent is also killed and nginx
+//! reloaded. The soak requires that:
+//!
+//! - nothing crashes or hangs, and every client is served again after each fault;
+//! - every handshake has a key that both ends logged;
+//! - no fresh key serves twice, and no expanded key outlives `max_age`;
+//! - every drawn key is in an audit log, unless it was drawn around a kill, an exit or a cut connection;
+//! - no process gains 2 MiB or 32 descriptors from round 3 to round 8.
 
 mod books;
 mod load;

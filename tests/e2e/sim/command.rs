@@ -162,13 +162,15 @@ fn mistakes_are_named_and_overwrite_nothing() {
 }
 
 #[test]
-fn the_manual_lists_every_fault_and_limit() {
-    let page = fs::read_to_string(root().join("docs/simulator.md")).unwrap();
-    let faults = Fault::all("PEER").into_iter();
-    let faults = faults.map(|it| format!("| `{it}` | {} |", it.description()));
-    let limits = Limit::all().iter().map(|it| format!("| `{it}` |"));
-    for row in faults.chain(limits) {
-        assert!(page.contains(&row), "docs/simulator.md lacks {row}");
+fn the_command_describes_every_fault_and_limit() {
+    let dir = tempfile::tempdir().unwrap();
+    let faults = run(&mut sim(dir.path(), &["faults"]));
+    for fault in Fault::all("PEER") {
+        faults.says(&fault.to_string()).says(fault.description());
+    }
+    let help = run(&mut sim(dir.path(), &["limit", "--help"]));
+    for limit in Limit::all() {
+        help.says(&format!("- {limit}:"));
     }
 }
 

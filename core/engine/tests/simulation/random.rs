@@ -1,4 +1,10 @@
 //! Random sites, traffic and trouble. The world checks the engines after every step.
+//!
+//! Sites take each number from the whole range that the settings accept, and must serve again within
+//! 5 s of their last fault. A later handshake may fail only if it names a key that a KME has lost, or
+//! meets a budget below 4 a second. Three things count as faults too: a KME that is slow or limited
+//! where a timeout is under 2 s, kept streams with a timeout under 1 s, and a wait that a timeout of
+//! over 4 s lets go on.
 
 use std::time::Duration;
 

@@ -1,4 +1,36 @@
-//! The messages on the agent's socket. `docs/protocol.md` specifies them.
+//! The messages on the agent's socket.
+//!
+//! A connection carries one request and one reply at a time. Integers are big-endian.
+//!
+//! ```text
+//! frame = length of the rest (4 bytes) || version (1 byte, = 1) || kind (1 byte) || body
+//! hello = the group's code point (2 bytes) || share digest (32 bytes; zeros in the paper's groups)
+//! ```
+//!
+//! | Kind | Request | Body | Reply |
+//! |---|---|---|---|
+//! | 1 | Start | hello | Started |
+//! | 2 | Answer | hello, the client's suffix | Key |
+//! | 3 | Finish | hello, length of the client's suffix (2 bytes), that suffix, the server's suffix | Key |
+//! | 4 | Status | empty | Status |
+//! | 5 | On terms | Flags (1 byte): 1 if hellos are retransmitted, 2 if keys must be fresh; the number of only-peers (1 byte); each with a byte of length before it; the kind and body of another request | That request's |
+//! | 6 | Reload | empty; only from root or the agent's user | Reloaded |
+//! | 7 | Tunnel | JSON with `peer`, `name`, `due` and `expiry`, for the metrics; likewise | Noted |
+//!
+//! | Kind | Reply | Body |
+//! |---|---|---|
+//! | 129 | Started | 1 if keys are reserved, else 0 (1 byte); the client's suffix |
+//! | 130 | Key | The QKD key (32 bytes); after Answer, the server's suffix |
+//! | 132 | Status | JSON, as `qkdkem status --json` prints it |
+//! | 134 | Reloaded | 0 if a KME's credentials were refused, else 1 (1 byte); lines of UTF-8 for the operator |
+//! | 135 | Noted | empty |
+//! | 255 | Failed | The reason's code (1 byte); its detail in UTF-8 |
+//!
+//! What Start reserves belongs to its connection, so Finish follows on the same one. Any other request,
+//! or the end of the connection, releases it.
+//!
+//! Kind 5 is used only if there are terms to state. An agent of 0.2 refuses it. A service with only-peers
+//! then fails, and one that only retransmits sends the plain request.
 
 pub use qkdkem_engine::Hello;
 pub use qkdkem_engine::Terms;
