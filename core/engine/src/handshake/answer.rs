@@ -154,7 +154,7 @@ impl Reply {
         }
         // A pooled key saves the next handshake two KME calls if it is announced, and this
         // handshake only one. So a small pool is left for announcing.
-        let announces = self.wanted > 0 && step.peer.is_pool_for_announcing();
+        let announces = self.wanted > 0 && step.peer.is_pool_for_announcing(self.is_trusted);
         let (id, need) = (step.handshake.id, step.need(step.handshake.standing));
         let wants_fresh = announces || self.reported.is_some();
         if let Some(key) = step.peer.draw(id, need, wants_fresh)? {

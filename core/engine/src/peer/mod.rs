@@ -155,11 +155,12 @@ impl Peer<'_> {
         Some(key)
     }
 
-    /// Whether the pool is so small that the waiting steps and the next burst are expected to need
-    /// all of it for announcing.
-    pub(crate) fn is_pool_for_announcing(&self) -> bool {
+    /// Whether the pool is so small that the waiting steps, a step that `is_trusted` and the next
+    /// burst are expected to need all of it for announcing.
+    pub(crate) fn is_pool_for_announcing(&self, is_trusted: bool) -> bool {
         let (link, lifetime) = (&*self.link, self.device.config.max_held_age);
-        link.pool.len() <= link.forecast.bursts.size(lifetime, self.cx.now) + link.draws.waiting()
+        let steps = link.draws.waiting() + usize::from(is_trusted);
+        link.pool.len() <= link.forecast.bursts.size(lifetime, self.cx.now) + steps
     }
 
     /// Has a key to announce drawn together with the one that this step waits for.

@@ -52,6 +52,25 @@ fn between_admitted_agents_only_the_first_handshake_or_burst_waits() {
 }
 
 #[test]
+fn only_the_first_burst_waits_although_workers_take_its_hellos_one_by_one() {
+    for_seeds(200, |world| {
+        let ends = world.add_papers_link(|it| (it.signs, it.admits) = (true, true));
+        world.run_for(secs(1));
+        for _ in 0..6 {
+            // A hello lies in the socket of a worker that is waiting for another's key.
+            let delay = ms(100 * world.rng.u64(..5) + world.rng.u64(..20));
+            world.send_hello(ends.0, triple(), move |world, sent| {
+                world.after(delay, move |world| world.deliver(sent, ends.1))
+            });
+        }
+        world.run_for(secs(25));
+        let waited = world.waited();
+        assert_eq!(world.bursts(ends, 6, secs(25), 4).succeeded, 30);
+        assert_eq!(world.waited(), waited);
+    });
+}
+
+#[test]
 fn between_admitted_agents_only_the_first_burst_waits_for_an_expanded_key() {
     for_seeds(10, |world| {
         let ends = world.add_papers_link(|it| {
