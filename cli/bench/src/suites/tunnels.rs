@@ -26,7 +26,7 @@ pub(super) fn wireguard(run: &Run, results: &mut Results) -> Result<()> {
     let ends = link.ends(Tuning::DEPLOYED, &run.scratch)?;
     let _agents = programs::agents(&ends)?;
     let files = [&ends.client, &ends.server].map(|it| it.with_file_name("tunnel.key"));
-    let renew = || {
+    let mut renew = || {
         let address = format!("127.0.0.1:{}", free_port()?);
         let start = |words: &str, settings, file| {
             let mut command = qkdkem(&format!("wireguard {words} {address}"), settings)?;
@@ -46,9 +46,10 @@ pub(super) fn wireguard(run: &Run, results: &mut Results) -> Result<()> {
     let certificate = Certificate::new(CertificateKind::Ecdsa, &run.scratch)?;
     let server = Server::s_server(&plain, &[baseline], &certificate)?;
     let mut classical = server.s_client(&plain, baseline);
-    let subjects: [(_, Box<dyn FnMut() -> Result<f64>>); 2] = [
-        (TRIPLE, Box::new(renew)),
-        (baseline, Box::new(|| classical.time())),
+    let mut classical = || classical.time();
+    let subjects = [
+        (TRIPLE, &mut renew as &mut dyn FnMut() -> Result<f64>),
+        (baseline, &mut classical),
     ];
     let mut arms =
         subjects.map(|(name, it)| Arm::new("a first key", name, it).warm_up(run.pick(1, 0)));
