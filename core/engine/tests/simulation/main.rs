@@ -66,6 +66,7 @@ fn for_seeds(count: u64, scenario: impl Fn(&mut World) + Sync) {
 /// loops while its clock stands still.
 fn watch(seed: u64) -> mpsc::Sender<()> {
     let (watched, ended) = mpsc::channel();
+    #[expect(clippy::disallowed_methods, reason = "it runs beside the engine")]
     thread::spawn(move || {
         if ended.recv_timeout(HUNG) == Err(mpsc::RecvTimeoutError::Timeout) {
             // What `eprintln` prints is held back until a test ends.
