@@ -9,7 +9,7 @@ use qkdkem_harness::{Process, free_port};
 
 use crate::groups::{self, TRIPLE};
 use crate::link::Tuning;
-use crate::programs::{self, Certificate, CertificateKind, OneShot, Server, Stack, qkdkem};
+use crate::programs::{self, OneShot, Server, Stack, qkdkem};
 use crate::results::Results;
 use crate::run::Run;
 use crate::schedule::{Arm, millis};
@@ -43,8 +43,7 @@ pub(super) fn wireguard(run: &Run, results: &mut Results) -> Result<()> {
         Ok(millis(started.elapsed()))
     };
     let (plain, baseline) = (Stack::plain(), groups::baseline());
-    let certificate = Certificate::new(CertificateKind::Ecdsa, &run.scratch)?;
-    let server = Server::s_server(&plain, &[baseline], &certificate)?;
+    let server = Server::s_server(&plain, &[baseline], &run.certificate)?;
     let mut classical = server.s_client(&plain, baseline);
     let mut classical = || classical.time();
     let subjects = [
