@@ -204,18 +204,12 @@ fn prefer_serves_both_kinds_of_client_and_logs_which() {
 }
 
 #[test]
-fn troubleshooting_quotes_real_reasons_and_each_reason_has_its_fix() {
+fn troubleshooting_has_every_reason() {
     let page = page("troubleshooting.md");
-    let causes = Reason::ALL
-        .iter()
-        .map(|it| it.text().split_once(" (").unwrap().0);
-    let causes = Vec::from_iter(causes);
-    let (_, section) = page.split_once("## qkdkem's reasons").unwrap();
-    let quoted = section
-        .lines()
-        .filter_map(|it| it.strip_prefix("- `")?.split('`').next());
-    let (real, unreal): (Vec<_>, Vec<_>) = quoted.partition(|it| causes.contains(it));
-    assert!(!real.is_empty() && unreal.is_empty(), "{unreal:?}");
+    for reason in Reason::ALL {
+        let (cause, _fix) = reason.text().split_once(" (").unwrap();
+        assert!(page.contains(&format!("- `{cause}`")), "{reason:?}");
+    }
 }
 
 /// Checks that a text quoted in the page's section on `cause` is among what a program printed.
