@@ -168,7 +168,8 @@ impl Lookup {
             }
             self.other_case.take_if(|_| device.upper_case_ids.is_some());
         }
-        let (waited, latency) = (now - self.began, device.pace.latency());
+        let waited = now - self.began;
+        let latency = device.pace.latency().min(waited);
         let goes_on = match (self.purpose, self.at) {
             (Purpose::Hello(..), _) => false,
             (Purpose::Spare(_, Standing::Anonymous), _) => waited < to_open + latency * 2,

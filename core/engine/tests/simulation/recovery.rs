@@ -380,3 +380,20 @@ fn a_link_whose_budget_cannot_pay_for_a_probe_does_not_stay_down() {
         assert!(matches!(world.health(ends.1)[..], [Health::Up]));
     });
 }
+
+#[test]
+fn a_kme_that_was_slow_is_still_asked_again_for_a_late_key() {
+    for_seeds(5, |world| {
+        let ends = world.add_pair(Kme::default(), |a, b| {
+            (a.flow, b.flow, b.lookahead) = (Flow::Client, Flow::Client, false);
+        });
+        world.sites[ends.1].kme.latency = ms(1400);
+        assert_eq!(world.bursts(ends, 1, secs(3), 3).succeeded, 3);
+        world.sites.iter_mut().for_each(|it| it.kme.latency = ms(1));
+        world.sites[ends.0].settings.max_keys = 0;
+        world.restart(ends.0);
+        world.sites[ends.1].kme.lateness = ms(100);
+        let results = world.bursts(ends, 1, secs(3), 1);
+        assert!(results.failures.is_empty(), "{results:?}");
+    });
+}
