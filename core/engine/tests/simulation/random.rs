@@ -2,9 +2,8 @@
 //!
 //! Sites take each number from the whole range that the settings accept, and must serve again within
 //! 5 s of their last fault. A later handshake may fail only if it names a key that a KME has lost, or
-//! meets a budget below 4 a second. Three things count as faults too: a KME that is slow or limited
-//! where a timeout is under 2 s, kept streams with a timeout under 1 s, and a wait that a timeout of
-//! over 4 s lets go on.
+//! meets a budget below 4 a second. Two things count as faults too: a KME that is slow or limited
+//! where a timeout is under 2 s, and a wait that a timeout of over 4 s lets go on.
 
 use std::time::Duration;
 
@@ -61,14 +60,6 @@ fn hours_of_steady_traffic_fail_no_handshake_and_waste_few_keys() {
 
 /// Ends all faults, and whatever else no engine could make up for.
 fn end_faults(world: &mut World) {
-    for index in 0..world.sites.len() {
-        // A client may take a quarter of a second to open a spare stream.
-        let settings = &mut world.sites[index].settings;
-        if settings.keeps_streams && settings.timeout < secs(1) {
-            settings.timeout = secs(1);
-            world.restart(index);
-        }
-    }
     let timeouts = world.sites.iter().map(|site| site.settings.timeout);
     let shortest = timeouts.min().unwrap();
     world.transit = world.transit.min(shortest / 20);
@@ -177,6 +168,10 @@ fn vary(world: &mut World, settings: &mut Settings) {
     };
     let ages = [1.0, 200.0, 2e3, 10e3, 60e3];
     settings.timeout = time(rng, &[2e3, 2e3, 3e3, 4e3], 12, (1.0, DAY / 24.0));
+    // As the settings file does.
+    if settings.keeps_streams {
+        settings.timeout = settings.timeout.max(secs(1));
+    }
     settings.max_key_age = time(rng, &ages, 6, (1.0, DAY));
     settings.max_held_age = time(rng, &ages, 6, (1.0, DAY));
     settings.max_keys = pick(rng, &[0.0, 1.0, 5.0, 2048.0], 5, (1.0, 65_536.0)) as usize;

@@ -46,6 +46,20 @@ fn each_peer_has_its_kme_and_the_longest_timeout_holds_for_the_host() {
 }
 
 #[test]
+fn kept_streams_get_a_second_at_least() {
+    for (streams, set, used) in [
+        ("kept", 400, 1000),
+        ("kept", 1500, 1500),
+        ("per-handshake", 400, 400),
+    ] {
+        let text = HUB.replace("1500ms\"", &format!("{set}ms\"\nstreams = {streams:?}"));
+        let settings = parse(&text).unwrap();
+        assert_eq!(settings.kme("south").unwrap().timeout.as_millis(), used);
+        assert_eq!(settings.timeout.as_millis(), used.max(500));
+    }
+}
+
+#[test]
 fn keys_travel_in_clear_only_on_loopback_or_by_consent() {
     const CONSENT: &str = "danger_allow_plaintext = true";
     const TLS: &str = "ca = 'ca.pem'\ncert = 'sae.pem'";

@@ -9,6 +9,8 @@ use crate::settings::{Api, DEFAULT_KME, KmeSettings, Settings, TokenKey, TokenUr
 
 const MAX_KMES: usize = 256;
 const MAX_NAME_LEN: usize = 64;
+/// A client opens its spare stream after a quarter of a second, and both ends must then join and read it.
+const MIN_KEPT_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl File<'_> {
     pub(super) fn kmes(&self, top: &Top, settings: &mut Settings) -> Result<(), Error> {
@@ -76,6 +78,10 @@ impl File<'_> {
         let [timeout, max_key_age] = self.times(table)?;
         let sae_id = optional(&table.sae_id, |id| self.sae_id(id))?;
         let keeps_streams = optional(&table.streams, |text| self.streams(text, &defaults.api))?;
+        let least_timeout = match keeps_streams {
+            Some(true) => MIN_KEPT_TIMEOUT,
+            _ => Duration::ZERO,
+        };
         let file = |text| optional(text, |text| self.file(text));
         let pkcs11 = self.token_key(table, settings)?;
         let key_file = table.key.as_ref().filter(|_| pkcs11.is_none());
@@ -83,7 +89,7 @@ impl File<'_> {
             label: label.to_owned(),
             sae_id: sae_id.unwrap_or_else(|| settings.sae_id.clone()),
             keeps_streams: keeps_streams.unwrap_or_default(),
-            timeout: timeout.unwrap_or(defaults.timeout),
+            timeout: timeout.unwrap_or(defaults.timeout).max(least_timeout),
             max_key_age: max_key_age.unwrap_or(defaults.max_key_age),
             max_held_age: max_key_age.unwrap_or(defaults.max_held_age),
             ca: file(&table.ca)?,
