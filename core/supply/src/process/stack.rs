@@ -4,7 +4,6 @@
 
 use std::cell::Cell;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::Mutex;
 use std::time::Instant;
 use std::{io, ptr};
 
@@ -16,7 +15,6 @@ use crate::{Host, PlainHost};
 
 /// Address space. Only the pages that are used take memory.
 const SIZE: usize = 4 << 20;
-const MAX_SPARES: usize = 256;
 /// Unoptimised code has larger frames.
 const FRAME_FACTOR: usize = if cfg!(debug_assertions) { 3 } else { 1 };
 
@@ -32,11 +30,8 @@ pub(crate) enum Depth {
 type Step<T> = Coroutine<io::Result<()>, (RawFd, Instant), T>;
 type Yielder = corosensei::Yielder<io::Result<()>, (RawFd, Instant)>;
 
-/// Wiped stacks for later steps, of which a busy server has many paused at once. Nobody waits for the
-/// lock, since a fork may have left it held.
-static SPARES: Mutex<Vec<DefaultStack>> = Mutex::new(Vec::new());
-
 thread_local! {
+    static SPARE: Cell<Option<DefaultStack>> = const { Cell::new(None) };
     /// That of the step which is running on this thread, or null.
     static YIELDER: Cell<*const Yielder> = const { Cell::new(ptr::null()) };
 }
@@ -48,8 +43,7 @@ thread_local! {
 ///
 /// If there is no memory for a stack.
 pub(crate) fn run<T>(depth: Depth, host: &dyn Host, body: impl FnOnce() -> T) -> T {
-    let spare = SPARES.try_lock().ok().and_then(|mut it| it.pop());
-    let stack = spare.unwrap_or_else(new_stack);
+    let stack = swap_spare(None).unwrap_or_else(new_stack);
     let start = |yielder: &Yielder, _| {
         swap_yielder(yielder);
         let value = in_its_own_frame(body);
@@ -92,11 +86,8 @@ fn resume<T>(
     }
     let _leave = Leave;
     let result = step.as_mut().expect("a step to resume").resume(waited);
-    if let Some(ended) = step.take_if(|it| it.done())
-        && let Ok(mut spares) = SPARES.try_lock()
-        && spares.len() < MAX_SPARES
-    {
-        spares.push(ended.into_stack());
+    if let Some(ended) = step.take_if(|it| it.done()) {
+        swap_spare(Some(ended.into_stack()));
     }
     result
 }
@@ -135,7 +126,13 @@ fn in_its_own_frame<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
-/// Not inlined, since a paused job may resume on another thread, where `YIELDER` has another address.
+/// Not inlined, since a paused job may resume on another thread, where `SPARE` has another address.
+#[inline(never)]
+fn swap_spare(stack: Option<DefaultStack>) -> Option<DefaultStack> {
+    SPARE.try_with(|spare| spare.replace(stack)).ok().flatten()
+}
+
+/// Not inlined, for the same reason.
 #[inline(never)]
 fn swap_yielder(yielder: *const Yielder) -> *const Yielder {
     YIELDER.replace(yielder)
